@@ -1,0 +1,1 @@
+"""Agents that refine CUDA kernels."""

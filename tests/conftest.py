@@ -1,0 +1,24 @@
+import os
+import shutil
+import subprocess
+
+import pytest
+
+
+def has_gpu():
+    smi = shutil.which("nvidia-smi")
+    return bool(smi) and subprocess.run([smi, "-L"], capture_output=True, check=False).returncode == 0
+
+
+def pytest_collection_modifyitems(items):
+    if not has_gpu():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+@pytest.fixture(autouse=True)
+def no_model_settings(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith("OPENAI_") or name == "KFORGE_MODEL":
+            monkeypatch.delenv(name)

@@ -1,0 +1,1 @@
+"""Builds, checks, times and profiles CUDA kernels. It knows no agent and no model."""

@@ -1,0 +1,1 @@
+"""How a job runs: on a GPU, or emulated on a CPU."""

@@ -1,0 +1,1 @@
+"""nvcc turns a source into a shared library."""

@@ -1,0 +1,58 @@
+"""The GPU that a kernel is built for, as plans and prompts see it."""
+
+import re
+
+from kforge_toolchain.errors import InputError
+from kforge_toolchain.frozen import Frozen
+
+DEFAULT_ARCH = "sm_90a"
+
+# KiB of shared memory that a block may ask for, by compute capability. A real card is asked instead.
+_SHARED_KIB = {75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
+
+
+class Rates(Frozen):
+    """What a card reached when it was measured."""
+
+    bytes_per_s: float
+    tensor_flops_per_s: float
+    float32_flops_per_s: float
+    empty_launch_us: float
+
+
+class Device(Frozen):
+    """A GPU, or the CPU standing in for one of the given architecture."""
+
+    name: str
+    capability: int
+    multiprocessors: int
+    shared_bytes_per_block: int
+    l2_bytes: int
+    memory_bytes: int = 0
+    uuid: str = ""
+    rates: Rates | None = None
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.name != "cpu"
+
+    @property
+    def arch(self) -> str:
+        """nvcc's target, with the architecture's own features where it has any."""
+        return f"sm_{self.capability}{'a' if self.capability >= 90 else ''}"
+
+
+def emulated(arch: str = DEFAULT_ARCH) -> Device:
+    """The CPU as a large card of that architecture, named like `sm_80`, `90a` or `8.6`."""
+    match = re.fullmatch(r"(?:sm_?)?(\d+)\.?(\d)a?", arch.strip().lower())
+    capability = int(match[1] + match[2]) if match else 0
+    if capability not in _SHARED_KIB:
+        known = ", ".join(f"sm_{each}" for each in _SHARED_KIB)
+        raise InputError(f"unknown architecture {arch!r}; choose one of {known}")
+    return Device(
+        name="cpu",
+        capability=capability,
+        multiprocessors=132,
+        shared_bytes_per_block=_SHARED_KIB[capability] * 1024,
+        l2_bytes=50 << 20,
+    )

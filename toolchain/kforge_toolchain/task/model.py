@@ -1,0 +1,76 @@
+"""A task: what a kernel must compute, and at which sizes it is timed."""
+
+import math
+from collections.abc import Mapping
+from typing import Literal
+
+from kforge_toolchain.frozen import Frozen
+from kforge_toolchain.task.dims import evaluate
+from kforge_toolchain.task.dtypes import DType
+
+Sizes = Mapping[str, int]
+
+
+class DataFile(Frozen):
+    """The user's own values for an input. `path` is relative to the task's folder."""
+
+    path: str
+    key: str | None = None
+
+
+class Tensor(Frozen):
+    """`shape` and `range` hold arithmetic over dimension names. `range` is an integer tensor's [low, high)."""
+
+    name: str
+    shape: tuple[str, ...]
+    dtype: DType
+    scale: float = 1.0
+    expression: str | None = None
+    range: tuple[str, str] | None = None
+    file: DataFile | None = None
+
+    def extent(self, sizes: Sizes) -> tuple[int, ...]:
+        return tuple(evaluate(axis, sizes) for axis in self.shape)
+
+    def count(self, sizes: Sizes) -> int:
+        return math.prod(self.extent(sizes))
+
+    def nbytes(self, sizes: Sizes) -> int:
+        return self.count(sizes) * self.dtype.size
+
+
+class Task(Frozen):
+    """A tensor among both `inputs` and `outputs` is updated in place.
+
+    `tolerance` maps an output to the relative error that it may have beyond what rounding explains.
+    """
+
+    name: str
+    description: str = ""
+    dtype: DType
+    shapes: dict[str, dict[str, int]]
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    scalars: dict[str, float] = {}
+    reference: str
+    dialect: Literal["numpy"] = "numpy"
+    constraints: tuple[str, ...] = ()
+    tolerance: dict[str, float] = {}
+    allow: tuple[Literal["tf32", "libraries"], ...] = ()
+    deterministic: bool = False
+
+    @property
+    def dimensions(self) -> tuple[str, ...]:
+        return tuple(next(iter(self.shapes.values())))
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        """Every tensor once, in the order of `launch`'s arguments."""
+        read = {tensor.name for tensor in self.inputs}
+        return self.inputs + tuple(tensor for tensor in self.outputs if tensor.name not in read)
+
+    def writes(self, name: str) -> bool:
+        return any(tensor.name == name for tensor in self.outputs)
+
+    def nbytes(self, sizes: Sizes) -> int:
+        return sum(tensor.nbytes(sizes) for tensor in self.tensors)
