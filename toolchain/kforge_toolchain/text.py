@@ -1,6 +1,9 @@
-"""Reads text files as people save them."""
+"""Reads text as people save and type it."""
 
 import codecs
+import difflib
+import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from kforge_toolchain.errors import InputError
@@ -11,17 +14,26 @@ def read_text(path: Path, what: str, max_bytes: int) -> str:
     try:
         with path.open("rb") as file:
             raw = file.read(max_bytes + 1)
-    except OSError as error:
-        raise InputError(f"{path}: cannot read this {what}: {error.strerror}") from None
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path}: cannot read this {what}: {getattr(error, 'strerror', error)}") from None
     if len(raw) > max_bytes:
         raise InputError(f"{path}: a {what} may have at most {max_bytes >> 10} KiB")
     try:
         text = raw.decode(_encoding(raw))
     except UnicodeDecodeError:
-        text = raw.decode("cp1252", errors="replace")
+        text = raw.removeprefix(codecs.BOM_UTF8).decode("cp1252", errors="replace")
     if "\0" in text:
         raise InputError(f"{path}: this {what} is not text")
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    return re.sub(r"\r\r?\n|\r", "\n", text.lstrip("\ufeff").rstrip("\x1a"))
+
+
+def suggest(word: str, known: Iterable[str], otherwise: str = "") -> str:
+    """A question that names the known word most like this one; without one, `otherwise` or a list of them."""
+    words = list(known)
+    folded = {each.lower(): each for each in words}
+    if close := difflib.get_close_matches(word.lower()[:100], folded, n=1):
+        return f"did you mean {folded[close[0]]!r}?"
+    return otherwise or f"choose from {', '.join(words[:16])}{', ...' if words[16:] else ''}"
 
 
 def _encoding(raw: bytes) -> str:

@@ -1,6 +1,9 @@
 """Draws a task's inputs, with NumPy or with CuPy."""
 
+import contextlib
+import math
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,11 +11,14 @@ from typing import Any
 import numpy as np
 
 from kforge_toolchain.task.dims import evaluate
-from kforge_toolchain.task.files import read_tensor
+from kforge_toolchain.task.files import Stored, read_stored
 from kforge_toolchain.task.model import Sizes, Task, Tensor
-from kforge_toolchain.task.reference import ReferenceFailed, scope
+from kforge_toolchain.task.reference import ReferenceFailed, contained, explain, scope
 
 Arrays = dict[str, Any]
+
+_DEFAULT_HIGH = 1 << 16  # of the draw that an integer's `from` sees, where it has no range
+_SAMPLE = 1 << 20  # about how many of a file's integers are drawn from
 
 
 @dataclass(frozen=True)
@@ -20,7 +26,7 @@ class Data:
     """One draw of all inputs.
 
     A float is `(normal + shift) * gain * scale` before its `from` is applied. `redrawn` inputs take another seed
-    than the rest. With `real`, an input that has a file takes it as it stands, where the shape fits.
+    than the rest. With `real`, an input that has a file takes it as it stands, where its shape and range fit.
     """
 
     seed: int
@@ -37,14 +43,28 @@ class Data:
 
 
 def draw_inputs(task: Task, folder: Path, sizes: Sizes, data: Data, xp: Any = np) -> Arrays:
-    """Each input in its own type. `folder` is where the task's data files are found."""
+    """Each input in its own type, in memory of its own. `folder` is where the task's data files are found."""
     inputs: Arrays = {}
     for tensor in task.inputs:
-        values = _draw(tensor, folder, sizes, data, xp)
-        if tensor.expression:
-            values = _derive(task, tensor, sizes, {**inputs, tensor.name: values}, xp)
+        redrawn = tensor.name in data.redrawn
+        seed = zlib.crc32(f"{data.seed} {tensor.name} {redrawn}".encode())
+        stored = read_stored(folder, tensor) if tensor.file else None
+        if stored and data.real and not redrawn and file_fits(task, tensor, stored, sizes):
+            inputs[tensor.name] = xp.asarray(stored.values.copy())
+            continue
         with np.errstate(all="ignore"):
-            inputs[tensor.name] = xp.asarray(values).astype(tensor.dtype.numpy, order="C", copy=False)
+            rng = xp.random.default_rng(seed)
+            if tensor.dtype.is_float:
+                values = rng.standard_normal(size=tensor.count(sizes), dtype=np.float32)
+                values += data.shift
+                values *= data.gain * ((stored.rms or 1.0) if stored else tensor.scale)
+            else:
+                even = rng.random(size=tensor.count(sizes))
+                values = _integers(task, tensor, stored, sizes, even**16 if data.skewed else even, xp)
+            values = values.reshape(tensor.extent(sizes))
+            if tensor.expression:
+                values = _derive(task, tensor, sizes, {**inputs, tensor.name: values}, seed, xp)
+            inputs[tensor.name] = values.astype(tensor.dtype.numpy, order="C", copy=False)
     return inputs
 
 
@@ -53,35 +73,70 @@ def widen(values: Any) -> Any:
     return values.astype(np.int64 if values.dtype.kind in "iub" else np.float64)
 
 
-def _draw(tensor: Tensor, folder: Path, sizes: Sizes, data: Data, xp: Any) -> Any:
-    redrawn = tensor.name in data.redrawn
-    seed = zlib.crc32(f"{data.seed} {tensor.name} {redrawn}".encode())
-    rng, shape, scale = xp.random.default_rng(seed), tensor.extent(sizes), tensor.scale
-    if tensor.file:
-        stored = xp.asarray(read_tensor(folder, tensor))
-        if data.real and not redrawn and stored.shape == shape:
-            return stored
-        if tensor.dtype.is_float:
-            scale = float(xp.sqrt(xp.mean(widen(stored) ** 2))) or 1.0
-    if tensor.dtype.is_float:
-        values = rng.standard_normal(size=shape or (1,), dtype=np.float32).reshape(shape)
-        values += data.shift
-        values *= data.gain * scale
-        return values
-    assert tensor.range is not None
-    low, high = (evaluate(end, sizes) for end in tensor.range)
-    even = rng.random(size=shape or (1,)).reshape(shape)
-    return xp.floor((even**16 if data.skewed else even) * (high - low)).astype(np.int64) + low
+def file_fits(task: Task, tensor: Tensor, stored: Stored, sizes: Sizes) -> bool:
+    """Whether a file's values are a valid input at these sizes."""
+    if stored.values.shape != tensor.extent(sizes):
+        return False
+    if tensor.range:
+        return evaluate(tensor.range[0], sizes) <= stored.least and stored.most < evaluate(tensor.range[1], sizes)
+    return tensor.dtype.is_float or stored.most < _index_bound(task, tensor, stored, sizes)
 
 
-def _derive(task: Task, tensor: Tensor, sizes: Sizes, arrays: Arrays, xp: Any) -> Any:
+def _index_bound(task: Task, tensor: Tensor, stored: Stored, sizes: Sizes) -> int:
+    """Integers from a file, with no range, may be indices along any axis that is long enough where they are timed."""
+    timed = task.timed_with(tensor, stored.values.shape)
+    axes = {axis for each in task.tensors for axis in each.shape}
+    indexed = [axis for axis in axes if all(stored.most < evaluate(axis, shape) for shape in timed)]
+    return min([max(int(stored.most), 0) + 1, *(evaluate(axis, sizes) for axis in indexed)])
+
+
+def _integers(task: Task, tensor: Tensor, stored: Stored | None, sizes: Sizes, unit: Any, xp: Any) -> Any:
+    """Turns numbers in [0, 1) into valid values."""
+
+    def below(high: int) -> Any:
+        return xp.minimum(unit * float(high), math.nextafter(high, 0)).astype(np.uint64).astype(np.int64)
+
+    if tensor.range:
+        low, high = (evaluate(end, sizes) for end in tensor.range)
+    elif stored:
+        sample = xp.asarray(stored.values.reshape(-1)[:: stored.values.size // _SAMPLE | 1].astype(np.int64))
+        values, bound = sample[below(sample.size)], _index_bound(task, tensor, stored, sizes)
+        return values if stored.most < bound else xp.where(values < bound, values, values % bound)
+    else:
+        low, high = 0, min(tensor.dtype.span[1], _DEFAULT_HIGH)
+    return below(high - low) + low
+
+
+def _derive(task: Task, tensor: Tensor, sizes: Sizes, arrays: Arrays, seed: int, xp: Any) -> Any:
     assert tensor.expression is not None
-    wide = {name: widen(values) for name, values in arrays.items() if name in tensor.expression}
+    text = tensor.expression.strip()
+    names = scope(task, sizes, dict.fromkeys(arrays), xp)
+    names.update({name: widen(values) for name, values in arrays.items() if name in text})
     try:
-        with np.errstate(all="ignore"):
-            values = xp.asarray(eval(tensor.expression.strip(), scope(task, sizes, wide, xp)))
-        return xp.broadcast_to(values, tensor.extent(sizes)).copy()
+        with contained(), _seeded(seed, xp) if "random" in text else contextlib.nullcontext():
+            values = xp.asarray(eval(text, names))
+        if values.dtype.kind not in "biuf":
+            raise TypeError(f"it gives {values.dtype}, and must give real numbers")
+        extent = tensor.extent(sizes)
+        if values.ndim > len(extent) or any(
+            a not in (1, b) for a, b in zip(values.shape[::-1], extent[::-1], strict=False)
+        ):
+            raise ValueError(f"it gives the shape {list(values.shape)}, and must give {list(extent)}")
+        return xp.broadcast_to(values, extent).astype(np.float64 if tensor.dtype.is_float else np.int64, order="C")
     except MemoryError:
         raise
-    except Exception as error:
-        raise ReferenceFailed(f"`from` of input {tensor.name!r}: {type(error).__name__}: {error}") from error
+    except (Exception, SystemExit) as error:
+        raise ReferenceFailed(
+            f"`from` of input {tensor.name!r}: {explain(error, names)}", tensor=tensor.name
+        ) from error
+
+
+@contextlib.contextmanager
+def _seeded(seed: int, xp: Any) -> Iterator[None]:
+    """Makes calls such as `np.random.permutation` follow the draw's seed."""
+    state = np.random.get_state()
+    xp.random.seed(seed)
+    try:
+        yield
+    finally:
+        np.random.set_state(state)

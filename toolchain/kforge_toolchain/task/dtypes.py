@@ -1,5 +1,6 @@
 """The element types of tensors."""
 
+import re
 from enum import StrEnum
 from typing import Any
 
@@ -29,6 +30,29 @@ class DType(StrEnum):
         return self.numpy.itemsize
 
     @property
+    def span(self) -> tuple[int, int]:
+        """An integer type's values, as [low, high)."""
+        limits = np.iinfo(self.numpy)
+        return int(limits.min), int(limits.max) + 1
+
+    @property
     def c_type(self) -> str:
         floats = {DType.FLOAT32: "float", DType.FLOAT16: "__half", DType.BFLOAT16: "__nv_bfloat16"}
         return floats.get(self, f"{self.value}_t")
+
+
+_ALIASES = {
+    DType.FLOAT32: "fp32 f32 float single",
+    DType.FLOAT16: "fp16 f16 half",
+    DType.BFLOAT16: "bf16 bfloat nv_bfloat16",
+    DType.INT64: "i64 long int64_t",
+    DType.INT32: "i32 int int32_t",
+    DType.INT8: "i8 int8_t",
+    DType.UINT8: "u8 uint8_t",
+}
+
+
+def dtype_named(text: str) -> DType | None:
+    """The type that NumPy, PyTorch, CUDA or common usage spells this way."""
+    word = re.sub(r"^(torch|numpy|np|cupy|cp|jnp|ml_dtypes)\.|^__", "", text.strip().lower())
+    return next((dtype for dtype, aliases in _ALIASES.items() if word in (dtype.value, *aliases.split())), None)

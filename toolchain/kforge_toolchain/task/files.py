@@ -1,13 +1,112 @@
-"""Reads the user's own tensors."""
+"""Reads the user's own tensors, from .npy and safetensors files."""
 
+import functools
+import math
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors
 
+from kforge_toolchain.errors import InputError
+from kforge_toolchain.task.dtypes import DType
 from kforge_toolchain.task.model import Tensor
+from kforge_toolchain.text import suggest
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A file's values in the tensor's own type. They are shared, so they are read-only."""
+
+    values: Any
+    least: float
+    most: float
+    rms: float
+
+
+def read_stored(folder: Path, tensor: Tensor) -> Stored:
+    assert tensor.file is not None
+    path = folder / tensor.file.path
+    try:
+        status = path.stat()
+        if not path.is_file():
+            raise InputError("it is not a file")
+        return _read(path, tensor.file.key, tensor.dtype, (status.st_mtime_ns, status.st_size))
+    except (OSError, InputError) as error:
+        cause = getattr(error, "strerror", None) or error
+        if isinstance(error, FileNotFoundError):
+            nearby = sorted(each.name for each in path.parent.glob("*.*"))
+            cause = f"there is no such file; {suggest(path.name, nearby, 'paths are relative to the task file')}"
+        raise InputError(f"cannot take {tensor.name!r} from {tensor.file.path}: {cause}") from None
 
 
 def read_tensor(folder: Path, tensor: Tensor) -> Any:
-    assert tensor.file is not None
-    return np.load(folder / tensor.file.path).astype(tensor.dtype.numpy)
+    return read_stored(folder, tensor).values
+
+
+@functools.lru_cache(maxsize=32)
+def _read(path: Path, key: str | None, dtype: DType, version: tuple[int, int]) -> Stored:
+    """`version` only keeps a changed file from being served out of the cache."""
+    with path.open("rb") as file:
+        start = file.read(16)
+    if start.startswith(b"\x93NUMPY"):
+        raw = _npy(path, key, dtype)
+    elif start[8:9] == b"{":
+        raw = _safetensors(path, key)
+    elif start.startswith(b"version https:"):
+        raise InputError("it is a Git LFS pointer; fetch its data with `git lfs pull`")
+    else:
+        raise InputError("it is neither a .npy nor a safetensors file; save it with np.save or safetensors")
+    values = _convert(raw, dtype)
+    values.flags.writeable = False
+    flat, chunk = values.reshape(-1), 1 << 22
+    squares = sum(np.square(flat[at : at + chunk].astype(np.float64)).sum() for at in range(0, flat.size, chunk))
+    number = float if dtype.is_float else int
+    return Stored(values, number(flat.min()), number(flat.max()), math.sqrt(squares / flat.size))
+
+
+def _npy(path: Path, key: str | None, dtype: DType) -> Any:
+    if key is not None:
+        raise InputError("a .npy file holds one tensor; remove `key`")
+    try:
+        raw = np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
+    except Exception as error:  # NumPy's header parser lets many kinds through
+        raise InputError(f"it is damaged or holds Python objects ({error}); save plain numbers with np.save") from None
+    # The format has no name for bfloat16, and np.save writes it as two opaque bytes.
+    return raw.view(DType.BFLOAT16.numpy) if raw.dtype == np.dtype("V2") and dtype.is_float else raw
+
+
+def _safetensors(path: Path, key: str | None) -> Any:
+    library: Any = safetensors
+    try:
+        with library.safe_open(path, framework="np") as file:
+            keys = sorted(file.keys())
+            if key is None and len(keys) != 1:
+                raise InputError(f"it holds {len(keys)} tensors; add `key` and {suggest('', keys)}")
+            if key is not None and key not in keys:
+                raise InputError(f"it has no key {key!r}; {suggest(key, keys)}")
+            return file.get_tensor(keys[0] if key is None else key)
+    except (safetensors.SafetensorError, AttributeError, TypeError, ValueError) as error:
+        raise InputError(f"it is damaged or of a type that NumPy lacks ({error}); save it again") from None
+
+
+def _convert(raw: Any, dtype: DType) -> Any:
+    if raw.dtype == DType.BFLOAT16.numpy:
+        raw = raw.astype(np.float32)
+    if raw.dtype.kind not in "biuf":
+        raise InputError(f"it holds {raw.dtype}; save real numbers")
+    if raw.size == 0:
+        raise InputError("it is empty; save at least one value")
+    _require(np.isfinite(raw), raw, "is not finite; replace such values")
+    with np.errstate(all="ignore"):
+        values = raw.astype(raw.dtype.newbyteorder("="), copy=False).astype(dtype.numpy, order="C")
+        kept = np.isfinite(values) if dtype.is_float else values == raw
+    _require(kept, raw, f"does not fit {dtype}; give the tensor a `dtype` that holds it")
+    return values
+
+
+def _require(good: Any, raw: Any, problem: str) -> None:
+    if not good.all():
+        at = tuple(int(index) for index in np.unravel_index(np.argmin(good), raw.shape))
+        raise InputError(f"its value {raw[at]} at {list(at)} {problem}")

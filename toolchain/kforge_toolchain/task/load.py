@@ -1,40 +1,205 @@
-"""Loads a task file."""
+"""Loads a task file. Every fault is an InputError of the form `FILE:LINE: what is wrong; what to do`."""
 
+import math
+import os
+import re
+import textwrap
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
-import yaml
-
+from kforge_toolchain.task.dims import FormulaError, evaluate, names_in, tidy
+from kforge_toolchain.task.document import Value, quote, read_document
+from kforge_toolchain.task.dtypes import DType
+from kforge_toolchain.task.fields import Shapes, describe, read_dtype, read_formulas, read_path
 from kforge_toolchain.task.model import Task
-from kforge_toolchain.text import read_text
+from kforge_toolchain.task.names import name_problem
+from kforge_toolchain.task.shapes import MAX_SIZE
+from kforge_toolchain.task.tensors import check_file, read_input, read_output
+from kforge_toolchain.task.trial import try_reference
+from kforge_toolchain.text import suggest
+
+FORMAT = 1
+MAX_NAMES = 64  # of each: shapes, dimensions, inputs, outputs, scalars and constraints
+
+_REQUIRED = {
+    "shapes": "shapes: {main: {B: 1024, H: 256}}",
+    "inputs": "inputs: {x: [B, H]}",
+    "outputs": "outputs: {y: [B, H]}",
+    "reference": "reference: y = 2 * x",
+}
+_KEYS = (
+    *("format", "name", "description", "dtype", *_REQUIRED),
+    *("scalars", "constraints", "tolerance", "allow", "deterministic", "baseline"),
+)
+_ALLOWANCES: tuple[Literal["tf32", "libraries"], ...] = ("tf32", "libraries")
 
 
 @dataclass(frozen=True)
 class TaskFile:
+    """`folder` is what the task's data files are relative to. The baseline need not exist."""
+
     task: Task
     folder: Path
     baseline: Path | None
 
 
 def load_task(path: Path) -> TaskFile:
-    raw = yaml.safe_load(read_text(path, "task file", 1 << 20))
-    raw.setdefault("name", path.stem)
+    """Reads a task, checks it and its data files, and tries its reference at a small shape."""
+    fields = _fields(read_document(path, "task file"))
+    folder = Path(os.path.realpath(path.parent))
+    dtype = _dtype(fields["dtype"]) if "dtype" in fields else None
+    taken: dict[str, Value] = {}
+    shapes = _shapes(fields["shapes"], taken)
+    written = _named(fields["inputs"], "input", _REQUIRED["inputs"], taken)
+    inputs = {name: read_input(name, value, dtype, shapes, folder) for name, value in written.items()}
+    scalars = _scalars(fields["scalars"], taken) if "scalars" in fields else {}
+    written = _named(fields["outputs"], "output", _REQUIRED["outputs"], {n: taken[n] for n in taken if n not in inputs})
+    outputs = {name: read_output(name, value, dtype, shapes, inputs.get(name)) for name, value in written.items()}
+    types = [each.tensor.dtype for each in (*inputs.values(), *outputs.values())]
+    task = Task(
+        name=_name(fields["name"]) if "name" in fields else _name_from(path),
+        description=fields["description"].text().strip() if "description" in fields else "",
+        dtype=dtype or next((each for each in types if each.is_float), DType.FLOAT32),
+        shapes=shapes,
+        inputs=tuple(each.tensor for each in inputs.values()),
+        outputs=tuple(each.tensor for each in outputs.values()),
+        scalars=scalars,
+        reference=textwrap.dedent(fields["reference"].text()).rstrip() + "\n",
+        constraints=_constraints(fields["constraints"], shapes) if "constraints" in fields else (),
+        tolerance=_tolerance(fields["tolerance"], list(outputs)) if "tolerance" in fields else {},
+        allow=_allow(fields["allow"]) if "allow" in fields else (),
+        deterministic="deterministic" in fields and fields["deterministic"].flag(),
+    )
+    baseline = Path(os.path.realpath(folder / read_path(fields["baseline"], folder))) if "baseline" in fields else None
+    for each in inputs.values():
+        if each.tensor.file:
+            check_file(task, each, folder)
+    try_reference(task, folder, fields["reference"], inputs, outputs)
+    return TaskFile(task, folder, baseline)
 
-    def tensor(name: str, spec: Any) -> dict[str, Any]:
-        spec = {"shape": spec} if isinstance(spec, list) else spec
-        texts = {key: [str(each) for each in spec[key]] for key in ("shape", "range") if key in spec}
-        return {"name": name, "dtype": raw["dtype"], "expression": spec.get("from"), **spec, **texts}
 
-    for side in ("inputs", "outputs"):
-        raw[side] = [tensor(*item) for item in raw[side].items()]
-    folder = path.absolute().parent
-    return TaskFile(Task(**raw), folder, (folder / raw["baseline"]).resolve() if "baseline" in raw else None)
+def _fields(document: Value) -> dict[str, Value]:
+    example = "the tasks in docs/tasks.md"
+    # A later format may have keys that are unknown here, so it is looked at first.
+    version = document.items(example).get("format")
+    if version and not version.is_empty and version.decimal() != FORMAT:
+        remedy = "upgrade kforge" if (version.decimal() or 0) > FORMAT else f"write `format: {FORMAT}`"
+        version.fail(f"this task has format {quote(version.text())}, and this kforge reads format {FORMAT}; {remedy}")
+    fields = document.fields(_KEYS, example)
+    for key, line in _REQUIRED.items():
+        if key not in fields:
+            document.items(example).get(key, document).fail(f"the task has no `{key}`; add it, like `{line}`")
+    return fields
 
 
-def store_task(loaded: TaskFile, folder: Path) -> Task:
-    return loaded.task
+def _name(value: Value) -> str:
+    name = value.text().strip()
+    if not re.fullmatch(r"\w[\w .+-]*", name) or len(name.encode()) > 200:
+        remedy = "use up to 200 letters, digits, spaces and _ . + -, and start with a letter or a digit"
+        value.fail(f"the name {quote(name)} cannot be part of a folder's name; {remedy}")
+    return name
 
 
-def review_task(loaded: TaskFile) -> list[str]:
-    return []
+def _name_from(path: Path) -> str:
+    return re.sub(r"[^\w .+-]+", "_", path.stem)[:50].strip(" ._+-") or "task"
+
+
+def _dtype(value: Value) -> DType:
+    dtype = read_dtype(value)
+    if not dtype.is_float:
+        value.fail(f"the task's `dtype` must be float32, float16 or bfloat16; give {dtype} to each tensor that has it")
+    return dtype
+
+
+def _items(value: Value, kind: str, example: str) -> dict[str, Value]:
+    items = value.items(example, kind)
+    if not 1 <= len(items) <= MAX_NAMES:
+        value.fail(f"{value.what} has {len(items)} {kind}s; give from 1 to {MAX_NAMES}, like {example}")
+    return items
+
+
+def _named(value: Value, kind: str, example: str, taken: dict[str, Value]) -> dict[str, Value]:
+    """A mapping whose keys become variables. They are added to `taken`."""
+    items = _items(value, kind, example)
+    for name, each in items.items():
+        if each.is_empty and (name.isdigit() or ":" in name or "=" in name):
+            each.fail(f"{each.what} has no value; write `name: value`, with a space and no comma inside a number")
+        if problem := name_problem(name):
+            each.fail(f"{each.what} {problem}")
+        if name in taken:
+            each.fail(f"{each.what} has the name of the {taken[name].what} on line {taken[name].line}; rename one")
+    taken.update(items)
+    return items
+
+
+def _shapes(value: Value, taken: dict[str, Value]) -> dict[str, dict[str, int]]:
+    shapes: dict[str, dict[str, int]] = {}
+    for name, shape in _items(value, "shape", _REQUIRED["shapes"]).items():
+        if not name or not name.isprintable() or len(name) > 100:
+            shape.fail(f"{shape.what} needs another name; use one line of up to 100 characters")
+        sizes = _named(shape, "dimension", "main: {B: 1024, H: 256}", {} if shapes else taken)
+        dimensions = list(next(iter(shapes.values()), sizes))
+        missing = [each for each in dimensions if each not in sizes]
+        for each, size in sizes.items():
+            if each not in dimensions:
+                hint = suggest(each, missing, "give every shape the same dimensions")
+                size.fail(f"{shape.what} has the {size.what}, which the first shape lacks; {hint}")
+        if missing:
+            shape.fail(f"{shape.what} lacks the dimension {missing[0]!r}; give every shape the same dimensions")
+        shapes[name] = {each: _size(sizes[each], shape) for each in dimensions}
+    return shapes
+
+
+def _size(value: Value, shape: Value) -> int:
+    number = value.decimal()
+    try:
+        size = evaluate(tidy(value.text()), {}) if number is None else number
+    except FormulaError:
+        size = 0
+    if not 1 <= size <= MAX_SIZE or size != int(size):
+        value.fail(f"{value.what} of {shape.what} is {quote(value.text())}; give a whole number from 1 to {MAX_SIZE}")
+    return int(size)
+
+
+def _scalars(value: Value, taken: dict[str, Value]) -> dict[str, float]:
+    if value.is_mapping and not value.node.value:
+        return {}
+    scalars = {}
+    for name, each in _named(value, "scalar", "scalars: {eps: 1e-6}", taken).items():
+        number = scalars[name] = each.number()
+        if number and math.isfinite(number) and not 1e-45 <= abs(number) <= 3.4028235e38:
+            each.fail(f"{each.what} is {number:g}, which does not fit a float32; give one from 1e-45 to 3.4e38 in size")
+    return scalars
+
+
+def _constraints(value: Value, shapes: Shapes) -> tuple[str, ...]:
+    entries = value.entries("[K % 8 == 0]") if value.is_list or value.is_mapping else [value]
+    constraints = read_formulas(entries, shapes, conditions=True)
+    if len(constraints) > MAX_NAMES:
+        value.fail(f"there are more than {MAX_NAMES} constraints; join some with `and`")
+    for entry, constraint in constraints:
+        for name, sizes in shapes.items():
+            if not evaluate(constraint, sizes):
+                at = describe({each: sizes[each] for each in names_in(constraint)})
+                entry.fail(f"shape {quote(name)} ({at}) breaks the constraint {quote(constraint)}; change one of them")
+    return tuple(constraint for _, constraint in constraints)
+
+
+def _tolerance(value: Value, outputs: list[str]) -> dict[str, float]:
+    given = value.items("", "the tolerance of") if value.is_mapping else dict.fromkeys(outputs, value)
+    for name, each in given.items():
+        if name not in outputs:
+            each.fail(f"`tolerance` names {quote(name)}, which is no output; {suggest(name, outputs)}")
+        if not 0 <= each.number() < 1:
+            each.fail(f"{each.what} is {each.number():g}; give a relative error from 0 to below 1, like 1e-3")
+    return {name: given[name].number() for name in outputs if name in given}
+
+
+def _allow(value: Value) -> tuple[Literal["tf32", "libraries"], ...]:
+    entries = value.entries("[tf32, libraries]") if value.is_list or value.is_mapping else [value]
+    words = {entry.text().strip().lower(): entry for entry in entries}
+    for word, entry in words.items():
+        if word not in _ALLOWANCES:
+            entry.fail(f"`allow` names {quote(word)}, which is unknown; {suggest(word, _ALLOWANCES)}")
+    return tuple(word for word in _ALLOWANCES if word in words)

@@ -19,7 +19,11 @@ class DataFile(Frozen):
 
 
 class Tensor(Frozen):
-    """`shape` and `range` hold arithmetic over dimension names. `range` is an integer tensor's [low, high)."""
+    """`shape` and `range` hold arithmetic over dimension names.
+
+    `range` is the [low, high) that an integer input is drawn from. It may be None where a file or an expression gives
+    the values, and an expression may leave it.
+    """
 
     name: str
     shape: tuple[str, ...]
@@ -68,6 +72,10 @@ class Task(Frozen):
         """Every tensor once, in the order of `launch`'s arguments."""
         read = {tensor.name for tensor in self.inputs}
         return self.inputs + tuple(tensor for tensor in self.outputs if tensor.name not in read)
+
+    def timed_with(self, tensor: Tensor, extent: tuple[int, ...]) -> list[dict[str, int]]:
+        """The timed shapes at which the tensor has this extent."""
+        return [sizes for sizes in self.shapes.values() if tensor.extent(sizes) == extent]
 
     def writes(self, name: str) -> bool:
         return any(tensor.name == name for tensor in self.outputs)

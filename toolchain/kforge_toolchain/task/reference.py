@@ -1,24 +1,34 @@
 """Runs a task's own Python: its reference, and the `from` expressions of its inputs."""
 
+import builtins
+import contextlib
 import math
+import os
+import sys
+import threading
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from kforge_toolchain.errors import InputError
 from kforge_toolchain.task.model import Sizes, Task
+from kforge_toolchain.text import suggest
 
 _FILENAME = "<reference>"
+_STDOUT_LOCK = threading.RLock()
 
 
 class ReferenceFailed(InputError):
-    """`line` counts from the reference's first line, and is None where no one line is at fault."""
+    """`line` counts from the reference's first line, and is None where no one line is at fault.
 
-    def __init__(self, cause: str, line: int | None = None) -> None:
+    `tensor` names the input whose `from` failed, or the output that was never set.
+    """
+
+    def __init__(self, cause: str, line: int | None = None, tensor: str | None = None) -> None:
         super().__init__(f"the reference fails{f' at its line {line}' if line else ''}: {cause}")
-        self.cause, self.line = cause, line
+        self.cause, self.line, self.tensor = cause, line, tensor
 
 
 def erf(values: Any) -> Any:
@@ -27,27 +37,71 @@ def erf(values: Any) -> Any:
         from cupyx.scipy.special import erf as on_gpu
 
         return on_gpu(values)
-    return np.vectorize(math.erf, otypes=[np.float64])(values)
+    array = np.asarray(values)
+    return np.fromiter(map(math.erf, array.flat), np.float64, array.size).reshape(array.shape)[()]
 
 
 def scope(task: Task, sizes: Sizes, arrays: Mapping[str, Any], np: Any = np, erf: Any = erf) -> dict[str, Any]:
-    """The names that the task's code sees. `np` and `erf` may be stand-ins."""
-    return {"np": np, "erf": erf, **sizes, **task.scalars, **arrays}
+    """The names that the task's code sees. `np` and `erf` may be stand-ins, and `import numpy` gives that `np`."""
+
+    def import_module(name: str, *arguments: Any, **options: Any) -> Any:
+        return np if name == "numpy" else __import__(name, *arguments, **options)
+
+    python = {"__name__": "reference", "__builtins__": {**vars(builtins), "__import__": import_module}}
+    return {**python, "np": np, "erf": erf, **sizes, **_as_passed(task.scalars), **arrays}
 
 
 def run_reference(task: Task, names: dict[str, Any]) -> dict[str, Any]:
     """Runs the reference among `names`, which it adds to, and returns the outputs."""
+    given = set(names)
     try:
-        with np.errstate(all="ignore"):
+        with contained():
             exec(compile(task.reference, _FILENAME, "exec"), names)
     except MemoryError:
         raise
-    except SyntaxError as error:
-        raise ReferenceFailed(error.msg, error.lineno) from error
     except (Exception, SystemExit) as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == _FILENAME]
-        raise ReferenceFailed(f"{type(error).__name__}: {error}", lines[-1] if lines else None) from error
-    for output in task.outputs:
-        if output.name not in names:
-            raise ReferenceFailed(f"it never sets the output {output.name!r}")
-    return {output.name: names[output.name] for output in task.outputs}
+        if isinstance(error, SyntaxError) and not lines:
+            lines = [error.lineno]
+        raise ReferenceFailed(explain(error, names), lines[-1] if lines else None) from error
+    wanted = [output.name for output in task.outputs]
+    for name in wanted:
+        if name not in names:
+            spare = [each for each in names if each not in given and each not in wanted]
+            hint = suggest(name, spare, f"add a line `{name} = ...`")
+            raise ReferenceFailed(f"it never sets the output {name!r}; {hint}", tensor=name)
+    return {name: names[name] for name in wanted}
+
+
+def explain(error: BaseException, names: Mapping[str, Any]) -> str:
+    """An error of the task's code in one line, with the name that was likely meant."""
+    message = error.msg if isinstance(error, SyntaxError) else str(error)
+    text = f"{type(error).__name__}: {' '.join(str(message).split())[:400]}"
+    if isinstance(error, NameError) and error.name:
+        known = [name for name in names if not name.startswith("__")]
+        if error.name in vars(np):
+            return f"{text}; did you mean 'np.{error.name}'?"
+        return f"{text}; {suggest(error.name, known)}"
+    if isinstance(error, AttributeError) and error.name:
+        return f"{text}; {suggest(error.name, dir(error.obj), 'write it in plain NumPy')}"
+    return text
+
+
+@contextlib.contextmanager
+def contained() -> Iterator[None]:
+    """While the task's code runs, standard output goes to standard error and floating-point faults are silent."""
+    with _STDOUT_LOCK, contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError, ValueError, AttributeError):  # a process may lack either stream
+            sys.stdout.flush()
+            saved = os.dup(1)
+            stack.callback(os.close, saved)
+            os.dup2(2, 1)
+            stack.callback(os.dup2, saved, 1)
+            stack.callback(sys.stdout.flush)
+        with contextlib.redirect_stdout(sys.stderr), np.errstate(all="ignore"):
+            yield
+
+
+def _as_passed(scalars: Mapping[str, float]) -> dict[str, float]:
+    """A kernel gets float32 scalars. With the unrounded 0.999, `1 - beta` would differ from its in the fifth digit."""
+    return {name: float(np.float32(value)) for name, value in scalars.items()}
