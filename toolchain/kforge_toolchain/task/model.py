@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Literal
 
+from pydantic import Field
+
 from kforge_toolchain.frozen import Frozen
 from kforge_toolchain.task.dims import evaluate
 from kforge_toolchain.task.dtypes import DType
@@ -55,11 +57,11 @@ class Task(Frozen):
     shapes: dict[str, dict[str, int]]
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
-    scalars: dict[str, float] = {}
+    scalars: dict[str, float] = Field(default_factory=dict)
     reference: str
     dialect: Literal["numpy"] = "numpy"
     constraints: tuple[str, ...] = ()
-    tolerance: dict[str, float] = {}
+    tolerance: dict[str, float] = Field(default_factory=dict)
     allow: tuple[Literal["tf32", "libraries"], ...] = ()
     deterministic: bool = False
 
