@@ -31,10 +31,10 @@ def read_stored(folder: Path, tensor: Tensor) -> Stored:
     try:
         status = path.stat()
         if not path.is_file():
-            raise InputError("it is not a file")
+            raise InputError("it is not a file; name a .npy or safetensors file")
         return _read(path, tensor.file.key, tensor.dtype, (status.st_mtime_ns, status.st_size))
     except (OSError, InputError) as error:
-        cause = getattr(error, "strerror", None) or error
+        cause = f"{error.strerror}; check the path" if isinstance(error, OSError) else str(error)
         if isinstance(error, FileNotFoundError):
             nearby = sorted(each.name for each in path.parent.glob("*.*"))
             cause = f"there is no such file; {suggest(path.name, nearby, 'paths are relative to the task file')}"

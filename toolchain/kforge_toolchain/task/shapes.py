@@ -101,8 +101,13 @@ def _value(text: str, sizes: Sizes) -> int | None:
 
 
 def _crossing(gap: str, name: str, chosen: Sizes) -> int | None:
-    """The least size at which `gap` has reached or passed zero, by bisection."""
-    low, high = 0, MAX_SIZE
+    """The least size at which `gap` has reached or passed zero."""
+    return _bisect(gap, name, tuple((each, chosen[each]) for each in names_in(gap) if each != name))
+
+
+@functools.lru_cache(maxsize=4096)
+def _bisect(gap: str, name: str, others: tuple[tuple[str, int], ...]) -> int | None:
+    low, high, chosen = 0, MAX_SIZE, dict(others)
     first = _value(gap, {**chosen, name: 1})
 
     def passed(size: int) -> bool:

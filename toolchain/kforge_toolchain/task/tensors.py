@@ -15,6 +15,7 @@ from kforge_toolchain.task.model import DataFile, Task, Tensor
 from kforge_toolchain.task.shapes import range_conditions
 
 MAX_RANK = 16
+MAX_AXIS = 2**48
 
 _KEYS = ("shape", "dtype", "scale", "from", "range", "file", "key")
 _EXAMPLE = "[B, H] or {shape: [B, H], dtype: float32}"
@@ -118,7 +119,9 @@ def _plain(name: str, value: Value, fields: dict[str, Value], dtype: DType | Non
         value.fail(f"{value.what} has more than {MAX_RANK} axes; merge some")
     for entry, axis in axes:
         for shape, sizes in shapes.items():
-            if (size := evaluate(axis, sizes)) < 1:
+            if (size := evaluate(axis, sizes)) > MAX_AXIS:
+                entry.fail(f"axis {quote(axis)} of {value.what} is over 2^48 at shape {quote(shape)}; make it smaller")
+            if size < 1:
                 entry.fail(f"axis {quote(axis)} of {value.what} is {size} at shape {quote(shape)}; make it at least 1")
     if "dtype" in fields:
         dtype = read_dtype(fields["dtype"])
