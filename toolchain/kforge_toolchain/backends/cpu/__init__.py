@@ -1,0 +1,1 @@
+"""The CPU back end: kernels run in an emulator, at small shapes, and nothing is timed."""

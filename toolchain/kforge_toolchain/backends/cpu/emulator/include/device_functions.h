@@ -1,0 +1,1 @@
+// The prelude already declares all that CUDA has under this name.
