@@ -1,0 +1,121 @@
+"""Renders a plan as one kernel file. It owns the workspace and the choice of a schedule by shape."""
+
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from kforge.codegen import expressions, lanes
+from kforge.codegen.fusion import Program
+from kforge.codegen.kinds import StepKind
+from kforge.codegen.names import Names
+from kforge.codegen.plan import Engine, Plan, Schedule, Step
+from kforge.codegen.templating import fill
+from kforge_toolchain.task import Signature, Task
+
+_WIDTH = 120
+_ENGINE_IDEAS = {
+    Engine.WGMMA: "large products run in persistent blocks, where TMA feeds wgmma",
+    Engine.MMA: "products run on tensor cores, fed by a cp.async pipeline",
+    Engine.FMA: "products run on tiles of float32 FMAs held in registers",
+}
+_KIND_IDEAS = {
+    "product": "the elementwise work after a product is its epilogue",
+    "rows": "one team of threads takes a row through all of its reductions",
+    "columns": "sums across rows are split over blocks and finished in a fixed order",
+    "pointwise": "elementwise work is fused, eight elements a thread",
+}
+
+
+class _Branch(NamedTuple):
+    name: str
+    comment: str
+    guard: str
+    lines: list[str]
+
+
+def render(program: Program, kinds: Mapping[str, StepKind], plan: Plan) -> str:
+    task = program.task
+    steps = [step for schedule in (*plan.shapes.values(), plan.other) for step in schedule.steps]
+    names = Names(["other"])
+    branches = [
+        _Branch(
+            names.claim(shape),
+            ", ".join(f"{name} = {value}" for name, value in task.shapes[shape].items()),
+            _guard(task, shape, [each for step in schedule.steps for each in kinds[step.name].conditions(step)]),
+            _lines(schedule, kinds),
+        )
+        for shape, schedule in plan.shapes.items()
+        if schedule != plan.other
+    ]
+    signature = Signature(task)
+    return (
+        fill(
+            "file",
+            task=task,
+            idea=textwrap.wrap(_idea(plan, steps), _WIDTH - 3),
+            reference=[line.rstrip("\\ ") for line in task.reference.strip().splitlines()[:40]],
+            headers=sorted({header for step in steps for header in kinds[step.name].headers(step)}),
+            intermediates=[(program.buffers[each], expressions.product(each.shape)) for each in program.intermediates],
+            sections=_sections(kinds, steps),
+            branches=branches,
+            other=_lines(plan.other, kinds),
+            launch=_wrap(signature.launch),
+            workspace_bytes=signature.workspace_bytes,
+            arguments=[*task.dimensions, *(tensor.name for tensor in task.tensors), *task.scalars],
+        )
+        + "\n"
+    )
+
+
+def _idea(plan: Plan, steps: Sequence[Step]) -> str:
+    engines = [idea for engine, idea in _ENGINE_IDEAS.items() if any(step.engine is engine for step in steps)]
+    kinds = [idea for kind, idea in _KIND_IDEAS.items() if any(step.kind == kind for step in steps)]
+    parts = engines[:1] + kinds[:1]
+    parts += ["column sums ride in the product that reads the same tensor"] * any(step.rider for step in steps)
+    parts += ["independent steps overlap"] * any(schedule.overlap for schedule in plan.shapes.values())
+    return f"The idea: {'; '.join(parts)}."
+
+
+def _sections(kinds: Mapping[str, StepKind], steps: Sequence[Step]) -> list[tuple[str, str]]:
+    """A product comes after the column sum that rides in it, since it runs that one's epilogue."""
+    order: dict[str, None] = {}
+    for name in kinds:
+        order |= dict.fromkeys([*(step.rider for step in steps if step.name == name and step.rider), name])
+    return [
+        (f"// ---- {name} ".ljust(_WIDTH, "-"), kinds[name].definitions([step for step in steps if step.name == name]))
+        for name in order
+    ]
+
+
+def _guard(task: Task, shape: str, conditions: Sequence[str]) -> str:
+    """The shape's own sizes, but for the largest: steps that suit one row count suit most."""
+    sizes = task.shapes[shape]
+    largest = max(sizes, key=sizes.__getitem__)
+    fixed = {name: value for name, value in sizes.items() if name != largest}
+    rivals = [other for other in task.shapes.values() if other != sizes and fixed.items() <= other.items()]
+    if rivals or not fixed:
+        fixed = sizes
+    met = {f"p.{name} % 8 == 0" for name in fixed}
+    terms = [f"p.{name} == {value}" for name, value in fixed.items()]
+    return " && ".join(terms + [each for each in dict.fromkeys(conditions) if each not in met])
+
+
+def _lines(schedule: Schedule, kinds: Mapping[str, StepKind]) -> list[str]:
+    if not schedule.overlap:
+        return [kinds[step.name].call(step) for step in schedule.steps]
+    placed = lanes.place(schedule.steps, {name: kind.group for name, kind in kinds.items()})
+    awaited = {name for each in placed for name in each.waits}
+    lines, current = [f"queue.fork({max(each.lane for each in placed) + 1});"], None
+    for step, lane, waits in placed:
+        lines += [f"queue.on({lane});"] * (lane != current) + [f"queue.wait({name}_done);" for name in waits]
+        lines.append(kinds[step.name].call(step))
+        lines += [f"const cudaEvent_t {step.name}_done = queue.mark();"] * (step.name in awaited)
+        current = lane
+    return [*lines, "queue.join();"]
+
+
+def _wrap(prototype: str) -> str:
+    parameters = prototype.replace(" ", "\0").replace(",\0", ", ")
+    indent = " " * (prototype.index("(") + 1)
+    lines = textwrap.wrap(parameters, _WIDTH - 2, subsequent_indent=indent, break_long_words=False)
+    return "\n".join(lines).replace("\0", " ")

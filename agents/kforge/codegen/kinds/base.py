@@ -1,0 +1,104 @@
+"""What the planner and the host renderer ask of each kind of step."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from kforge.codegen import expressions
+from kforge.codegen.fusion import Group, Program
+from kforge.codegen.moves import Move
+from kforge.codegen.plan import Step
+from kforge.codegen.printer import Body
+from kforge.codegen.templating import fill
+from kforge.ops import Node
+from kforge.ops.sizes import count
+from kforge_toolchain.device import Device
+from kforge_toolchain.task import Sizes
+
+# Steps whose estimates differ by less than this share are taken as equally fast.
+_TIE = 0.04
+
+
+class StepKind(ABC):
+    """The ways in which one group can run on one device."""
+
+    def __init__(self, program: Program, group: Group, device: Device) -> None:
+        self.program, self.group, self.device = program, group, device
+        self.name = group.name
+        self.rows, self.columns = count(group.shape[:-1]), count(group.shape[-1:])
+
+    # ---- Planning
+
+    @abstractmethod
+    def space(self, sizes: Sizes) -> list[Step]:
+        """Every step that is right at these sizes and worth a thought."""
+
+    @abstractmethod
+    def cost(self, step: Step, sizes: Sizes) -> float:
+        """An estimate that ranks the steps of this group."""
+
+    @abstractmethod
+    def general(self, timed: Sequence[Step]) -> Step:
+        """A portable step for any size, sharing a kernel with one of `timed` where that suits."""
+
+    def first(self, sizes: Sizes, others: Sequence[Step] = ()) -> Step:
+        """The best portable step. `others` are those of other shapes."""
+        return self.best(self.space(sizes), sizes, others)
+
+    def simplest(self, sizes: Sizes) -> Step:
+        return self.first(sizes)
+
+    def moved(self, step: Step, move: Move, sizes: Sizes, others: Sequence[Step]) -> Step:
+        """`step` itself where the move does not apply."""
+        options = [option for option in self.space(sizes) if self.leads_to(step, move, option)]
+        return self.best(options, sizes, others) if options else step
+
+    def leads_to(self, step: Step, move: Move, option: Step) -> bool:
+        return False
+
+    def best(self, options: Iterable[Step], sizes: Sizes, others: Sequence[Step]) -> Step:
+        """A tie goes to a kernel that another shape has, since each one costs the compiler time."""
+        built = {(other.engine, other.tile, other.stages) for other in others}
+        return min(options, key=lambda s: self.cost(s, sizes) * (1 - _TIE * ((s.engine, s.tile, s.stages) in built)))
+
+    def step(self, **parameters: Any) -> Step:
+        return Step(kind=self.group.kind, name=self.name, **parameters)
+
+    # ---- Rendering
+
+    @property
+    def kernels(self) -> set[str]:
+        """The names of the `__global__` functions that it may launch."""
+        return {f"{self.group.kind}_{self.name}", f"finish_{self.name}"}
+
+    @abstractmethod
+    def headers(self, step: Step) -> set[str]: ...
+
+    @abstractmethod
+    def definitions(self, steps: Sequence[Step]) -> str:
+        """The device code, and the host function `run_<name>`, for all of these steps."""
+
+    @abstractmethod
+    def call(self, step: Step) -> str:
+        """The statement that enqueues the step."""
+
+    @abstractmethod
+    def describe(self, step: Step) -> str: ...
+
+    def conditions(self, step: Step) -> list[str]:
+        """What the sizes must meet, in C++."""
+        return []
+
+    def fill(self, template: str, **values: Any) -> str:
+        extent = f"{expressions.size(self.rows)}, {expressions.size(self.columns)}"
+        return fill(template, name=self.name, extent=extent, **values)
+
+    def epilogue(self) -> str:
+        """The functor that turns the group's one finished sum into its stored values."""
+        body = Body(self.program, self.group, {self.group.anchors[0]: "total[i]"}, holder="in.")
+        c_type = expressions.C_TYPES[self.group.anchors[0].number]
+        return self.fill("epilogue", body=body.store(self.program.stores(self.group)), c_type=c_type)
+
+
+def operator_of(reduction: Node) -> str:
+    return f"kforge::{reduction.op.capitalize()}<{expressions.C_TYPES[reduction.number]}>"

@@ -1,0 +1,31 @@
+"""Elementwise work that no other step can take: one span a thread."""
+
+from collections.abc import Sequence
+
+from kforge.codegen.kinds.base import StepKind
+from kforge.codegen.plan import Step
+from kforge.codegen.printer import Body
+from kforge_toolchain.task import Sizes
+
+
+class Pointwise(StepKind):
+    def space(self, sizes: Sizes) -> list[Step]:
+        return [self.step()]
+
+    def cost(self, step: Step, sizes: Sizes) -> float:
+        return 1.0
+
+    def general(self, timed: Sequence[Step]) -> Step:
+        return self.step()
+
+    def headers(self, step: Step) -> set[str]:
+        return {"rows.cuh"}
+
+    def definitions(self, steps: Sequence[Step]) -> str:
+        return self.fill("pointwise", body=Body(self.program, self.group, {}).store(self.group.members))
+
+    def call(self, step: Step) -> str:
+        return f"run_{self.name}(p, queue);"
+
+    def describe(self, step: Step) -> str:
+        return "one elementwise pass"

@@ -1,0 +1,36 @@
+"""The techniques that a Judge may name, and that the planner turns into changes of plan."""
+
+from enum import StrEnum
+
+
+class Move(StrEnum):
+    TENSOR_CORES = "tensor_cores"
+    WARPGROUP_MMA = "warpgroup_mma"
+    MORE_SPLITS = "more_splits"
+    FEWER_SPLITS = "fewer_splits"
+    LARGER_TILES = "larger_tiles"
+    SMALLER_TILES = "smaller_tiles"
+    MORE_STAGES = "more_stages"
+    FEWER_STAGES = "fewer_stages"
+    FUSE_REDUCTIONS = "fuse_reductions"
+    OVERLAP = "overlap"
+    SIMPLIFY = "simplify"
+
+    @property
+    def description(self) -> str:
+        return _DESCRIPTIONS[self]
+
+
+_DESCRIPTIONS = {
+    Move.TENSOR_CORES: "Run products as pipelined tiles, on tensor cores for 16-bit types, with fused epilogues.",
+    Move.WARPGROUP_MMA: "Feed wgmma from TMA in persistent, warp-specialised blocks.",
+    Move.MORE_SPLITS: "Split a long sum over more blocks, to fill the GPU.",
+    Move.FEWER_SPLITS: "Split a sum over fewer blocks, to write and read fewer partial sums.",
+    Move.LARGER_TILES: "Use larger tiles, so that each loaded value is used more often.",
+    Move.SMALLER_TILES: "Use smaller tiles, for more blocks and more warps in flight.",
+    Move.MORE_STAGES: "Deepen the load pipeline, to hide more of memory's latency.",
+    Move.FEWER_STAGES: "Shorten the load pipeline, so that more blocks fit on a multiprocessor.",
+    Move.FUSE_REDUCTIONS: "Take column sums in the main loop of a product that already reads the tensor.",
+    Move.OVERLAP: "Run independent steps at the same time, on side streams.",
+    Move.SIMPLIFY: "Fall back to plain tiles on one stream, with nothing fused across steps.",
+}

@@ -1,0 +1,106 @@
+"""Makes a task's first plan, and turns moves into changes of plan."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from kforge.codegen import host, lanes
+from kforge.codegen.fusion import Program
+from kforge.codegen.kinds import KINDS
+from kforge.codegen.kinds.product import Product
+from kforge.codegen.moves import Move
+from kforge.codegen.plan import Plan, Schedule, Step
+from kforge.ops import trace
+from kforge_toolchain.device import Device
+from kforge_toolchain.task import Task
+
+
+class Planner:
+    """Raises Untraceable for a reference that it cannot follow."""
+
+    def __init__(self, task: Task, device: Device) -> None:
+        self.task = task
+        self._program = Program(task, trace(task))
+        self._groups = {group.name: group for group in self._program.groups}
+        self._kinds = {name: KINDS[group.kind](self._program, group, device) for name, group in self._groups.items()}
+
+    def first(self) -> Plan:
+        """The best portable plan by the cost model."""
+        shapes: dict[str, Schedule] = {}
+        for shape, sizes in self.task.shapes.items():
+            steps = [kind.first(sizes, _steps_named(name, shapes)) for name, kind in self._kinds.items()]
+            shapes[shape] = Schedule(steps=tuple(steps))
+        return self._plan(shapes)
+
+    def apply(self, plan: Plan, move: Move, targets: Mapping[str, Collection[str]] | None = None) -> Plan | None:
+        """The plan after `move`, or None if that changes nothing.
+
+        `targets` maps a shape to the kernels that the move is meant for; None stands for all. TENSOR_CORES,
+        SIMPLIFY, OVERLAP and FUSE_REDUCTIONS concern a whole pass, and go by the shape alone.
+        """
+        shapes = dict(plan.shapes)
+        for shape in shapes:
+            if targets is None or shape in targets:
+                shapes[shape] = self._moved(shapes, shape, move, None if targets is None else targets[shape])
+        return None if shapes == plan.shapes else self._plan(shapes)
+
+    def merge(self, plans: Mapping[str, Plan]) -> Plan:
+        """Each shape's schedule from the plan that is given for it, or else the first plan's."""
+        return self._plan({shape: (plans.get(shape) or self.first()).shapes[shape] for shape in self.task.shapes})
+
+    def render(self, plan: Plan) -> str:
+        return host.render(self._program, self._kinds, plan)
+
+    def changes(self, old: Plan | None, new: Plan) -> list[str]:
+        """A line for each step that is new or different."""
+        lines = []
+        for shape, schedule in new.shapes.items():
+            before = old.shapes[shape] if old else Schedule(steps=())
+            previous = {step.name: step for step in before.steps}
+            for step in schedule.steps:
+                describe, was = self._kinds[step.name].describe, previous.get(step.name)
+                if step != was:
+                    lines.append(f"{shape}: {step.name}: {describe(step)}" + (f" (was {describe(was)})" if was else ""))
+            if schedule.overlap != before.overlap:
+                streams = "independent steps overlap on side streams" if schedule.overlap else "all on one stream"
+                lines.append(f"{shape}: {streams}")
+        return lines
+
+    def _plan(self, shapes: dict[str, Schedule]) -> Plan:
+        other = tuple(kind.general(_steps_named(name, shapes)) for name, kind in self._kinds.items())
+        return Plan(shapes=shapes, other=Schedule(steps=other))
+
+    def _moved(self, shapes: dict[str, Schedule], shape: str, move: Move, kernels: Collection[str] | None) -> Schedule:
+        schedule, sizes = shapes[shape], self.task.shapes[shape]
+        if move is Move.TENSOR_CORES:
+            return self.first().shapes[shape]
+        if move is Move.SIMPLIFY:
+            return Schedule(steps=tuple(kind.simplest(sizes) for kind in self._kinds.values()))
+        if move is Move.FUSE_REDUCTIONS:
+            steps = self._with_riders(schedule.steps)
+        else:
+            steps = list(schedule.steps)
+            for at, step in enumerate(steps):
+                kind = self._kinds[step.name]
+                if kernels is None or kind.kernels.intersection(kernels):
+                    steps[at] = kind.moved(step, move, sizes, _steps_named(step.name, shapes))
+        overlap = (schedule.overlap or move is Move.OVERLAP) and len(steps) <= lanes.MOST_STEPS
+        return Schedule(steps=tuple(steps), overlap=overlap and any(p.lane for p in lanes.place(steps, self._groups)))
+
+    def _with_riders(self, schedule: Sequence[Step]) -> list[Step]:
+        """Moves each column sum into a product that reads the same tensor, where the order of the steps allows."""
+        steps = list(schedule)
+        for carrier in schedule:
+            kind = self._kinds[carrier.name]
+            if not isinstance(kind, Product) or carrier.rider:
+                continue
+            for rider in (step for step in steps if kind.can_carry(carrier, self._groups[step.name])):
+                carrying = carrier.model_copy(update={"rider": rider.name})
+                fused = [carrying if step == carrier else step for step in steps if step != rider]
+                earlier, order = lanes.needs(fused, self._groups), [step.name for step in fused]
+                if all(order.index(other) < order.index(name) for name in order for other in earlier[name]):
+                    steps = fused
+                    break
+        return steps
+
+
+def _steps_named(name: str, shapes: Mapping[str, Schedule]) -> list[Step]:
+    return [step for schedule in shapes.values() for step in schedule.steps if step.name == name]

@@ -1,0 +1,158 @@
+"""Slices, index arrays, reshapes and concatenations. All that moves elements about becomes a gather."""
+
+import functools
+from collections.abc import Sequence
+from types import EllipsisType
+from typing import NamedTuple
+
+from kforge.ops.elementwise import call, size_of
+from kforge.ops.errors import Untraceable
+from kforge.ops.graph import Edge, Kind, Node, Number, node
+from kforge.ops.sizes import ONE, ZERO, Shape, Size, count, show
+from kforge.ops.views import View, apply, arrange, broadcast, common_shape, constant, iota, long_axes
+
+
+class Slice(NamedTuple):
+    start: Size | None = None
+    stop: Size | None = None
+    step: int = 1
+
+
+Index = View | Slice | EllipsisType | None
+
+
+def gather(view: View, indices: Sequence[View], shape: Shape) -> View:
+    """`view` at one index for each of its axes, all within bounds."""
+
+    @functools.cache
+    def read(source: Node, at: tuple[View, ...]) -> View:
+        axes = tuple(axis for index in at for axis in index.axes)
+        if len(set(axes)) == len(axes) and all(map(_runs_along, at, source.shape)):
+            return View(source, shape, axes)
+        if source.kind is Kind.IOTA:
+            return at[0]
+        if source.kind is Kind.MAP:  # gather first and compute afterwards, so that the map need not be stored
+            operands = (read(edge.node, tuple(at[axis] for axis in edge.axes)) for edge in source.operands)
+            return apply(source.op, source.number, *operands)
+        loops = tuple(sorted(set(axes)))
+        edges = [Edge(source, ()), *(index.edge(loops) for index in at)]
+        return View(node(Kind.GATHER, "", source.number, tuple(shape[axis] for axis in loops), edges), shape, loops)
+
+    return read(view.node, tuple(broadcast(indices[axis], shape) for axis in view.axes))
+
+
+def _runs_along(index: View, size: Size) -> bool:
+    return index.node.kind is Kind.IOTA and index.node.shape == (size,)
+
+
+def bounded(index: View, size: Size) -> View:
+    """A negative index counts from the end."""
+    if index.number is not Number.INT:
+        raise Untraceable("indexing by a mask" if index.number is Number.BOOL else "indexing by floats")
+    return index if _runs_along(index, size) else apply("wrap", Number.INT, index, constant(size))
+
+
+def get(view: View, key: Sequence[Index]) -> View:
+    arrays = [at for at, index in enumerate(key) if isinstance(index, View)]
+    adjacent = not arrays or arrays[-1] - arrays[0] == len(arrays) - 1
+    key = _complete(key, len(view.shape))
+    block = common_shape([index.shape for index in key if isinstance(index, View)])
+
+    # The result's axes. The index arrays' own take the place of the first one, or come first if they lie apart.
+    shape: list[Size] = [] if adjacent else list(block)
+    block_end = None if adjacent else len(block)
+    parts: list[View | tuple[int, Size, int]] = []
+    for index in key:
+        if index is None:
+            shape.append(ONE)
+        elif isinstance(index, Slice):
+            start, length = _resolve(index, view.shape[len(parts)])
+            parts.append((len(shape), start, index.step))
+            shape.append(length)
+        elif isinstance(index, View):
+            if block_end is None:
+                shape += block
+                block_end = len(shape)
+            parts.append(bounded(index, view.shape[len(parts)]))
+
+    def position(part: View | tuple[int, Size, int]) -> View:
+        if isinstance(part, View):
+            return arrange(part, [*range(len(part.shape)), *[None] * (len(shape) - (block_end or 0))])
+        axis, start, step = part
+        index = iota(tuple(shape), axis)
+        index = index if step == 1 else call("multiply", index, constant(Size.of(step)))
+        return index if start == ZERO else call("add", index, constant(start))
+
+    return gather(view, [position(part) for part in parts], tuple(shape))
+
+
+def _complete(key: Sequence[Index], rank: int) -> list[Index]:
+    missing = rank - sum(isinstance(index, View | Slice) for index in key)
+    at = next((at for at, index in enumerate(key) if index is ...), len(key))
+    if missing < 0 or any(index is ... for index in key[at + 1 :]):
+        raise Untraceable("more indices than axes")
+    return [*key[:at], *[Slice()] * missing, *key[at + 1 :]]
+
+
+def _resolve(part: Slice, size: Size) -> tuple[Size, Size]:
+    """The first index and the length."""
+    if part == Slice():
+        return ZERO, size
+    if part == Slice(step=-1):
+        return size.combine("-", ONE), size
+    start, stop = (
+        size.combine("+", end) if end.never_above(Size.of(-1)) else end
+        for end in (part.start or ZERO, part.stop or size)
+    )
+    length = stop.combine("-", start)
+    if part.step < 1 or not (ZERO.never_above(start) and ONE.never_above(length) and stop.never_above(size)):
+        raise Untraceable(f"the slice {start}:{stop}:{part.step}, which is empty or cut short at some size of {size}")
+    return start, length.combine("+", Size.of(part.step - 1)).combine("//", Size.of(part.step))
+
+
+def put(view: View, key: Sequence[Index], values: View) -> View:
+    """`view` after `view[key] = values`: for all of it, for a mask and a scalar, or for one element of each row."""
+    if values.number > view.number:
+        raise Untraceable("assigning floats to integers")
+    match key:
+        case _ if all(index is ... or index == Slice() for index in key):
+            return broadcast(values, view.shape)
+        case [View(number=Number.BOOL) as mask] if mask.shape == view.shape and not values.shape:
+            return call("where", mask, values, view)
+        case [View() as rows, View() as columns] if len(view.shape) == 2 and rows.shape == view.shape[:1]:
+            if _runs_along(rows, view.shape[0]):
+                columns, values = (arrange(broadcast(each, rows.shape), [0, None]) for each in (columns, values))
+                chosen = call("equal", iota(view.shape, 1), bounded(columns, view.shape[1]))
+                return call("where", chosen, values, view)
+    raise Untraceable("assignment to a part of an array")
+
+
+def reshape(view: View, shape: Shape) -> View:
+    if Size.of(-1) in shape:
+        rest = count(view.shape).combine("//", count(size for size in shape if size != Size.of(-1)))
+        shape = tuple(rest if size == Size.of(-1) else size for size in shape)
+    if count(shape) != count(view.shape):
+        raise Untraceable(f"reshaping {show(view.shape)} to {show(shape)}")
+    old, new = long_axes(view.shape), long_axes(shape)
+    if [view.shape[axis] for axis in old] == [shape[axis] for axis in new]:
+        return View(view.node, shape, tuple(new[old.index(axis)] for axis in view.axes))
+    flat = iota(shape, new[0])
+    for axis in new[1:]:
+        flat = call("add", call("multiply", flat, constant(shape[axis])), iota(shape, axis))
+    strides = (constant(count(view.shape[axis + 1 :])) for axis in range(len(view.shape)))
+    steps = (flat if size_of(stride) == ONE else call("floor_divide", flat, stride) for stride in strides)
+    indices = [call("remainder", step, constant(size)) for step, size in zip(steps, view.shape, strict=True)]
+    return gather(view, indices, shape)
+
+
+def concatenate(left: View, right: View, axis: int) -> View:
+    shape = (*left.shape[:axis], left.shape[axis].combine("+", right.shape[axis]), *left.shape[axis + 1 :])
+    if right.shape != (*shape[:axis], right.shape[axis], *shape[axis + 1 :]):
+        raise Untraceable(f"joining {show(left.shape)} and {show(right.shape)}")
+    along, seam = iota(shape, axis), constant(left.shape[axis])
+
+    def spread(part: View, index: View) -> View:
+        index = apply("wrap", Number.INT, index, constant(part.shape[axis]))
+        return gather(part, [index if each == axis else iota(shape, each) for each in range(len(shape))], shape)
+
+    return call("where", call("less", along, seam), spread(left, along), spread(right, call("subtract", along, seam)))
