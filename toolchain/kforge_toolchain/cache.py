@@ -34,8 +34,11 @@ def cached_folder(kind: str, key: Sequence[str], fill: Callable[[Path], None]) -
                 # The name is this process's own, as a killed build's compiler may still be writing to its draft.
                 draft = folder.with_suffix(f".draft{os.getpid()}")
                 draft.mkdir()
-                fill(draft)
-                draft.rename(folder)
+                try:
+                    fill(draft)
+                    draft.rename(folder)
+                finally:
+                    shutil.rmtree(draft, ignore_errors=True)
     except OSError as error:
         raise MachineError(f"cannot build in {folder.parent}: {error}. KFORGE_CACHE names another folder") from None
     return folder

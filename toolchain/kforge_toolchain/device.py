@@ -30,6 +30,7 @@ class Device(Frozen):
     l2_bytes: int
     memory_bytes: int = 0
     uuid: str = ""
+    driver_major: int | None = None
     rates: Rates | None = None
 
     @property

@@ -1,19 +1,23 @@
 """Child processes that handle untrusted code: no secrets, bounded, and gone with their parent."""
 
 import contextlib
+import math
 import os
 import signal
 import subprocess
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+from kforge_toolchain.errors import InputError
+
 _KEPT = {
     *("PATH", "HOME", "TMPDIR", "XDG_CACHE_HOME", "LD_LIBRARY_PATH", "LIBRARY_PATH", "CPATH", "CONDA_PREFIX"),
     *("CUDA_HOME", "CUDA_PATH", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "CUPY_CACHE_DIR"),
-    *("KFORGE_CACHE", "KFORGE_NVCC", "OPENBLAS_CORETYPE", "PYTHONPATH"),
+    *("KFORGE_CACHE", "KFORGE_NVCC", "KFORGE_LAUNCH_SECONDS", "OPENBLAS_CORETYPE", "PYTHONPATH"),
 }
 _OUTPUT_BYTES = 1 << 20
 
@@ -65,6 +69,21 @@ class Child:
         output, self._output = self._output, bytearray()
         return output.decode(errors="replace")
 
+    def wait(self, done: Callable[[float], bool], seconds: float) -> str | None:
+        """Waits until `done`, which blocks for the time it is given. Returns the limit that was passed, if any."""
+        deadline = time.monotonic() + seconds
+        while not done(0.25):
+            if time.monotonic() > deadline:
+                return f"did not finish within {seconds:.0f} s"
+            if _resident_bytes(self._watchdog.pid) > memory_limit():
+                return f"used more than {memory_limit() / 2**30:.1f} GiB of host memory"
+        return None
+
+    def ended(self, seconds: float) -> bool:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(seconds)
+        return self.process.returncode is not None
+
     def stop(self) -> None:
         if self._watchdog.returncode is None:
             with contextlib.suppress(ProcessLookupError):
@@ -74,20 +93,53 @@ class Child:
             self._reader.join(timeout=5)
 
 
+def memory_limit() -> int:
+    """Bytes of host memory that a child may hold, with its own children."""
+    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return int(number_setting("KFORGE_MEMORY_GIB", max(0.75 * machine / 2**30, 4)) * 2**30)
+
+
+def _resident_bytes(group: int) -> int:
+    pages = 0
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError, IndexError):
+            fields = stat.read_bytes().rpartition(b")")[2].split()
+            pages += int(fields[21]) if int(fields[2]) == group else 0
+    return pages * os.sysconf("SC_PAGE_SIZE")
+
+
+def number_setting(name: str, default: float) -> float:
+    """A positive number from the environment."""
+    text = os.environ.get(name)
+    if not text:
+        return default
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise InputError(f"{name} must be a positive number, not {text!r}")
+
+
 @dataclass(frozen=True)
 class Finished:
-    """`status` is None where the deadline passed."""
+    """`status` is None where the child was stopped, and `limit` then says why."""
 
     status: int | None
     output: str
+    limit: str | None = None
 
 
 def run_bounded(command: Sequence[str | Path], cwd: Path, seconds: float) -> Finished:
     child = Child(command, cwd)
     try:
-        status = child.process.wait(seconds)
-    except subprocess.TimeoutExpired:
-        status = None
+        limit = child.wait(child.ended, seconds)
     finally:
         child.stop()
-    return Finished(status, child.take_output())
+    return Finished(None if limit else child.process.returncode, child.take_output(), limit)
+
+
+def excerpt(text: str, limit: int = 4000) -> str:
+    """The start and the end of a long text."""
+    text = text.strip()
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit * 3 // 4]}\n[{len(text) - limit} characters left out]\n{text[-limit // 4 :]}"

@@ -7,6 +7,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from pydantic import field_validator
+
 from kforge_toolchain.frozen import Frozen
 from kforge_toolchain.text import read_text
 
@@ -22,6 +24,13 @@ class Source(Frozen):
 
     text: str
     headers: dict[str, str] = {}
+
+    @field_validator("headers")
+    @classmethod
+    def _stay_inside(cls, headers: dict[str, str]) -> dict[str, str]:
+        if outside := [name for name in headers if _leaves(posixpath.normpath(name))]:
+            raise ValueError(f"the header {outside[0]!r} lies outside its kernel's folder")
+        return headers
 
     @property
     def digest(self) -> str:
@@ -46,9 +55,13 @@ class Source(Frozen):
         return folder / MAIN
 
 
+def _leaves(name: str) -> bool:
+    return name.startswith(("/", "../")) or name in ("..", MAIN)
+
+
 def _gather(text: str, known: dict[str, str], folders: Sequence[Path]) -> dict[str, str]:
     def find(name: str) -> str | None:
-        if name.startswith(("/", "..")):
+        if _leaves(name):
             return None
         if name in known:
             return known[name]

@@ -41,7 +41,7 @@ class Nvcc:
 @functools.cache
 def find_nvcc(arch: str = "sm_90a", driver_major: int | None = None) -> Nvcc:
     """The first nvcc that builds for `arch`, and whose output a driver for that major CUDA version can load."""
-    missing = [tool for tool in ("g++", "nm", "objdump") if not shutil.which(tool)]
+    missing = [tool for tool in ("g++", "nm", "objdump", "c++filt") if not shutil.which(tool)]
     if missing:
         raise MachineError(
             f"{missing[0]} is missing: install a C++ toolchain (`apt install g++`, `dnf install gcc-c++`)"

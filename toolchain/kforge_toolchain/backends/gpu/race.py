@@ -1,0 +1,78 @@
+"""Times contenders in turns on one card, and checks the outputs of every launch that it times."""
+
+import random
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from kforge_toolchain.backends.base import Watch
+from kforge_toolchain.backends.gpu.backend import GpuBackend, GpuGraph, as_rejection
+from kforge_toolchain.backends.gpu.nvml import Monitor
+from kforge_toolchain.backends.gpu.stopwatch import Stopwatch
+from kforge_toolchain.check.case import Case
+from kforge_toolchain.check.rig import POISONS, Rig
+from kforge_toolchain.check.settings import choose_setting
+from kforge_toolchain.jobs import Time
+from kforge_toolchain.outcomes import Race, Rejected, Times, Unchecked
+from kforge_toolchain.task.draw import Arrays, Data
+
+_SAMPLES, _FEWEST_SAMPLES, _SECONDS_A_SHAPE = 35, 9, 2.0
+_STEADY, _WARM_UP_SECONDS = 0.02, 0.5
+
+
+def race(backend: GpuBackend, watch: Watch, folder: Path, job: Time) -> Race:
+    kernels = [backend.load(job.task, source, watch) for source in job.sources]
+    stopwatch, monitor, rng = Stopwatch(backend.device), Monitor(backend.device.uuid), random.Random(job.seed)
+    samples = {}
+    for shape, sizes in job.task.shapes.items():
+        rig = Rig(backend, watch, choose_setting(backend, job.task, folder, sizes), kernels)
+        samples[shape] = _Heat(rig, stopwatch, rng).run(monitor.look)
+        del rig
+    times = [Times(samples={shape: tuple(each[i]) for shape, each in samples.items()}) for i in range(len(kernels))]
+    return Race(times=tuple(times), notes=monitor.notes, clock_mhz=monitor.clock_mhz)
+
+
+class _Heat:
+    """One shape's laps. In a lap every contender runs once, in random order, on other data than in the lap before."""
+
+    def __init__(self, rig: Rig, stopwatch: Stopwatch, rng: random.Random) -> None:
+        self._rig, self._stopwatch, self._rng, self._laps = rig, stopwatch, rng, 0
+        self._cases = [Case(rig.setting, Data(rng.getrandbits(32), "timed", real=True)) for _ in range(2)]
+        self._approved: dict[tuple[int, int], Arrays] = {}
+
+    def run(self, look: Callable[[], None]) -> list[list[float]]:
+        totals, start = [sum(self._lap())], time.monotonic()
+        while not _steady(totals) and time.monotonic() - start < _WARM_UP_SECONDS:
+            totals.append(sum(self._lap()))
+        count = max(_FEWEST_SAMPLES, min(_SAMPLES, int(_SECONDS_A_SHAPE * 1e6 / totals[-1])))
+        laps = []
+        for lap in range(count):
+            laps.append(self._lap())
+            if lap % 16 == 0:
+                look()
+        self._rig.check_memory(self._cases[self._laps % 2])
+        return [list(times) for times in zip(*laps, strict=True)]
+
+    def _lap(self) -> list[float]:
+        self._laps += 1
+        poison, times = self._rng.choice(POISONS), [0.0] * len(self._rig.graphs)
+        for index in self._rng.sample(range(len(times)), len(times)):
+            try:
+                times[index] = self._sample(index, self._laps % 2, poison)
+            except Rejected as fault:
+                raise Unchecked(f"the kernel that it was timed against fails {fault}") if index else fault from None
+        return times
+
+    def _sample(self, index: int, turn: int, poison: int) -> float:
+        rig, case, graph = self._rig, self._cases[turn], self._rig.graphs[index]
+        assert isinstance(graph, GpuGraph)
+        rig.prepare(case.inputs, poison)
+        with rig.running(case.data.name), as_rejection():
+            time_us = self._stopwatch.measure(graph.launch)
+        self._approved[index, turn], _ = rig.check_outputs(case, poison, self._approved.get((index, turn)))
+        return round(time_us, 3)
+
+
+def _steady(totals: list[float]) -> bool:
+    return len(totals) >= 6 and abs(statistics.median(totals[-3:]) / statistics.median(totals[-6:-3]) - 1) < _STEADY

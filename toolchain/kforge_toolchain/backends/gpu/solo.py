@@ -1,0 +1,41 @@
+"""Launches one kernel file at a few shapes and does nothing else: the program that ncu and compute-sanitizer run."""
+
+import sys
+from pathlib import Path
+
+from kforge_toolchain.backends.base import Watch
+from kforge_toolchain.backends.gpu.backend import GpuBackend, GpuGraph, runtime
+from kforge_toolchain.backends.gpu.tools import SoloRun
+from kforge_toolchain.check.case import Setting
+from kforge_toolchain.check.rig import POISONS, Rig
+from kforge_toolchain.check.settings import choose_setting
+from kforge_toolchain.outcomes import Rejected
+from kforge_toolchain.task.draw import Data
+
+
+def main(order: SoloRun) -> None:
+    backend, watch = GpuBackend(order.device, guarded=False), Watch()
+    kernel = backend.load(order.task, order.source, watch)
+    for sizes in order.shapes:
+        # Under a sanitizer the data comes from the host, so that every kernel it sees is the file's own.
+        setting = Setting(order.task, order.folder, sizes)
+        if order.profiled:
+            setting = choose_setting(backend, order.task, order.folder, sizes)
+        rig = Rig(backend, watch, setting, [kernel])
+        graph = rig.graphs[0]
+        assert isinstance(graph, GpuGraph)
+        rig.prepare(setting.draw(Data(order.seed, real=True)), POISONS[0])
+        runtime.deviceSynchronize()
+        print(f"kforge: {graph.kernels} kernels at {setting}", flush=True)
+        runtime.profilerStart()
+        try:
+            graph.run()
+        except Rejected as fault:
+            sys.exit(str(fault))
+        runtime.profilerStop()
+        del rig, graph
+    print("kforge: done", flush=True)
+
+
+if __name__ == "__main__":
+    main(SoloRun.model_validate_json(Path(sys.argv[1]).read_text()))

@@ -1,0 +1,45 @@
+"""Finds NVIDIA's command-line tools, and runs a kernel file under one."""
+
+import importlib.metadata
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from kforge_toolchain.device import Device
+from kforge_toolchain.frozen import Frozen
+from kforge_toolchain.process import Finished, run_bounded
+from kforge_toolchain.source import Source
+from kforge_toolchain.task import Task
+
+
+class SoloRun(Frozen):
+    """What `solo` is to launch."""
+
+    device: Device
+    task: Task
+    folder: Path
+    source: Source
+    shapes: tuple[dict[str, int], ...]
+    seed: int = 0
+    profiled: bool = False
+
+    def under(self, tool: Sequence[str | Path], seconds: float) -> Finished:
+        with tempfile.TemporaryDirectory(prefix="kforge-") as scratch:
+            order = Path(scratch, "order.json")
+            order.write_text(self.model_dump_json())
+            solo = [sys.executable, "-m", "kforge_toolchain.backends.gpu.solo", str(order)]
+            return run_bounded([*tool, *solo], Path(scratch), seconds)
+
+
+def find_tool(name: str) -> Path | None:
+    """On the PATH, in a CUDA toolkit, in Nsight Compute's own folder, or from PyPI."""
+    homes = filter(None, (os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"))
+    folders = [os.environ.get("PATH", ""), *(f"{home}/bin" for home in homes)]
+    folders += map(str, sorted(Path("/opt/nvidia/nsight-compute").glob("*"), reverse=True))
+    for package in importlib.metadata.distributions(name="nvidia-cuda-sanitizer-api"):
+        folders += (str(Path(str(file.locate())).parent) for file in package.files or () if file.name == name)
+    found = shutil.which(name, path=os.pathsep.join(folders))
+    return Path(found) if found else None

@@ -1,0 +1,92 @@
+"""Compiles, vets and links a source, through the cache."""
+
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from kforge_toolchain.build.nvcc import Nvcc, find_nvcc, gencode
+from kforge_toolchain.build.ptxas import read_statistics
+from kforge_toolchain.build.symbols import vet
+from kforge_toolchain.cache import cached_folder
+from kforge_toolchain.device import Device
+from kforge_toolchain.errors import MachineError
+from kforge_toolchain.outcomes import Built, Rejected
+from kforge_toolchain.process import excerpt, run_bounded
+from kforge_toolchain.source import MAIN, Source
+from kforge_toolchain.task import Signature, Task
+
+_SECONDS = 300
+_FLAGS = (
+    *("-std=c++17", "-O3", "-lineinfo", "--expt-relaxed-constexpr", "--extended-lambda", "--split-compile=0"),
+    # Launches that name no stream are captured too.
+    "--default-stream=per-thread",
+    # Without no-gnu-unique, a static in a template would be shared by every library in the worker.
+    *("-Xcompiler=-fPIC,-fno-gnu-unique", "-Xptxas=-v"),
+)
+_EXPORTS = "{ global: launch; workspace_bytes; kforge_last_error; local: *; };"
+_WRAPPED = ("cudaGetDriverEntryPointByVersion_ptsz", "cudaGetDriverEntryPoint_ptsz")
+_MACHINE_TROUBLE = re.compile(
+    r"No space left on device|Disk quota exceeded|Cannot allocate memory|died due to signal 9"
+)
+_HERE = Path(__file__).parent
+
+
+@dataclass(frozen=True)
+class Library:
+    path: Path
+    built: Built
+
+
+def build_library(task: Task, source: Source, device: Device) -> Library:
+    """Raises `Rejected` where the source is at fault, and `MachineError` where the compiler is."""
+    nvcc = find_nvcc(device.arch, device.driver_major)
+    signature, allow_libraries = Signature(task), "libraries" in task.allow
+
+    def fill(folder: Path) -> None:
+        source.write(folder / "src")
+        (folder / "signature.h").write_text(signature.header)
+        (folder / "exports").write_text(_EXPORTS)
+        (folder / "steps").mkdir()
+        log = _compile(nvcc, device, folder, signature)
+        ptx = "".join(path.read_text(errors="replace") for path in folder.glob("steps/*.ptx"))
+        shutil.rmtree(folder / "steps")
+        _link(nvcc, folder, vet(folder / "kernel.o", source, allow_libraries))
+        (folder / "kernel.o").unlink()
+        (folder / "built.json").write_text(read_statistics(log, ptx).model_dump_json())
+
+    # This package's own files are in the key, so that a changed flag or rule never meets an old binary.
+    recipe = [path.read_text() for pattern in ("*.py", "*.cpp") for path in sorted(_HERE.glob(pattern))]
+    key = [source.digest, signature.header, str(allow_libraries), device.arch, nvcc.identity, *recipe]
+    folder = cached_folder("kernels", key, fill)
+    return Library(folder / "kernel.so", Built.model_validate_json((folder / "built.json").read_text()))
+
+
+def _compile(nvcc: Nvcc, device: Device, folder: Path, signature: Signature) -> str:
+    paths = ["-I.", "--pre-include=../signature.h", "--keep", "--keep-dir=../steps", "-c", MAIN, "-o", "../kernel.o"]
+    done = run_bounded([nvcc.path, *_FLAGS, gencode(device.arch), *paths], folder / "src", _SECONDS)
+    if done.limit:
+        raise Rejected(f"its build {done.limit}")
+    if done.status:
+        log = "\n".join(line for line in done.output.splitlines() if not re.match(r"ptxas info|\s+\d+ bytes", line))
+        if _MACHINE_TROUBLE.search(log) or not re.search(r"error|fatal", log, re.IGNORECASE):
+            raise MachineError(f"nvcc failed with status {done.status}; try `kforge doctor`.\n{excerpt(log)}")
+        hint = f"\nThe task's entry point is: {signature.launch}" if "signature.h" in log else ""
+        raise Rejected(f"it does not compile:\n{excerpt(log)}{hint}")
+    return done.output
+
+
+def _link(nvcc: Nvcc, folder: Path, vendor: list[str]) -> None:
+    command = [
+        *("g++", "-shared", "-fPIC", "-o", "kernel.so", "kernel.o", str(_HERE / "shim.cpp"), f"-I{nvcc.include}"),
+        *(flag for path in nvcc.libraries for flag in (f"-L{path}", f"-Wl,-rpath,{path}")),
+        *(f"-l{name}" for name in vendor),
+        *("-lcudart_static", "-ldl", "-lrt", "-lpthread", "-Wl,--version-script=exports,-Bsymbolic"),
+        *(f"-Wl,--wrap={name}" for name in _WRAPPED),
+    ]
+    done = run_bounded(command, folder, _SECONDS)
+    if done.status == 0:
+        return
+    if "multiple definition" in done.output:
+        raise Rejected(f"it does not link:\n{excerpt(done.output)}")
+    raise MachineError(f"g++ cannot link against the CUDA toolkit in {nvcc.root}:\n{excerpt(done.output)}")

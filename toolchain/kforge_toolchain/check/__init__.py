@@ -1,0 +1,1 @@
+"""Holds what a kernel computes against the reference."""

@@ -1,0 +1,131 @@
+"""The memory that a kernel runs in at one shape, and the checks on what it leaves there."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from kforge_toolchain.backends.base import GUARD, Backend, Graph, Kernel, Watch
+from kforge_toolchain.check.case import Case, Setting
+from kforge_toolchain.check.explain import explain
+from kforge_toolchain.check.observe import to_host
+from kforge_toolchain.outcomes import Rejected
+from kforge_toolchain.task import Signature, Tensor
+from kforge_toolchain.task.draw import Arrays
+
+# NaN and -1; then a huge finite number, which `fmaxf` and `atomicMax` do not swallow.
+POISONS = (0xFF, 0x7B)
+
+
+class WorkspaceTooLarge(Rejected):
+    pass
+
+
+class Rig:
+    """All `kernels` share the same addresses, for every launch. `graphs` are theirs, in order."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        watch: Watch,
+        setting: Setting,
+        kernels: Sequence[Kernel],
+        placement: int = 0,
+        patience: float = 1,
+    ) -> None:
+        self.setting, self._backend, self._watch, self._patience = setting, backend, watch, patience
+        task, sizes, signature = setting.task, setting.sizes, Signature(setting.task)
+        self._buffers = {tensor.name: backend.allocate(tensor.nbytes(sizes), placement) for tensor in task.tensors}
+        with self.running():
+            needed = max(signature.workspace_size(kernel.library, sizes) for kernel in kernels)
+            if needed > backend.free_bytes():
+                raise WorkspaceTooLarge(f"it asks for {needed} bytes of workspace, more than is free")
+        self._buffers["workspace"] = backend.allocate(needed, placement)
+        addresses = {name: buffer.address for name, buffer in self._buffers.items()}
+        self.graphs: list[Graph] = []
+        for kernel in kernels:
+            with self.running():
+                graph = kernel.capture(signature.arguments(addresses, sizes, addresses["workspace"], kernel.stream))
+                if not graph.size:
+                    raise Rejected("`launch` enqueues no work on `stream`, or on a stream that an event joins to it")
+            self.graphs.append(graph)
+
+    @contextmanager
+    def running(self, data: str = "") -> Iterator[None]:
+        """For the kernel's own code. Its faults are given the shape, the data, and the tensor near a bad address."""
+        where = f"at {self.setting}{f' on {data} data' if data else ''}"
+        try:
+            with self._watch(where, self._patience):
+                yield
+        except Rejected as fault:
+            raise type(fault)(f"{where}: {fault}{self._near(getattr(fault.__cause__, 'address', None))}") from None
+
+    def prepare(self, inputs: Arrays, poison: int) -> None:
+        """Poisons the outputs and the workspace, and writes the inputs."""
+        task, xp = self.setting.task, self._backend.xp
+        for name, buffer in self._buffers.items():
+            if name not in inputs:
+                buffer.fill(poison)
+        for tensor in task.inputs:
+            for _, part, values in self.setting.pieces(tensor, self._view(tensor), xp.asarray(inputs[tensor.name])):
+                part[...] = values
+
+    def check_memory(self, case: Case) -> None:
+        """Raises `Rejected` if an input or a guard band was written to."""
+        for name, buffer in self._buffers.items():
+            before, after = (np.flatnonzero(band != GUARD) for band in buffer.bands())
+            if len(before) or len(after):
+                side = f"{after[0]} bytes past the end" if len(after) else "before the start"
+                raise self._fault(case, f"it writes {side} of `{name}`")
+        for tensor in self.setting.task.inputs:
+            if not self.setting.task.writes(tensor.name):
+                pieces = self.setting.pieces(tensor, self._read(tensor), case.inputs[tensor.name])
+                if not all(same_bits(part, values) for _, part, values in pieces):
+                    raise self._fault(case, f"it writes to its input `{tensor.name}`")
+
+    def check_outputs(self, case: Case, poison: int, approved: Arrays | None = None) -> tuple[Arrays, bool]:
+        """Raises `Rejected` for a wrong output. Returns a block of each, and whether they equal `approved`."""
+        blocks, repeated, tiling = {}, True, self.setting.tiling
+        for tensor in self.setting.task.outputs:
+            whole = self._read(tensor)
+            block = blocks[tensor.name] = (tiling.cut(tensor, whole, 0, tiling.period) if tiling else whole).copy()
+            if approved is None or not same_bits(block, approved[tensor.name]):
+                repeated = False
+                self._judge(case, tensor, block, poison, 0)
+            for start, part, first in self.setting.pieces(tensor, whole, block):
+                if start and tiling and not same_bits(part, first):
+                    other = block.copy()
+                    tiling.cut(tensor, other, 0, part.shape[tensor.shape.index(tiling.dimension)])[...] = part
+                    self._judge(case, tensor, other, poison, start)
+        return blocks, repeated
+
+    def _judge(self, case: Case, tensor: Tensor, block: Any, poison: int, start: int) -> None:
+        if miss := case.judge(tensor, block):
+            tiling = self.setting.tiling
+            origin = f" (counting {tiling.dimension} from {start})" if tiling and start else ""
+            raise self._fault(case, explain(tensor.name, miss, poison) + origin)
+
+    def _fault(self, case: Case, what: str) -> Rejected:
+        return Rejected(f"at {self.setting} on {case.data.name} data: {what}")
+
+    def _view(self, tensor: Tensor) -> Any:
+        return self._buffers[tensor.name].bytes.view(tensor.dtype.numpy).reshape(tensor.extent(self.setting.sizes))
+
+    def _read(self, tensor: Tensor) -> Any:
+        return to_host(self._view(tensor)) if self.setting.xp is np else self._view(tensor)
+
+    def _near(self, address: int | None) -> str:
+        if address is None:
+            return ""
+        places = []
+        for name, buffer in self._buffers.items():
+            end = buffer.address + len(buffer.bytes)
+            places += [(address - end, f"past the end of `{name}`"), (buffer.address - address, f"before `{name}`")]
+        distance, place = min((each for each in places if each[0] >= 0), default=(1 << 20, ""))
+        return f" ({distance} bytes {place})" if distance < 1 << 20 else ""
+
+
+def same_bits(left: Any, right: Any) -> bool:
+    unsigned = f"u{left.dtype.itemsize}"
+    return bool((left.view(unsigned) == right.view(unsigned)).all())

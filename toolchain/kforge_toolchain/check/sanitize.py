@@ -1,0 +1,73 @@
+"""Runs memcheck and racecheck, which see faults that leave the outputs right."""
+
+import random
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from kforge_toolchain.backends.gpu.tools import SoloRun, find_tool
+from kforge_toolchain.check import shapes
+from kforge_toolchain.device import Device
+from kforge_toolchain.jobs import Sanitize
+from kforge_toolchain.outcomes import Checked, Rejected
+from kforge_toolchain.process import Finished, excerpt
+from kforge_toolchain.source import MAIN, Source
+
+MISSING = "compute-sanitizer is missing, so memcheck and racecheck did not run: pip install nvidia-cuda-sanitizer-api"
+_SECONDS = 90
+_MEMCHECK_BYTES = 1 << 29  # its data is drawn on the host
+_RACECHECK_WORK = 1 << 27
+_FINDING = re.compile(r"^=+ (Invalid |Error: |Misaligned|Illegal|Stack overflow|Out-of-range|Warp )", re.MULTILINE)
+
+
+def sanitize(device: Device, folder: Path, job: Sanitize) -> Checked:
+    """Raises `Rejected` for a finding. A sanitizer that cannot run is a note."""
+    sanitizer = find_tool("compute-sanitizer")
+    if not sanitizer:
+        return Checked(notes=(MISSING,))
+    task, rng = job.task, random.Random(job.seed)
+    small = shapes.small_shapes(task, rng, shapes.EMULATED_WORK)
+    cut = shapes.shortened_shapes(task, rng, 300)
+    timed = [sizes for sizes in task.shapes.values() if task.nbytes(sizes) <= _MEMCHECK_BYTES]
+    # Racecheck is a thousand times slower than the kernel. One shape a path is enough, as it needs no bad luck.
+    brief = shapes.valid(task, (_within(sizes, _RACECHECK_WORK) for sizes in task.shapes.values()))
+    ragged = shapes.ragged_shape(task, rng, shapes.EMULATED_WORK)
+    plans = {
+        "memcheck": (["--padding=256", "--report-api-errors=no"], [*small, *cut, *timed]),
+        "racecheck": ([], [*([ragged] if ragged else []), *brief]),
+    }
+
+    def run(tool: str) -> Checked:
+        flags, sizes = plans[tool]
+        solo = SoloRun(device=device, task=task, folder=folder, source=job.source, shapes=tuple(sizes), seed=job.seed)
+        command = [str(sanitizer), f"--tool={tool}", *flags, "--print-limit=3", "--show-backtrace=device"]
+        return read_findings(tool, solo.under(command, _SECONDS), job.source)
+
+    with ThreadPoolExecutor() as threads:
+        return sum(threads.map(run, plans), Checked())
+
+
+def _within(sizes: shapes.Shape, budget: int) -> shapes.Shape:
+    """Cuts the largest size, and only that, since a fast path is most often for the others."""
+    longest = max(sizes, key=sizes.__getitem__)
+    fits = sizes[longest] * budget // shapes.work(sizes) if len(sizes) > 2 else 0
+    return sizes | {longest: min(sizes[longest], max(256, min(fits, 2048) // 128 * 128))}
+
+
+def read_findings(tool: str, done: Finished, source: Source) -> Checked:
+    started = re.findall(r"^kforge: \d+ kernels (at .*)$", done.output, re.MULTILINE)
+    if finding := _FINDING.search(done.output):
+        lines = re.split(r"^=+ *$", done.output[finding.start() :], maxsplit=1, flags=re.MULTILINE)[0].splitlines()
+        report = "\n".join(line.lstrip("= ") for line in lines[:8] if line.startswith("="))
+        report = re.sub(r"\S*/src/(\./)?", "", report)
+        text = source.text.split("\n")
+        numbers = dict.fromkeys(int(number) for number in re.findall(rf"{re.escape(MAIN)}:(\d+)", report))
+        quoted = "".join(f"\nline {n}: {text[n - 1].strip()}" for n in numbers if 0 < n <= len(text))
+        # Racecheck reports when a kernel ends and memcheck when it faults: before the next shape starts, either way.
+        where = re.findall(r"^kforge: \d+ kernels( at .*)$", done.output[: finding.start()], re.MULTILINE)
+        raise Rejected(excerpt(f"{tool} finds a fault{where[-1] if where else ''}:\n{report}{quoted}"))
+    if "kforge: done" in done.output:
+        return Checked(launches=len(started))
+    last = [line.strip("= ") for line in done.output.splitlines() if line.strip("= ") and "SUMMARY" not in line]
+    cause = done.limit or f"stopped with: {last[-1][:200] if last else f'status {done.status}'}"
+    return Checked(launches=max(len(started) - 1, 0), notes=(f"{tool} is incomplete: it {cause}",))

@@ -1,0 +1,100 @@
+"""The shapes that a kernel is tried at, besides the timed ones. They follow from a seed."""
+
+import math
+import random
+from collections.abc import Iterable, Iterator
+
+from kforge_toolchain.task import Sizes, Task, fit_shape
+
+Shape = dict[str, int]
+
+# The product of a shape's three largest sizes, which bounds the work of a matrix product.
+EMULATED_WORK = 1 << 20
+SMALL_WORK = 1 << 24
+
+
+def work(sizes: Sizes) -> int:
+    return math.prod(sorted(sizes.values())[-3:])
+
+
+def small_shapes(task: Task, rng: random.Random, budget: int) -> list[Shape]:
+    """Smallest first: a fault is easiest to see there."""
+    names = task.dimensions
+
+    def each(low: int, high: int) -> Shape:
+        return {name: rng.randint(low, high) for name in names}
+
+    wanted = [dict.fromkeys(names, 1), each(2, 9), {name: 8 * rng.randint(1, 12) for name in names}]
+    # Whole tiles, whose tensors also end right at a guard.
+    wanted += [dict.fromkeys(names, 64), {name: 4 * rng.randint(9, 40) for name in names}]
+    for name in names:
+        wanted.append(each(10, 40) | {name: 1})
+        wanted.append(each(33, 75) | {name: rng.randint(257, 330) | 1})
+        wanted.append(each(2, 9) | {name: rng.randint(2100, 4500) | 1})
+    shapes = [shrink(task, shape, budget) for shape in wanted]
+    cuts = (shorten(task, shape, rng.randint(130, 300) | 1) for shape in task.shapes.values())
+    return sorted(valid(task, [*shapes, *(shape for shape in cuts if work(shape) <= budget)]), key=work)
+
+
+def ragged_shape(task: Task, rng: random.Random, budget: int) -> Shape | None:
+    """A shape of a few tiles, for trying other data."""
+    return fit_shape(task, shrink(task, {name: rng.randint(33, 75) | 1 for name in task.dimensions}, budget))
+
+
+def shortened_shapes(task: Task, rng: random.Random, length: int) -> list[Shape]:
+    """Each timed shape with its largest size cut to a ragged one, which a fast path often takes too."""
+    return valid(task, (shorten(task, shape, length + rng.randint(0, 60) | 1) for shape in task.shapes.values()))
+
+
+def neighbours(task: Task, rng: random.Random) -> list[Shape]:
+    """Each timed shape with one size a little less: once odd, and once still a multiple of eight."""
+    near = (
+        shape | {name: shape[name] - step * rng.randrange(1, 8, 2)}
+        for shape in task.shapes.values()
+        for name in shape
+        for step in (1, 8)
+    )
+    return [shape for shape in valid(task, near) if shape not in task.shapes.values()]
+
+
+def tall_shapes(task: Task, rng: random.Random, length: int) -> list[Shape]:
+    """One dimension past `length` and the others tiny."""
+    names = task.dimensions
+    tall = ({name: rng.randint(2, 3) for name in names} | {long: length + rng.randint(1, 999)} for long in names)
+    return [shape for shape in valid(task, tall) if max(shape.values()) > length]
+
+
+def huge_shapes(task: Task, rng: random.Random) -> Iterator[tuple[str, Shape]]:
+    """Timed shapes grown along one dimension until a tensor passes 2^31 elements, in order of memory."""
+    found = []
+    for shape in task.shapes.values():
+        for tensor in task.tensors:
+            for name in shape.keys() & set(tensor.shape):
+                size = shape[name] * math.ceil(1.06 * 2**31 / tensor.count(shape)) + 128 * rng.randint(1, 9)
+                grown = fit_shape(task, shape | {name: size}) if size < 2**30 else None
+                if grown and tensor.count(grown) > 2**31:
+                    found.append((name, grown))
+    yield from sorted(found, key=lambda each: (task.nbytes(each[1]), each[0]))
+
+
+def shorten(task: Task, shape: Shape, length: int) -> Shape:
+    longest = max(task.dimensions, key=shape.__getitem__)
+    return shape | {longest: min(shape[longest], length)}
+
+
+def shrink(task: Task, shape: Shape, budget: int) -> Shape:
+    """Halves sizes, sparing the largest as long as it can, until the shape is within the budget."""
+    shape = dict(shape)
+    while work(shape) > budget or max(tensor.count(shape) for tensor in task.tensors) > budget // 8:
+        order = sorted(shape, key=shape.__getitem__, reverse=True)
+        name = order[1] if len(order) > 1 and shape[order[1]] > 3 else order[0]
+        if shape[name] == 1:
+            break
+        shape[name] = (shape[name] + 1) // 2
+    return shape
+
+
+def valid(task: Task, wanted: Iterable[Shape]) -> list[Shape]:
+    """The nearest shapes that the task allows, each once."""
+    fitted = (fit_shape(task, shape) for shape in wanted if min(shape.values()) > 0)
+    return list({tuple(sorted(shape.items())): shape for shape in fitted if shape}.values())

@@ -1,0 +1,162 @@
+"""The stages of a check: which shapes and which data a kernel meets in each."""
+
+import contextlib
+import dataclasses
+import random
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from kforge_toolchain.backends.base import Backend, Watch
+from kforge_toolchain.check import shapes
+from kforge_toolchain.check.case import Case, Setting
+from kforge_toolchain.check.rig import POISONS, Rig, WorkspaceTooLarge
+from kforge_toolchain.check.settings import BLOCK_ELEMENTS, choose_setting
+from kforge_toolchain.check.tiling import find_tiling
+from kforge_toolchain.errors import MachineError
+from kforge_toolchain.jobs import Check
+from kforge_toolchain.outcomes import Checked, Rejected, Unchecked
+from kforge_toolchain.task import Sizes
+from kforge_toolchain.task.draw import Data
+from kforge_toolchain.task.reference import ReferenceFailed
+
+# Gain and shift. Each is weakened until the task's values stay in their type's range.
+_STRESSES = {"large": (64, 0), "small": (1 / 1024, 0), "shifted": (1, 4), "large negative": (64, -6)}
+_STRENGTHS = (1, 0.5, 0.25)
+_GRID_LIMIT = 65535  # of gridDim.y and gridDim.z
+_HUGE_BYTES = 28 << 30
+_HUGE_PATIENCE = 8
+
+
+class Checker:
+    def __init__(self, backend: Backend, watch: Watch, folder: Path, job: Check) -> None:
+        self._backend, self._watch, self._folder, self._job, self._task = backend, watch, folder, job, job.task
+        self._rng = random.Random(f"{job.seed} {job.stage}")
+        self._budget = shapes.SMALL_WORK if backend.device.is_gpu else shapes.EMULATED_WORK
+        self._result, self._rigs = Checked(), 0
+        self._unrunnable: Unchecked | None = None
+        self._kernel = backend.load(job.task, job.source, watch)
+
+    def run(self) -> Checked:
+        """Raises `Rejected` at the first fault."""
+        {"small": self._small, "timed": self._timed, "audit": self._audit}[self._job.stage]()
+        if self._kernel.unsupported:
+            raise Unchecked(f"the CPU cannot run {', '.join(self._kernel.unsupported)}")
+        if self._unrunnable:
+            raise self._unrunnable
+        if not self._result.launches:
+            raise Unchecked("the task allows no shape small enough to run here")
+        return self._result
+
+    def _small(self) -> None:
+        for sizes in shapes.small_shapes(self._task, self._rng, self._budget):
+            self._try_untimed(sizes)
+        if ragged := shapes.ragged_shape(self._task, self._rng, self._budget):
+            self._try_untimed(ragged, varied=True)
+
+    def _timed(self) -> None:
+        for sizes in self._task.shapes.values():
+            setting = choose_setting(self._backend, self._task, self._folder, sizes)
+            self._try(setting, self._varied_cases(setting))
+        for sizes in shapes.shortened_shapes(self._task, self._rng, 1000):
+            self._try_untimed(sizes)
+
+    def _audit(self) -> None:
+        for sizes in shapes.neighbours(self._task, self._rng):
+            self._try_untimed(sizes)
+        # Past the grid's limit with one row a block, and then with 128.
+        for length in (_GRID_LIMIT, 128 * _GRID_LIMIT):
+            for sizes in shapes.tall_shapes(self._task, self._rng, length):
+                self._try_untimed(sizes, patience=_HUGE_PATIENCE)
+        self._huge()
+
+    def _huge(self) -> None:
+        task, passed, offered = self._task, set[str](), False
+        for dimension, sizes in shapes.huge_shapes(task, self._rng):
+            offered = True
+            large = {tensor.name for tensor in task.tensors if tensor.count(sizes) > 2**31}
+            if large <= passed or task.nbytes(sizes) > min(_HUGE_BYTES, self._backend.free_bytes() // 2):
+                continue
+            if tiling := find_tiling(task, self._folder, sizes, dimension, BLOCK_ELEMENTS):
+                setting = Setting(task, self._folder, sizes, self._backend.xp, tiling)
+                with self._optional(setting):
+                    self._try(setting, [Case(setting, self._data())], _HUGE_PATIENCE)
+                    passed |= large
+        if offered and not passed:
+            self._note("no tensor past 2^31 elements was tried: the card lacks room, or the reference cannot be split")
+
+    def _try_untimed(self, sizes: Sizes, varied: bool = False, patience: float = 1) -> None:
+        with self._optional(Setting(self._task, self._folder, sizes)):
+            setting = choose_setting(self._backend, self._task, self._folder, sizes)
+            if not self._backend.device.is_gpu and shapes.work(sizes) > 64 * self._budget:
+                return  # the task's constraints made it large
+            self._try(setting, self._varied_cases(setting) if varied else [Case(setting, self._data())], patience)
+
+    @contextlib.contextmanager
+    def _optional(self, setting: Setting) -> Iterator[None]:
+        """A shape that is not timed is left out where the reference or the machine cannot do it."""
+        try:
+            yield
+        except ReferenceFailed as error:
+            self._note(f"{setting} was left out, since {error}")
+        except (MemoryError, MachineError):
+            self._note(f"{setting} was left out for lack of memory")
+        except WorkspaceTooLarge:
+            if max(setting.sizes.values()) <= _GRID_LIMIT and self._task.nbytes(setting.sizes) < 2**31:
+                raise
+            self._note(f"{setting} was left out, since the kernel's workspace does not fit")
+        except Unchecked as error:
+            self._unrunnable = error  # other shapes may still show a fault
+
+    def _varied_cases(self, setting: Setting) -> Iterator[Case]:
+        """The usual data; each input changed alone; all changed together, in each of the unusual ways."""
+        data = self._data(real=True)
+        usual = Case(setting, data, ranged=True)
+        escapes = usual.escapes
+        yield usual
+        del usual
+        for tensor in self._task.inputs:
+            name = f"usual (with only `{tensor.name}` changed since the last launch)"
+            data = dataclasses.replace(data, name=name, redrawn=(*data.redrawn, tensor.name))
+            yield Case(setting, data)
+        if not all(tensor.dtype.is_float for tensor in self._task.inputs):
+            yield Case(setting, self._data(name="skewed", skewed=True))
+        for name, (gain, shift) in _STRESSES.items():
+            for strength in _STRENGTHS:
+                label = f"{name} ((normal {shift * strength:+g}) * {gain**strength:.3g})"
+                try:
+                    case = Case(setting, Data(self._seed(), label, gain**strength, shift * strength), ranged=True)
+                except ReferenceFailed:
+                    continue
+                if case.escapes <= escapes:
+                    yield case
+                    break
+
+    def _try(self, setting: Setting, cases: Iterable[Case], patience: float = 1) -> None:
+        """Each case runs twice, with another poison and another order of threads."""
+        self._rigs += 1
+        rig = Rig(self._backend, self._watch, setting, [self._kernel], self._placement(setting), patience)
+        for case in cases:
+            approved, repeats = None, True
+            for order, poison in enumerate(POISONS[: 1 if patience > 1 else 2]):
+                rig.prepare(case.inputs, poison)
+                with rig.running(case.data.name):
+                    rig.graphs[0].run(order)
+                rig.check_memory(case)
+                approved, same = rig.check_outputs(case, poison, approved)
+                repeats = same or order == 0
+                self._result += Checked(launches=1, repeats=repeats)
+            if self._task.deterministic and not repeats:
+                raise Rejected(f"at {setting}: two launches on the same data differ, and the task is `deterministic`")
+
+    def _placement(self, setting: Setting) -> int:
+        ends_at_guard = all(size % 4 == 0 for size in setting.sizes.values())
+        return 1 if ends_at_guard else self._rigs % 2
+
+    def _data(self, name: str = "usual", real: bool = False, skewed: bool = False) -> Data:
+        return Data(self._seed(), name, real=real, skewed=skewed)
+
+    def _seed(self) -> int:
+        return self._rng.getrandbits(32)
+
+    def _note(self, note: str) -> None:
+        self._result += Checked(notes=(note,))

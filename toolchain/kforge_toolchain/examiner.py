@@ -1,0 +1,174 @@
+"""Takes a kernel through the stages, cheapest first, and gives its verdict."""
+
+import functools
+import secrets
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal, Protocol
+
+from kforge_toolchain.device import Device
+from kforge_toolchain.errors import InputError, MachineError
+from kforge_toolchain.floor import Floor, floor_of, under_floor
+from kforge_toolchain.frozen import Frozen
+from kforge_toolchain.jobs import Build, Calibrate, Check, Inspect, Job, Result, Sanitize, Time, Weigh
+from kforge_toolchain.outcomes import Built, Checked, Failure, Profile, Race, Stage, Times
+from kforge_toolchain.source import Source
+from kforge_toolchain.task import Task
+from kforge_toolchain.timing import Ratio, speedup
+
+Verdict = Literal["correct", "rejected", "unchecked"]
+
+
+class Pool(Protocol):
+    device: Device
+
+    def run(self, job: Job[Result]) -> Result | Failure: ...
+
+
+class Report(Frozen):
+    """What was found out about one kernel on one device. `stage` is where it failed.
+
+    `rival_times` are those of the kernel that it was timed in turns with. `flag` says why its own cannot be believed.
+    """
+
+    verdict: Verdict
+    seed: int
+    reason: str | None = None
+    stage: Stage | None = None
+    built: Built | None = None
+    checked: Checked = Checked()
+    times: Times | None = None
+    rival_times: Times | None = None
+    clock_mhz: tuple[int, int] | None = None
+    flag: str | None = None
+
+    @property
+    def speedup(self) -> Ratio | None:
+        """Over the rival."""
+        return speedup(self.times, self.rival_times) if self.times and self.rival_times else None
+
+    @property
+    def beats_rival(self) -> bool:
+        """Whether it has earned the lead. Without a rival, being correct is enough."""
+        return self.verdict == "correct" and not self.flag and (self.speedup is None or self.speedup.is_gain)
+
+
+class _Failed(Exception):
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+class Examiner:
+    """A fault of the machine or of the task is raised, as `MachineError` or `InputError`, and blames no kernel."""
+
+    def __init__(self, pool: Pool, task: Task) -> None:
+        self._pool, self._task = pool, task
+
+    @functools.cached_property
+    def device(self) -> Device:
+        """With its measured rates, if it is a GPU."""
+        device = self._pool.device
+        return device.model_copy(update={"rates": self._run(Calibrate())}) if device.is_gpu else device
+
+    @functools.cached_property
+    def floors(self) -> dict[str, Floor]:
+        """By shape. Empty without a GPU."""
+        if not (rates := self.device.rates):
+            return {}
+        shapes = self._run(Weigh(task=self._task)).shapes
+        return {shape: floor_of(self._task, work, rates) for shape, work in shapes.items()}
+
+    def build_ahead(self, *sources: Source) -> None:
+        """Fills the cache, side by side and while the card is measured."""
+        with ThreadPoolExecutor() as threads:
+            threads.map(self._pool.run, [Build(task=self._task, source=source) for source in sources])
+            _ = self.floors
+
+    def build(self, source: Source) -> Report:
+        """For where a kernel can be built, and must be checked elsewhere."""
+        outcome = self._pool.run(Build(task=self._task, source=source))
+        if isinstance(outcome, Failure):
+            return _failed(_unless_raised(outcome), 0, None)
+        return Report(verdict="unchecked", seed=0, built=outcome)
+
+    def challenge(self, source: Source, rival: Source | None = None, seed: int | None = None) -> Report:
+        """Checks and times a kernel. One that would take the lead from `rival` also meets the sanitizers."""
+        report = self.screen(source, rival, seed)
+        return self.sanitized(source, report) if report.beats_rival else report
+
+    def screen(self, source: Source, rival: Source | None = None, seed: int | None = None) -> Report:
+        """Checks and times a kernel, sanitizers aside."""
+        return self._examine(source, ("small", "timed"), rival, seed)
+
+    def audit(self, source: Source, rival: Source | None = None, seed: int | None = None) -> Report:
+        """Every stage, with a seed of its own and the shapes that only the audit tries."""
+        return self.sanitized(source, self._examine(source, ("small", "timed", "audit"), rival, seed))
+
+    def sanitized(self, source: Source, report: Report) -> Report:
+        if report.verdict != "correct" or not self._pool.device.is_gpu:
+            return report
+        try:
+            checked = self._run(Sanitize(task=self._task, source=source, seed=report.seed))
+        except _Failed as failed:
+            return _failed(failed.failure, report.seed, report.built)
+        return report.model_copy(update={"checked": report.checked + checked})
+
+    def profile(self, source: Source) -> Profile:
+        if not self._pool.device.is_gpu:
+            return Profile(missing="there is no GPU")
+        outcome = self._pool.run(Inspect(task=self._task, source=source))
+        return Profile(missing=outcome.reason) if isinstance(outcome, Failure) else outcome
+
+    def _examine(
+        self,
+        source: Source,
+        stages: tuple[Literal["small", "timed", "audit"], ...],
+        rival: Source | None,
+        seed: int | None,
+    ) -> Report:
+        seed, built, on_gpu = secrets.randbits(32) if seed is None else seed, None, self._pool.device.is_gpu
+        try:
+            built, checked = self._run(Build(task=self._task, source=source)), Checked()
+            for stage in stages if on_gpu else stages[:1]:
+                checked += self._run(Check(task=self._task, source=source, seed=seed, stage=stage))
+            if not self.floors:
+                return Report(verdict="correct", seed=seed, built=built, checked=checked)
+            race = self._race(source, rival, seed)
+            if self._flag(race):
+                race = self._race(source, rival, seed + 1)
+        except _Failed as failed:
+            return _failed(failed.failure, seed, built)
+        return Report(
+            verdict="correct",
+            seed=seed,
+            built=built,
+            checked=checked + Checked(notes=race.notes),
+            times=race.times[0],
+            rival_times=race.times[1] if rival else None,
+            clock_mhz=race.clock_mhz,
+            flag=self._flag(race),
+        )
+
+    def _flag(self, race: Race) -> str | None:
+        """Where the rival is under the floor too, it is the floor that is wrong for this task."""
+        own, *rivals = (under_floor(times.medians, self.floors) for times in race.times)
+        return None if any(rivals) else own
+
+    def _race(self, source: Source, rival: Source | None, seed: int) -> Race:
+        return self._run(Time(task=self._task, sources=(source, rival) if rival else (source,), seed=seed))
+
+    def _run(self, job: Job[Result]) -> Result:
+        outcome = self._pool.run(job)
+        if isinstance(outcome, Failure):
+            raise _Failed(_unless_raised(outcome))
+        return outcome
+
+
+def _unless_raised(failure: Failure) -> Failure:
+    if failure.kind in ("machine", "task"):
+        raise (MachineError if failure.kind == "machine" else InputError)(failure.reason)
+    return failure
+
+
+def _failed(failure: Failure, seed: int, built: Built | None) -> Report:
+    verdict: Verdict = "unchecked" if failure.kind == "unchecked" else "rejected"
+    return Report(verdict=verdict, seed=seed, reason=failure.reason, stage=failure.stage, built=built)

@@ -1,0 +1,102 @@
+"""What a pool can be asked to do. A job carries its task and sources, so it can run on any machine."""
+
+from typing import Annotated, ClassVar, Generic, Literal, TypeVar
+
+from pydantic import Field
+
+from kforge_toolchain.device import Rates
+from kforge_toolchain.errors import InputError, MachineError
+from kforge_toolchain.frozen import Frozen
+from kforge_toolchain.outcomes import (
+    Built,
+    Checked,
+    Failure,
+    FailureKind,
+    Profile,
+    Race,
+    Rejected,
+    Stage,
+    Unchecked,
+    Workload,
+)
+from kforge_toolchain.source import Source
+from kforge_toolchain.task import Task
+
+Result = TypeVar("Result", bound=Frozen)
+
+
+class Job(Frozen, Generic[Result]):
+    """`gives` is the type of its result, and `stage` is where a failure is said to lie."""
+
+    gives: ClassVar[type[Frozen]]
+    stage: Stage
+
+
+class Build(Job[Built]):
+    gives = Built
+    stage: Stage = "build"
+    task: Task
+    source: Source
+
+
+class Calibrate(Job[Rates]):
+    gives = Rates
+    kind: Literal["calibrate"] = "calibrate"
+    stage: Stage = "timing"
+
+
+class Weigh(Job[Workload]):
+    gives = Workload
+    kind: Literal["weigh"] = "weigh"
+    stage: Stage = "timed"
+    task: Task
+
+
+class Check(Job[Checked]):
+    gives = Checked
+    kind: Literal["check"] = "check"
+    stage: Literal["small", "timed", "audit"]
+    task: Task
+    source: Source
+    seed: int
+
+
+class Time(Job[Race]):
+    gives = Race
+    kind: Literal["time"] = "time"
+    stage: Stage = "timing"
+    task: Task
+    sources: tuple[Source, ...]
+    seed: int
+
+
+class Sanitize(Job[Checked]):
+    gives = Checked
+    stage: Stage = "sanitizers"
+    task: Task
+    source: Source
+    seed: int
+
+
+class Inspect(Job[Profile]):
+    gives = Profile
+    stage: Stage = "timing"
+    task: Task
+    source: Source
+
+
+WorkerJob = Annotated[Calibrate | Weigh | Check | Time, Field(discriminator="kind")]
+
+
+def failure_of(error: Exception, stage: Stage) -> Failure | None:
+    """Whose fault an exception inside a job is, where that is known."""
+    if isinstance(error, MemoryError):
+        return Failure(kind="machine", stage=stage, reason=f"out of memory: {error}. Use a smaller shape")
+    kinds: dict[type[Exception], FailureKind] = {
+        Rejected: "rejected",
+        Unchecked: "unchecked",
+        MachineError: "machine",
+        InputError: "task",
+    }
+    kind = next((kind for cause, kind in kinds.items() if isinstance(error, cause)), None)
+    return Failure(kind=kind, stage=stage, reason=str(error)) if kind else None

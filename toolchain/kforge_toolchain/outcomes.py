@@ -1,0 +1,106 @@
+"""What jobs give back. A failure is a result like any other."""
+
+import statistics
+from typing import Literal
+
+from kforge_toolchain.frozen import Frozen
+
+Stage = Literal["build", "small", "timed", "timing", "sanitizers", "audit"]
+FailureKind = Literal["rejected", "unchecked", "machine", "task"]
+
+
+class Failure(Frozen):
+    """`rejected` is the kernel's fault. `unchecked` and `machine` say nothing against it, nor does `task`."""
+
+    kind: FailureKind
+    stage: Stage
+    reason: str
+
+
+class Rejected(Exception):
+    """Raised inside a job for a fault of the kernel's. The pool turns it into a `Failure`."""
+
+
+class Unchecked(Exception):
+    """Raised inside a job where the kernel cannot be run here."""
+
+
+class KernelStats(Frozen):
+    """What ptxas says of one `__global__` function. `name` is bare; `title` has its template arguments.
+
+    `matrix` is the kind of tensor-core instruction in it.
+    """
+
+    symbol: str
+    name: str
+    title: str
+    registers: int
+    shared_bytes: int
+    stack_bytes: int
+    spill_bytes: int
+    matrix: Literal["mma", "wgmma"] | None = None
+
+
+class Built(Frozen):
+    """`notes` are the compiler's remarks on silent slowdowns."""
+
+    kernels: tuple[KernelStats, ...]
+    notes: tuple[str, ...] = ()
+
+
+class Checked(Frozen):
+    """`repeats` says whether equal inputs always gave equal bits. `notes` name what could not be tried."""
+
+    launches: int = 0
+    repeats: bool = True
+    notes: tuple[str, ...] = ()
+
+    def __add__(self, other: "Checked") -> "Checked":
+        return Checked(
+            launches=self.launches + other.launches,
+            repeats=self.repeats and other.repeats,
+            notes=tuple(dict.fromkeys(self.notes + other.notes)),
+        )
+
+
+class Work(Frozen):
+    """What the reference must do at one shape: the FLOPs of its products, and the bytes of its tensors."""
+
+    flops: float
+    bytes: float
+
+
+class Workload(Frozen):
+    shapes: dict[str, Work]
+
+
+class Times(Frozen):
+    """One contender's replays in µs, by shape. Those of one race line up by index."""
+
+    samples: dict[str, tuple[float, ...]]
+
+    @property
+    def medians(self) -> dict[str, float]:
+        return {shape: round(statistics.median(times), 3) for shape, times in self.samples.items()}
+
+
+class Race(Frozen):
+    """The contenders' times, in the order given. `notes` name what may have disturbed them."""
+
+    times: tuple[Times, ...]
+    clock_mhz: tuple[int, int] | None = None
+    notes: tuple[str, ...] = ()
+
+
+class KernelProfile(Frozen):
+    """One launch of one function. A metric that the profiler lacks is absent, never zero."""
+
+    symbol: str
+    metrics: dict[str, float]
+
+
+class Profile(Frozen):
+    """The launches at each shape, or in `missing` why there are none."""
+
+    shapes: dict[str, tuple[KernelProfile, ...]] = {}
+    missing: str | None = None

@@ -1,0 +1,89 @@
+"""Runs jobs on this machine: builds side by side, and the card's work one job at a time."""
+
+import contextlib
+import os
+import tempfile
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from types import TracebackType
+from typing import Self, cast
+
+from filelock import FileLock
+
+from kforge_toolchain.backends.gpu.driver import find_gpu
+from kforge_toolchain.build.library import build_library
+from kforge_toolchain.check.sanitize import sanitize
+from kforge_toolchain.device import DEFAULT_ARCH, Device, emulated
+from kforge_toolchain.errors import InputError
+from kforge_toolchain.frozen import Frozen
+from kforge_toolchain.jobs import Build, Inspect, Job, Result, Sanitize, failure_of
+from kforge_toolchain.outcomes import Failure
+from kforge_toolchain.pools.worker import Worker
+from kforge_toolchain.profile import inspect
+
+_JOBS_A_WORKER = 200  # a loaded library is never unloaded
+
+
+def local_device(arch: str | None = None) -> Device:
+    """The GPU, or without one the CPU as a stand-in for `arch`."""
+    stand_in, gpu = emulated(arch or DEFAULT_ARCH), find_gpu()
+    if gpu and arch and stand_in.capability != gpu.capability:
+        raise InputError(
+            f"this machine's {gpu.name} is {gpu.arch}, not {stand_in.arch}. "
+            "To build for another and check on the CPU, set CUDA_VISIBLE_DEVICES to nothing"
+        )
+    return gpu or stand_in
+
+
+class LocalPool:
+    """Safe to use from several threads. `folder` is where the task's data files are found."""
+
+    def __init__(self, device: Device, folder: Path) -> None:
+        self.device, self._folder = device, folder.absolute()
+        self._builders, self._turn = threading.Semaphore(len(os.sched_getaffinity(0))), threading.Lock()
+        self._worker: Worker | None = None
+        self._served = 0
+
+    def run(self, job: Job[Result]) -> Result | Failure:
+        try:
+            return cast(Result | Failure, self._run(job))
+        except Exception as error:
+            if failure := failure_of(error, job.stage):
+                return failure
+            raise
+
+    def _run(self, job: Job[Result]) -> Frozen:
+        if isinstance(job, Build):
+            with self._builders:
+                return build_library(job.task, job.source, self.device).built
+        with self._card():
+            if isinstance(job, Sanitize):
+                return sanitize(self.device, self._folder, job)
+            if isinstance(job, Inspect):
+                return inspect(self.device, self._folder, job)
+            worker = self._worker = self._worker or Worker(self.device, self._folder)
+            outcome = worker.run(job)
+            self._served += 1
+            # After a fault nothing in the process can be trusted: not its CUDA context, and not its memory.
+            if isinstance(outcome, Failure) or self._served % _JOBS_A_WORKER == 0:
+                self.close()
+            return outcome
+
+    @contextlib.contextmanager
+    def _card(self) -> Iterator[None]:
+        """Also keeps out other kforge processes, of any user: even a check would disturb their times."""
+        lock = Path(tempfile.gettempdir(), f"kforge-{self.device.uuid}.lock")
+        with self._turn, FileLock(lock, mode=0o666) if self.device.is_gpu else contextlib.nullcontext():
+            yield
+
+    def close(self) -> None:
+        worker, self._worker = self._worker, None
+        if worker:
+            worker.stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, at: TracebackType | None) -> None:
+        self.close()

@@ -1,0 +1,64 @@
+"""The parent's end of a worker process: it holds the worker to its deadlines, and says whose fault a death is."""
+
+import json
+import signal
+import socket
+import sys
+import tempfile
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import cast
+
+from kforge_toolchain.device import Device
+from kforge_toolchain.jobs import Job, Result
+from kforge_toolchain.outcomes import Failure
+from kforge_toolchain.process import Child, excerpt
+
+_OWN_SECONDS = 1800  # for the toolchain's own work between two launches, such as a large reference on the host
+_MESSAGE_BYTES = 16 << 20
+
+
+class Worker:
+    """It works in an empty folder of its own, and answers in JSON: nothing that it sends is unpickled."""
+
+    def __init__(self, device: Device, folder: Path) -> None:
+        self._scratch = tempfile.TemporaryDirectory(prefix="kforge-", ignore_cleanup_errors=True)
+        ours, theirs = socket.socketpair()
+        with theirs:
+            arguments = [str(theirs.fileno()), device.model_dump_json(), str(folder.absolute())]
+            command = [sys.executable, "-m", "kforge_toolchain.pools.serve", *arguments]
+            self._child = Child(command, Path(self._scratch.name), pass_fds=[theirs.fileno()])
+        self._connection = Connection(ours.detach())
+
+    def run(self, job: Job[Result]) -> Result | Failure:
+        running, seconds = None, float(_OWN_SECONDS)
+        self._child.take_output()
+        try:
+            self._connection.send_bytes(job.model_dump_json().encode())
+            while not (cause := self._child.wait(self._connection.poll, seconds)):
+                message = json.loads(self._connection.recv_bytes(_MESSAGE_BYTES))
+                if "result" in message:
+                    return cast(Result, job.gives.model_validate(message["result"]))
+                if "failure" in message:
+                    return Failure.model_validate(message["failure"])
+                running, seconds = message["running"], message["seconds"] or _OWN_SECONDS
+        except (EOFError, OSError, ValueError, KeyError):
+            self._child.ended(5)
+            cause = _death(self._child.process.returncode)
+        self.stop()
+        output = excerpt(self._child.take_output(), 1500)
+        cause += f". It printed:\n{output}" if output else ""
+        if running:
+            return Failure(kind="rejected", stage=job.stage, reason=f"{running}: it {cause}")
+        return Failure(kind="machine", stage=job.stage, reason=f"outside any kernel, the worker {cause}")
+
+    def stop(self) -> None:
+        self._child.stop()
+        self._connection.close()
+        self._scratch.cleanup()
+
+
+def _death(status: int | None) -> str:
+    if status is None:
+        return "broke its connection"
+    return f"crashed ({signal.strsignal(-status)})" if status < 0 else f"ended the process with status {status}"

@@ -1,0 +1,47 @@
+"""Ratios of times, with their intervals, and the rule for promotion."""
+
+import math
+from collections.abc import Collection, Iterable
+
+import numpy as np
+
+from kforge_toolchain.frozen import Frozen
+from kforge_toolchain.outcomes import Times
+
+# Two builds of one kernel differ by up to about this much, through where their code happens to lie.
+NOISE = 0.02
+_RESAMPLES = 2000
+
+
+class Ratio(Frozen):
+    """A speedup and its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+    @property
+    def is_gain(self) -> bool:
+        return self.low > 1 + NOISE
+
+    def __str__(self) -> str:
+        return f"{self.value:.2f}x [{self.low:.2f}, {self.high:.2f}]"
+
+
+def speedup(of: Times, over: Times, shapes: Collection[str] | None = None) -> Ratio:
+    """The geometric mean, over shapes, of the ratio of medians. Both must come from the same race.
+
+    The interval is a bootstrap over laps, so a drift that both contenders felt cancels out.
+    """
+    rng, logs, resampled = np.random.default_rng(0), [], []
+    for shape in shapes or of.samples:
+        new, old = np.array(of.samples[shape]), np.array(over.samples[shape])
+        laps = rng.integers(len(new), size=(_RESAMPLES, len(new)))
+        logs.append(math.log(np.median(old) / np.median(new)))
+        resampled.append(np.log(np.median(old[laps], axis=1) / np.median(new[laps], axis=1)))
+    low, high = np.exp(np.quantile(np.mean(resampled, axis=0), [0.025, 0.975]))
+    return Ratio(value=round(math.exp(np.mean(logs)), 4), low=round(low, 4), high=round(high, 4))
+
+
+def geometric_mean(values: Iterable[float]) -> float:
+    return math.exp(np.mean(np.log(list(values))))
