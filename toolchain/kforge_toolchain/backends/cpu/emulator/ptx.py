@@ -32,7 +32,9 @@ def translate(tokens: Sequence[Token]) -> str:
     try:
         body = _program(template, len(outputs) + len(inputs))
     except Unknown as unknown:
-        return f"do {refusal(str(unknown))} while (0)"
+        # Outputs that were never set would let the compiler drop later code, and with it the other features.
+        results = "".join(f'asm volatile("" : "=m"{variable});' for variable in outputs)
+        return f"do {{ {refusal(str(unknown))} {results} }} while (0)"
     values = [*(f"kfemu_out{index}" for index in range(len(outputs))), *inputs]
     lines = [
         *(f"auto& kfemu_out{index} = {variable};" for index, variable in enumerate(outputs)),

@@ -81,7 +81,7 @@ class _Rewriter:
                 else:
                     prologue = refusal("clusters")
         if self.text(body) == "{":
-            self.after[body] += f" {prologue} kfemu::kernel(__func__, kfemu::max_threads{bounds}, [=]() mutable {{"
+            self.after[body] += f" kfemu::kernel(__func__, kfemu::max_threads{bounds}, [=]() mutable {{ {prologue}"
             self.before[partner(self.tokens, body)] += "}); "
 
     def launch(self, at: int) -> None:

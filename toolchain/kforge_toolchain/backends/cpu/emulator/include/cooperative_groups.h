@@ -45,8 +45,12 @@ class coalesced_group : public thread_group {
   int all(int vote) const { return __all_sync(mask_, vote); }
   unsigned ballot(int vote) const { return as_ranks(__ballot_sync(mask_, vote)); }
   template <class T> unsigned match_any(T value) const { return as_ranks(__match_any_sync(mask_, value)); }
-  template <class T> unsigned match_all(T value, int& all) const { return as_ranks(__match_all_sync(mask_, value, &all)); }
-  template <class T> coalesced_group with_label(T label) const { return coalesced_group(__match_any_sync(mask_, label)); }
+  template <class T> unsigned match_all(T value, int& all) const {
+    return as_ranks(__match_all_sync(mask_, value, &all));
+  }
+  template <class T> coalesced_group with_label(T label) const {
+    return coalesced_group(__match_any_sync(mask_, label));
+  }
 
  private:
   // A rank outside the group means the caller's own value.
@@ -69,7 +73,9 @@ class coalesced_group : public thread_group {
 };
 
 inline coalesced_group coalesced_threads(int line = __builtin_LINE()) { return coalesced_group(__activemask(line)); }
-template <class T> coalesced_group labeled_partition(const coalesced_group& parent, T label) { return parent.with_label(label); }
+template <class T> coalesced_group labeled_partition(const coalesced_group& parent, T label) {
+  return parent.with_label(label);
+}
 inline coalesced_group binary_partition(const coalesced_group& parent, bool side) { return parent.with_label(side); }
 
 // The parent must be a block or a tile, whose lanes are consecutive.
@@ -102,10 +108,14 @@ struct grid_group {
   static dim3 group_dim() { return gridDim; }
   static dim3 block_index() { return blockIdx; }
   static unsigned long long num_blocks() { return 1ull * gridDim.x * gridDim.y * gridDim.z; }
-  static unsigned long long block_rank() { return (1ull * blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x; }
+  static unsigned long long block_rank() {
+    return (1ull * blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
+  }
   static unsigned long long num_threads() { return num_blocks() * thread_block().size(); }
   static unsigned long long size() { return num_threads(); }
-  static unsigned long long thread_rank() { return block_rank() * thread_block().size() + thread_block().thread_rank(); }
+  static unsigned long long thread_rank() {
+    return block_rank() * thread_block().size() + thread_block().thread_rank();
+  }
   static void sync() { KFEMU_UNSUPPORTED("grid-wide barriers"); }
 };
 
@@ -127,11 +137,23 @@ void sync(const Group& group) {
   group.sync();
 }
 
-template <class T> struct plus { T operator()(T a, T b) const { return a + b; } };
-template <class T> struct less { T operator()(T a, T b) const { return b < a ? b : a; } };
-template <class T> struct greater { T operator()(T a, T b) const { return a < b ? b : a; } };
-template <class T> struct bit_and { T operator()(T a, T b) const { return a & b; } };
-template <class T> struct bit_or { T operator()(T a, T b) const { return a | b; } };
-template <class T> struct bit_xor { T operator()(T a, T b) const { return a ^ b; } };
+template <class T> struct plus {
+  T operator()(T a, T b) const { return a + b; }
+};
+template <class T> struct less {
+  T operator()(T a, T b) const { return b < a ? b : a; }
+};
+template <class T> struct greater {
+  T operator()(T a, T b) const { return a < b ? b : a; }
+};
+template <class T> struct bit_and {
+  T operator()(T a, T b) const { return a & b; }
+};
+template <class T> struct bit_or {
+  T operator()(T a, T b) const { return a | b; }
+};
+template <class T> struct bit_xor {
+  T operator()(T a, T b) const { return a ^ b; }
+};
 
 }  // namespace cooperative_groups

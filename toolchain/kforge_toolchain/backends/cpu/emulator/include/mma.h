@@ -46,6 +46,9 @@ void fill_fragment(fragment<Use, M, N, K, T, Layout>& to, const Value& value) {
 
 template <class Fragment, class Element>
 void load_matrix_sync(Fragment& to, const Element* from, unsigned stride, layout_t layout) {
+  // CUDA asks for more alignment, and a GPU sometimes does without it. It never does without this.
+  if (sizeof(Element) == 2)
+    for (const Element* row : {from, from + stride}) kfemu::aligned((char*)row, 4);
   __syncwarp();
   const int lane = kfemu::lane();
   for (int i = 0; i < to.num_elements; i++) to.x[i] = from[to.offset(i, lane, stride, layout == mem_row_major)];
@@ -66,7 +69,8 @@ void store_matrix_sync(T* to, const fragment<accumulator, M, N, K, T>& from, uns
 }
 
 template <int M, int N, int K, class D, class A, class B, class C>
-void mma_sync(fragment<accumulator, M, N, K, D>& d, const A& a, const B& b, const fragment<accumulator, M, N, K, C>& c) {
+void mma_sync(fragment<accumulator, M, N, K, D>& d, const A& a, const B& b,
+              const fragment<accumulator, M, N, K, C>& c) {
   if constexpr (std::is_integral_v<D> || std::is_same_v<D, double>) {
     KFEMU_UNSUPPORTED("WMMA on integers or doubles");
   } else {

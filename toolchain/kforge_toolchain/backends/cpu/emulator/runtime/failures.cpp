@@ -34,8 +34,7 @@ const void* base_of(const volatile void* address) {
   if (current)
     snprintf(place, sizeof place, "kernel %.60s, block (%u, %u, %u), thread (%u, %u, %u): ", running->kernel.name,
              blockIdx.x, blockIdx.y, blockIdx.z, current->index.x, current->index.y, current->index.z);
-  else if (running)
-    snprintf(place, sizeof place, "kernel %.60s: ", running->kernel.name);
+  else if (running) snprintf(place, sizeof place, "kernel %.60s: ", running->kernel.name);
   snprintf(report->message, sizeof report->message, "%s%s", place, cause);
   report->ending = ending;
   const void* code = failed_code ? failed_code : current ? static_cast<const char*>(current->site) - 1 : nullptr;

@@ -65,7 +65,8 @@ cudaError_t record(cudaStream_t stream, std::function<void()> run) {
 }
 
 cudaError_t synchronise(const Timeline& timeline, const char* call) {
-  if (is_captured(timeline)) fail(FAULT, "`launch` calls %s, but may only enqueue work: it is captured as a graph", call);
+  if (is_captured(timeline))
+    fail(FAULT, "`launch` calls %s, but may only enqueue work: it is captured as a graph", call);
   return cudaSuccess;
 }
 
@@ -73,27 +74,33 @@ void check_configuration(const Kernel& kernel, const Configuration& asked, const
   const dim3 grid = asked.grid, block = asked.block;
   const size_t threads = size_t(block.x) * block.y * block.z;
   if (!threads || threads > 1024 || block.x > 1024 || block.y > 1024 || block.z > 64)
-    fail(FAULT, "kernel %s: invalid launch configuration: a block of (%u, %u, %u) threads. It may have 1 to 1024, "
-         "and at most 64 along z", kernel.name, block.x, block.y, block.z);
+    fail(FAULT,
+         "kernel %s: invalid launch configuration: a block of (%u, %u, %u) threads. It may have 1 to 1024, "
+         "and at most 64 along z",
+         kernel.name, block.x, block.y, block.z);
   if (!grid.x || !grid.y || !grid.z || grid.x > INT32_MAX || grid.y > 65535 || grid.z > 65535)
-    fail(FAULT, "kernel %s: invalid launch configuration: a grid of (%u, %u, %u) blocks. None may be 0, "
-         "and y and z at most 65535", kernel.name, grid.x, grid.y, grid.z);
+    fail(FAULT,
+         "kernel %s: invalid launch configuration: a grid of (%u, %u, %u) blocks. None may be 0, "
+         "and y and z at most 65535",
+         kernel.name, grid.x, grid.y, grid.z);
   if (kernel.max_threads && threads > kernel.max_threads)  // a query of the limit cannot see the bounds
     fail(function.limits_were_asked ? UNSUPPORTED : FAULT,
          "kernel %s: launched with %zu threads a block, over its __launch_bounds__ of %u", kernel.name, threads,
          kernel.max_threads);
   const size_t allowed = function.dynamic_bytes < 0 ? DEFAULT_SHARED_BYTES : function.dynamic_bytes;
   if (asked.shared_bytes > allowed)
-    fail(FAULT, "kernel %s: launched with %zu bytes of dynamic shared memory, over its limit of %zu. "
-         "cudaFuncAttributeMaxDynamicSharedMemorySize raises that, up to %d", kernel.name, asked.shared_bytes, allowed,
-         device.shared_bytes_per_block);
+    fail(FAULT,
+         "kernel %s: launched with %zu bytes of dynamic shared memory, over its limit of %zu. "
+         "cudaFuncAttributeMaxDynamicSharedMemorySize raises that, up to %d",
+         kernel.name, asked.shared_bytes, allowed, device.shared_bytes_per_block);
 }
 
 // Of the operations that are free to run, the first one; reversed, the last one.
 void replay(const Graph& recorded) {
   const size_t count = recorded.operations.size();
   std::vector<size_t> blockers;
-  for (const Operation& each : recorded.operations) blockers.push_back(std::count(each.past.begin(), each.past.end(), true));
+  for (const Operation& each : recorded.operations)
+    blockers.push_back(std::count(each.past.begin(), each.past.end(), true));
   for (size_t done = 0; done < count; done++) {
     size_t next = reversed ? count - 1 : 0;
     while (blockers[next]) reversed ? next-- : next++;
@@ -152,8 +159,9 @@ KFEMU_FOR_PYTHON Graph* kfemu_capture(Report* report, void (*call_launch)(void*)
   guarded(*report, graph->library, call_launch, arguments);
   if (!report->ending && size_t(std::count(origin.past.begin(), origin.past.end(), true)) < graph->operations.size()) {
     report->ending = FAULT;
-    std::strcpy(report->message, "work on a side stream is never joined: record an event after it, and make `stream` "
-                                 "wait for that event");
+    std::strcpy(report->message,
+                "work on a side stream is never joined: record an event after it, and make `stream` "
+                "wait for that event");
   }
   if (report->ending) graph.reset();
   return graph.release();

@@ -37,7 +37,8 @@ void finish_mma(Warp& warp, unsigned lanes) {
       for (int n = 0; n < N; n++) products[m][n] += a[m][k] * b[k][n];
   for (int lane = 0; lane < 32; lane++)
     for (int i = 0; i < M * N / 32; i++)
-      warp.slot<Fragments>(lane).sums[i] += products[i / 2 % (M / 8) * 8 + lane / 4][i / (M / 4) * 8 + lane % 4 * 2 + i % 2];
+      warp.slot<Fragments>(lane).sums[i] +=
+          products[i / 2 % (M / 8) * 8 + lane / 4][i / (M / 4) * 8 + lane % 4 * 2 + i % 2];
 }
 
 Finish mma_of(MmaShape shape) {
@@ -82,7 +83,8 @@ void mma(MmaShape shape, const float* a, const float* b, float* sums) {
 
 void load_matrices(int count, bool transposed, const void* row, uint32_t* registers) {
   Matrices own{static_cast<uint16_t*>(const_cast<void*>(row)), registers};
-  meet({transposed ? finish_matrices<false, true> : finish_matrices<false, false>, ALL_LANES, count, &own}, KFEMU_CALLER);
+  meet({transposed ? finish_matrices<false, true> : finish_matrices<false, false>, ALL_LANES, count, &own},
+       KFEMU_CALLER);
 }
 
 void store_matrices(int count, bool transposed, void* row, uint32_t* registers) {

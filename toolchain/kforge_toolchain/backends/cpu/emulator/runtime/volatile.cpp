@@ -2,10 +2,10 @@
 // others. Each one lets the other threads run: spin-waits then end, and the lanes of a warp move in step.
 #include "internal.h"
 
-#define KFEMU_ACCESSES(bytes)                                                  \
-  void __tsan_read##bytes(void*) {}                                            \
-  void __tsan_write##bytes(void*) {}                                           \
-  void __tsan_volatile_read##bytes(void* address) { kfemu::poll(address); }    \
+#define KFEMU_ACCESSES(bytes)                                               \
+  void __tsan_read##bytes(void*) {}                                         \
+  void __tsan_write##bytes(void*) {}                                        \
+  void __tsan_volatile_read##bytes(void* address) { kfemu::poll(address); } \
   void __tsan_volatile_write##bytes(void* address) { kfemu::poll(address); }
 
 extern "C" {

@@ -8,36 +8,39 @@ template <class T, class Change>
 T atomic(T* address, Change change) {
   const T old = *address;
   *address = change(old);
-  if constexpr (std::is_integral_v<T>)
-    if (*address == old) poll(address);
+  bool unchanged = false;
+  if constexpr (std::is_integral_v<T>) unchanged = *address == old;
+  unchanged ? poll(address) : poll_seldom(address);
   return old;
 }
 
 }  // namespace kfemu
 
-#define KFEMU_ATOMIC_IN(name, T, ...) \
-  inline T name(T* address, T value) { return kfemu::atomic(address, [&](T old) -> T { return __VA_ARGS__; }); }
-#define KFEMU_ATOMIC(name, T, ...)                  \
-  KFEMU_ATOMIC_IN(name, T, __VA_ARGS__)             \
-  KFEMU_ATOMIC_IN(name##_block, T, __VA_ARGS__)     \
+#define KFEMU_ATOMIC_IN(name, T, ...)                                       \
+  inline T name(T* address, T value) {                                      \
+    return kfemu::atomic(address, [&](T old) -> T { return __VA_ARGS__; }); \
+  }
+#define KFEMU_ATOMIC(name, T, ...)              \
+  KFEMU_ATOMIC_IN(name, T, __VA_ARGS__)         \
+  KFEMU_ATOMIC_IN(name##_block, T, __VA_ARGS__) \
   KFEMU_ATOMIC_IN(name##_system, T, __VA_ARGS__)
 
-#define KFEMU_CAS_IN(name, T)                                                              \
-  inline T name(T* address, T expected, T value) {                                         \
-    return kfemu::atomic(address, [&](T old) { return old == expected ? value : old; });   \
+#define KFEMU_CAS_IN(name, T)                                                            \
+  inline T name(T* address, T expected, T value) {                                       \
+    return kfemu::atomic(address, [&](T old) { return old == expected ? value : old; }); \
   }
 
-#define KFEMU_INTEGER_ATOMICS(T)                \
-  KFEMU_ATOMIC(atomicAdd, T, old + value)       \
-  KFEMU_ATOMIC(atomicSub, T, old - value)       \
-  KFEMU_ATOMIC(atomicExch, T, value)            \
-  KFEMU_ATOMIC(atomicMin, T, min(old, value))   \
-  KFEMU_ATOMIC(atomicMax, T, max(old, value))   \
-  KFEMU_ATOMIC(atomicAnd, T, old & value)       \
-  KFEMU_ATOMIC(atomicOr, T, old | value)        \
-  KFEMU_ATOMIC(atomicXor, T, old ^ value)       \
-  KFEMU_CAS_IN(atomicCAS, T)                    \
-  KFEMU_CAS_IN(atomicCAS_block, T)              \
+#define KFEMU_INTEGER_ATOMICS(T)              \
+  KFEMU_ATOMIC(atomicAdd, T, old + value)     \
+  KFEMU_ATOMIC(atomicSub, T, old - value)     \
+  KFEMU_ATOMIC(atomicExch, T, value)          \
+  KFEMU_ATOMIC(atomicMin, T, min(old, value)) \
+  KFEMU_ATOMIC(atomicMax, T, max(old, value)) \
+  KFEMU_ATOMIC(atomicAnd, T, old& value)      \
+  KFEMU_ATOMIC(atomicOr, T, old | value)      \
+  KFEMU_ATOMIC(atomicXor, T, old ^ value)     \
+  KFEMU_CAS_IN(atomicCAS, T)                  \
+  KFEMU_CAS_IN(atomicCAS_block, T)            \
   KFEMU_CAS_IN(atomicCAS_system, T)
 
 KFEMU_INTEGER_ATOMICS(int)
@@ -45,7 +48,7 @@ KFEMU_INTEGER_ATOMICS(unsigned)
 KFEMU_INTEGER_ATOMICS(unsigned long long)
 KFEMU_ATOMIC(atomicMin, long long, min(old, value))
 KFEMU_ATOMIC(atomicMax, long long, max(old, value))
-KFEMU_ATOMIC(atomicAnd, long long, old & value)
+KFEMU_ATOMIC(atomicAnd, long long, old& value)
 KFEMU_ATOMIC(atomicOr, long long, old | value)
 KFEMU_ATOMIC(atomicXor, long long, old ^ value)
 KFEMU_CAS_IN(atomicCAS, unsigned short)

@@ -2,16 +2,16 @@
 #pragma once
 
 // C libraries declare some of these names themselves, and which ones depends on the version.
-#define __expf ::expf
-#define __exp10f ::exp10f
-#define __logf ::logf
-#define __log2f ::log2f
-#define __log10f ::log10f
-#define __sinf ::sinf
-#define __cosf ::cosf
-#define __tanf ::tanf
-#define __tanhf ::tanhf
-#define __sincosf ::sincosf
+#define __expf kfemu_fast_expf
+#define __exp10f kfemu_fast_exp10f
+#define __logf kfemu_fast_logf
+#define __log2f kfemu_fast_log2f
+#define __log10f kfemu_fast_log10f
+#define __sinf kfemu_fast_sinf
+#define __cosf kfemu_fast_cosf
+#define __tanf kfemu_fast_tanf
+#define __tanhf kfemu_fast_tanhf
+#define __sincosf kfemu_fast_sincosf
 #define __powf kfemu_fast_powf
 #define rsqrt kfemu_rsqrt
 #define rsqrtf kfemu_rsqrtf
@@ -68,6 +68,16 @@ inline double max(float a, double b) { return fmax(a, b); }
 inline double min(double a, float b) { return fmin(a, b); }
 inline double max(double a, float b) { return fmax(a, b); }
 
+inline float __expf(float x) { return expf(x); }
+inline float __exp10f(float x) { return exp10f(x); }
+inline float __logf(float x) { return logf(x); }
+inline float __log2f(float x) { return log2f(x); }
+inline float __log10f(float x) { return log10f(x); }
+inline float __sinf(float x) { return sinf(x); }
+inline float __cosf(float x) { return cosf(x); }
+inline float __tanf(float x) { return tanf(x); }
+inline float __tanhf(float x) { return tanhf(x); }
+inline void __sincosf(float x, float* sine, float* cosine) { sincosf(x, sine, cosine); }
 inline float __powf(float x, float y) { return x < 0 ? NAN : powf(x, y); }
 inline double rsqrt(double x) { return 1 / sqrt(x); }
 inline float rsqrtf(float x) { return rsqrt(double(x)); }
@@ -115,13 +125,13 @@ inline double __hiloint2double(int high, int low) { return __longlong_as_double(
 inline float __double2float_rn(double x) { return x; }
 
 // The roundings to nearest, up and down. CUDA's own headers have the one toward zero for the 16-bit types.
-#define KFEMU_TO_INTEGER(name, From, To)                                              \
-  inline To name##_rn(From x) { return kfemu::saturate<To>(rint(double(x))); }        \
-  inline To name##_ru(From x) { return kfemu::saturate<To>(ceil(double(x))); }        \
+#define KFEMU_TO_INTEGER(name, From, To)                                       \
+  inline To name##_rn(From x) { return kfemu::saturate<To>(rint(double(x))); } \
+  inline To name##_ru(From x) { return kfemu::saturate<To>(ceil(double(x))); } \
   inline To name##_rd(From x) { return kfemu::saturate<To>(floor(double(x))); }
-#define KFEMU_CONVERSIONS(Float, word, Integer)                                                   \
-  KFEMU_TO_INTEGER(__##Float##2##word, Float, Integer)                                            \
-  inline Integer __##Float##2##word##_rz(Float x) { return kfemu::saturate<Integer>(trunc(x)); }  \
+#define KFEMU_CONVERSIONS(Float, word, Integer)                                                  \
+  KFEMU_TO_INTEGER(__##Float##2##word, Float, Integer)                                           \
+  inline Integer __##Float##2##word##_rz(Float x) { return kfemu::saturate<Integer>(trunc(x)); } \
   inline Float __##word##2##Float##_rn(Integer x) { return x; }
 KFEMU_CONVERSIONS(float, int, int)
 KFEMU_CONVERSIONS(float, uint, unsigned)

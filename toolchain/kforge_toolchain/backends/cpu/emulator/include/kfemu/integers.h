@@ -2,13 +2,13 @@
 #pragma once
 
 // With a signed and an unsigned operand, CUDA compares as unsigned.
-#define KFEMU_MIN_MAX(Result, A, B)                                              \
+#define KFEMU_MIN_MAX(Result, A, B)                                        \
   constexpr Result min(A a, B b) { return (Result)a < (Result)b ? a : b; } \
   constexpr Result max(A a, B b) { return (Result)a > (Result)b ? a : b; }
-#define KFEMU_MIN_MAX_OF_WIDTH(T)                        \
-  KFEMU_MIN_MAX(T, T, T)                                 \
-  KFEMU_MIN_MAX(unsigned T, unsigned T, unsigned T)      \
-  KFEMU_MIN_MAX(unsigned T, T, unsigned T)               \
+#define KFEMU_MIN_MAX_OF_WIDTH(T)                   \
+  KFEMU_MIN_MAX(T, T, T)                            \
+  KFEMU_MIN_MAX(unsigned T, unsigned T, unsigned T) \
+  KFEMU_MIN_MAX(unsigned T, T, unsigned T)          \
   KFEMU_MIN_MAX(unsigned T, unsigned T, T)
 KFEMU_MIN_MAX_OF_WIDTH(int)
 KFEMU_MIN_MAX_OF_WIDTH(long)
@@ -76,5 +76,9 @@ inline unsigned __funnelshift_lc(unsigned low, unsigned high, unsigned shift) {
 inline unsigned __funnelshift_rc(unsigned low, unsigned high, unsigned shift) {
   return kfemu::join_words(low, high) >> min(shift, 32u);
 }
-inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned by) { return __funnelshift_lc(low, high, by % 32); }
-inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned by) { return __funnelshift_rc(low, high, by % 32); }
+inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned by) {
+  return __funnelshift_lc(low, high, by % 32);
+}
+inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned by) {
+  return __funnelshift_rc(low, high, by % 32);
+}

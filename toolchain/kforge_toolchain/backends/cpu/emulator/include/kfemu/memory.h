@@ -18,7 +18,7 @@ To bit_cast(const From& from) {
   return to;
 }
 
-// For a load that is mostly plain data, and now and then the flag of a spin-wait.
+// For an access that is mostly plain data, and now and then the flag of a spin-wait.
 inline void poll_seldom(const volatile void* address) {
   static unsigned calls;
   if (++calls % 1024 == 0) poll(address);

@@ -11,6 +11,8 @@ Bits bits(const T& value) {
     return Bits(value);
   } else if constexpr (std::is_array_v<T>) {
     return uintptr_t(value);
+  } else if constexpr (sizeof(T) == 4) {
+    return bit_cast<uint32_t>(const_cast<const std::remove_cv_t<T>&>(value));
   } else {
     static_assert(sizeof(T) <= sizeof(Bits));
     Bits raw = 0;
@@ -78,11 +80,15 @@ struct Tf32 {};
 template <class T>
 constexpr int PACK = std::is_same_v<T, float> || std::is_same_v<T, Tf32> ? 1 : 2;
 
+// Unrolled, as this is the inner loop of every tensor-core kernel.
 template <class T, size_t COUNT>
 void unpack(const Bits (&registers)[COUNT], float* values) {
+#pragma GCC unroll 8
   for (size_t i = 0; i < COUNT * PACK<T>; i++) {
-    if constexpr (std::is_same_v<T, Tf32>) values[i] = truncate_tf32(as<float>(registers[i]));
-    else values[i] = as<T>(registers[i / PACK<T>] >> i % PACK<T> * 16);
+    const uint32_t part = uint32_t(registers[i / PACK<T>]) >> (i % PACK<T> ? 16 : 0);
+    if constexpr (std::is_same_v<T, Tf32>) values[i] = truncate_tf32(bit_cast<float>(part));
+    else if constexpr (std::is_same_v<T, __nv_bfloat16>) values[i] = bit_cast<float>(part << 16);
+    else values[i] = as<T>(part);
   }
 }
 
@@ -93,8 +99,11 @@ void mma_sync(const Bits (&a)[A], const Bits (&b)[B], Bits (&c)[C]) {
   float left[K / 2], right[K / 4], sums[4];
   unpack<In>(a, left), unpack<In>(b, right), unpack<Sum>(c, sums);
   mma({16, 8, K, PACK<In>}, left, right, sums);
-  for (size_t i = 0; i < C; i++)
-    c[i] = PACK<Sum> == 1 ? bits(sums[i]) : bits(Sum(sums[2 * i % 4])) | bits(Sum(sums[(2 * i + 1) % 4])) << 16;
+#pragma GCC unroll 4
+  for (size_t i = 0; i < C; i++) {
+    if constexpr (PACK<Sum> == 1) c[i] = bit_cast<uint32_t>(sums[i]);
+    else c[i] = bit_cast<uint32_t>(__floats2half2_rn(sums[2 * i], sums[2 * i + 1]));
+  }
 }
 
 }  // namespace kfemu

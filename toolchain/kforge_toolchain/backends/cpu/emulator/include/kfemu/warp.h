@@ -40,7 +40,7 @@ inline int source_lane(Shuffle mode, unsigned operand, unsigned control) {
   const int own = lane(), step = operand % 32, segment = control >> 8 & 31;
   const int bound = (own & segment) | (control & 31 & ~segment);
   if (mode == Shuffle::up) return own - step >= bound ? own - step : -1;
-  const int source = mode == Shuffle::down ? own + step
+  const int source = mode == Shuffle::down   ? own + step
                      : mode == Shuffle::bfly ? own ^ step
                                              : (own & segment) | (step & ~segment);
   return source <= bound ? source : -1;
@@ -73,14 +73,14 @@ T reduce_lanes(unsigned mask, T value, Combine combine) {
 }  // namespace kfemu
 
 // Overloads and not templates, so that arguments are promoted and converted as they are under nvcc.
-#define KFEMU_SHUFFLE(name, mode, T)                                                    \
-  inline T name(unsigned mask, T value, unsigned operand, int width = 32) {             \
+#define KFEMU_SHUFFLE(name, mode, T)                                                      \
+  inline T name(unsigned mask, T value, unsigned operand, int width = 32) {               \
     return kfemu::shuffle_in_segments(kfemu::Shuffle::mode, mask, value, operand, width); \
   }
-#define KFEMU_SHUFFLES(T)                   \
-  KFEMU_SHUFFLE(__shfl_sync, idx, T)        \
-  KFEMU_SHUFFLE(__shfl_up_sync, up, T)      \
-  KFEMU_SHUFFLE(__shfl_down_sync, down, T)  \
+#define KFEMU_SHUFFLES(T)                  \
+  KFEMU_SHUFFLE(__shfl_sync, idx, T)       \
+  KFEMU_SHUFFLE(__shfl_up_sync, up, T)     \
+  KFEMU_SHUFFLE(__shfl_down_sync, down, T) \
   KFEMU_SHUFFLE(__shfl_xor_sync, bfly, T)
 KFEMU_SHUFFLES(int)
 KFEMU_SHUFFLES(unsigned)
@@ -107,9 +107,9 @@ unsigned __match_all_sync(unsigned mask, T value, int* all_match) {
   return *all_match ? mask : 0;
 }
 
-#define KFEMU_REDUCE(name, T, result)                                            \
-  inline T __reduce_##name##_sync(unsigned mask, T value) {                      \
-    return kfemu::reduce_lanes(mask, value, [](T a, T b) { return result; });    \
+#define KFEMU_REDUCE(name, T, result)                                         \
+  inline T __reduce_##name##_sync(unsigned mask, T value) {                   \
+    return kfemu::reduce_lanes(mask, value, [](T a, T b) { return result; }); \
   }
 KFEMU_REDUCE(add, int, a + b)
 KFEMU_REDUCE(min, int, a < b ? a : b)
@@ -117,6 +117,6 @@ KFEMU_REDUCE(max, int, a > b ? a : b)
 KFEMU_REDUCE(add, unsigned, a + b)
 KFEMU_REDUCE(min, unsigned, a < b ? a : b)
 KFEMU_REDUCE(max, unsigned, a > b ? a : b)
-KFEMU_REDUCE(and, unsigned, a & b)
+KFEMU_REDUCE(and, unsigned, a& b)
 KFEMU_REDUCE(or, unsigned, a | b)
 KFEMU_REDUCE(xor, unsigned, a ^ b)
