@@ -1,1 +1,28 @@
-"""Agents that refine CUDA kernels."""
+"""Agents that refine CUDA kernels. The names in `__all__` are the whole public API; see docs/commands.md."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from kforge.record.result import Result
+    from kforge.workflows.check import CheckResult, check
+    from kforge.workflows.optimize import optimize, resume
+    from kforge_toolchain.errors import InputError, KforgeError, MachineError
+
+__version__ = "0.1.0"
+__all__ = ["CheckResult", "InputError", "KforgeError", "MachineError", "Result", "check", "optimize", "resume"]
+
+# Loaded on first use, since LangGraph alone takes a second.
+_HOMES = {
+    "kforge.record.result": ("Result",),
+    "kforge.workflows.check": ("CheckResult", "check"),
+    "kforge.workflows.optimize": ("optimize", "resume"),
+    "kforge_toolchain.errors": ("InputError", "KforgeError", "MachineError"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(module), name)
+    raise AttributeError(f"module 'kforge' has no attribute {name!r}")

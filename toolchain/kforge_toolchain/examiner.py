@@ -106,8 +106,9 @@ class Examiner:
     def sanitized(self, source: Source, report: Report) -> Report:
         if report.verdict != "correct" or not self._pool.device.is_gpu:
             return report
+        times_us = report.times.medians if report.times else {}
         try:
-            checked = self._run(Sanitize(task=self._task, source=source, seed=report.seed))
+            checked = self._run(Sanitize(task=self._task, source=source, seed=report.seed, times_us=times_us))
         except _Failed as failed:
             return _failed(failed.failure, report.seed, report.built)
         return report.model_copy(update={"checked": report.checked + checked})

@@ -76,6 +76,7 @@ class Sanitize(Job[Checked]):
     task: Task
     source: Source
     seed: int
+    times_us: dict[str, float] = {}
 
 
 class Inspect(Job[Profile]):

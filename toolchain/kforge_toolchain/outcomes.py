@@ -26,14 +26,13 @@ class Unchecked(Exception):
 
 
 class KernelStats(Frozen):
-    """What ptxas says of one `__global__` function. `name` is bare; `title` has its template arguments.
+    """What ptxas says of one `__global__` function. `name` has no namespace and no template arguments.
 
     `matrix` is the kind of tensor-core instruction in it.
     """
 
     symbol: str
     name: str
-    title: str
     registers: int
     shared_bytes: int
     stack_bytes: int

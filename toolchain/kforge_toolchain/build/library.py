@@ -29,6 +29,7 @@ _WRAPPED = ("cudaGetDriverEntryPointByVersion_ptsz", "cudaGetDriverEntryPoint_pt
 _MACHINE_TROUBLE = re.compile(
     r"No space left on device|Disk quota exceeded|Cannot allocate memory|died due to signal 9"
 )
+_MISMATCH = re.compile(r'signature\.h|function "(launch|workspace_bytes)"')
 _HERE = Path(__file__).parent
 
 
@@ -71,7 +72,11 @@ def _compile(nvcc: Nvcc, device: Device, folder: Path, signature: Signature) -> 
         log = "\n".join(line for line in done.output.splitlines() if not re.match(r"ptxas info|\s+\d+ bytes", line))
         if _MACHINE_TROUBLE.search(log) or not re.search(r"error|fatal", log, re.IGNORECASE):
             raise MachineError(f"nvcc failed with status {done.status}; try `kforge doctor`.\n{excerpt(log)}")
-        hint = f"\nThe task's entry point is: {signature.launch}" if "signature.h" in log else ""
+        hint = (
+            f"\nThis task asks for:\n  {signature.launch}\n  {signature.workspace_bytes}"
+            if _MISMATCH.search(log)
+            else ""
+        )
         raise Rejected(f"it does not compile:\n{excerpt(log)}{hint}")
     return done.output
 

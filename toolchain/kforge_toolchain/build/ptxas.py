@@ -30,7 +30,6 @@ def _kernel(symbol: str, demangled: str, section: str, code: str) -> KernelStats
     return KernelStats(
         symbol=symbol,
         name=title.partition("<")[0],
-        title=title,
         registers=number(r"Used (\d+) registers"),
         shared_bytes=number(r"(\d+) bytes smem"),
         stack_bytes=number(r"(\d+) bytes stack frame"),

@@ -17,7 +17,7 @@ _ALLOWED = re.compile(
     "|".join(
         [
             # What compilers emit.
-            r"__cuda\w+|_GLOBAL_OFFSET_TABLE_|__dso_handle|__cxa_\w+|__gxx_personality_v0|_Unwind_\w+|atexit",
+            r"__cuda\w+|_GLOBAL_OFFSET_TABLE_|__dso_handle|__cxa_\w+|__gxx_personality|_Unwind_\w+|atexit",
             r"__stack_chk_\w+|__tls_get_addr|__libc_single_threaded|__dynamic_cast|__aarch64_\w+|__[a-z]+[sdthb][if]\d?",
             # Computing, and error macros that print and exit.
             rf"({_MATH})[fl]?|l?l?abs|(__)?(mem|str)[a-z]+(_chk)?|bcmp|qsort|bsearch",

@@ -14,7 +14,7 @@ def explain(name: str, miss: Miss, poison: int) -> str:
     count = int(bad.sum())
     if not count:
         return f"`{name}` is slightly wrong all over. {norms}: look for a lost term, or arithmetic in too few bits"
-    where = f"{count} of {bad.size} elements, in {locate(bad)}" if count < bad.size else f"all {count} elements"
+    where = f"{count} of {bad.size} elements, in {locate(bad)}" if count < bad.size else "every element"
     if (values[bad].view(np.uint8) == poison).all():
         return f"`{name}` is never written, or is made from unwritten memory, at {where}"
     got, truth = values.astype(np.float64), to_host(miss.truth)
@@ -31,6 +31,8 @@ def locate(bad: Any) -> str:
     """Where the marked elements lie, such as "the last 5 columns of every row"."""
     nouns = {1: ["element"], 2: ["row", "column"]}.get(bad.ndim) or [f"axis-{axis} slice" for axis in range(bad.ndim)]
     hit = [bad.any(axis=tuple(other for other in range(bad.ndim) if other != axis)) for axis in range(bad.ndim)]
+    if all(marks.all() for marks in hit):
+        return "no one place"
     return " of ".join(_span(marks, noun) for marks, noun in reversed(list(zip(hit, nouns, strict=True))))
 
 

@@ -68,6 +68,7 @@ def evaluate(task: Task, sizes: Sizes, inputs: Arrays, xp: Any, observer: Observ
             function, operands = getattr(type(owner), name), (owner, *operands)
         elif type(owner).__name__ == "ufunc":
             name = f"{owner.__name__}.{name}"  # type: ignore[union-attr]
+        name = name.removeprefix("cupy_")
         own = getattr(function, "__globals__", None) is names
         if own or not any(map(is_array, (*operands, *options.values()))):
             return function(*operands, **options)

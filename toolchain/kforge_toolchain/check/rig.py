@@ -76,7 +76,7 @@ class Rig:
         for name, buffer in self._buffers.items():
             before, after = (np.flatnonzero(band != GUARD) for band in buffer.bands())
             if len(before) or len(after):
-                side = f"{after[0]} bytes past the end" if len(after) else "before the start"
+                side = f"to byte {after[0] + 1} past the end" if len(after) else "before the start"
                 raise self._fault(case, f"it writes {side} of `{name}`")
         for tensor in self.setting.task.inputs:
             if not self.setting.task.writes(tensor.name):
@@ -121,9 +121,9 @@ class Rig:
         places = []
         for name, buffer in self._buffers.items():
             end = buffer.address + len(buffer.bytes)
-            places += [(address - end, f"past the end of `{name}`"), (buffer.address - address, f"before `{name}`")]
-        distance, place = min((each for each in places if each[0] >= 0), default=(1 << 20, ""))
-        return f" ({distance} bytes {place})" if distance < 1 << 20 else ""
+            places += [(address - end + 1, f"past the end of `{name}`"), (buffer.address - address, f"before `{name}`")]
+        distance, place = min((each for each in places if each[0] > 0), default=(1 << 20, ""))
+        return f" (byte {distance} {place})" if distance < 1 << 20 else ""
 
 
 def same_bits(left: Any, right: Any) -> bool:

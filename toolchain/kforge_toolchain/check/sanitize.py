@@ -12,11 +12,13 @@ from kforge_toolchain.jobs import Sanitize
 from kforge_toolchain.outcomes import Checked, Rejected
 from kforge_toolchain.process import Finished, excerpt
 from kforge_toolchain.source import MAIN, Source
+from kforge_toolchain.task import Task
 
 MISSING = "compute-sanitizer is missing, so memcheck and racecheck did not run: pip install nvidia-cuda-sanitizer-api"
 _SECONDS = 90
-_MEMCHECK_BYTES = 1 << 29  # its data is drawn on the host
-_RACECHECK_WORK = 1 << 27
+# A timed shape past either of these meets memcheck only with its rows cut. The data is drawn on the host.
+_MEMCHECK_US, _MEMCHECK_BYTES = 5000, 1 << 30
+_RACECHECK_WORK, _RACECHECK_BYTES = 1 << 27, 1 << 23
 _FINDING = re.compile(r"^=+ (Invalid |Error: |Misaligned|Illegal|Stack overflow|Out-of-range|Warp )", re.MULTILINE)
 
 
@@ -28,9 +30,10 @@ def sanitize(device: Device, folder: Path, job: Sanitize) -> Checked:
     task, rng = job.task, random.Random(job.seed)
     small = shapes.small_shapes(task, rng, shapes.EMULATED_WORK)
     cut = shapes.shortened_shapes(task, rng, 300)
-    timed = [sizes for sizes in task.shapes.values() if task.nbytes(sizes) <= _MEMCHECK_BYTES]
+    quick = [sizes for name, sizes in task.shapes.items() if job.times_us.get(name, 0) <= _MEMCHECK_US]
+    timed = [sizes for sizes in quick if task.nbytes(sizes) <= _MEMCHECK_BYTES]
     # Racecheck is a thousand times slower than the kernel. One shape a path is enough, as it needs no bad luck.
-    brief = shapes.valid(task, (_within(sizes, _RACECHECK_WORK) for sizes in task.shapes.values()))
+    brief = shapes.valid(task, (_brief(task, sizes) for sizes in task.shapes.values()))
     ragged = shapes.ragged_shape(task, rng, shapes.EMULATED_WORK)
     plans = {
         "memcheck": (["--padding=256", "--report-api-errors=no"], [*small, *cut, *timed]),
@@ -47,11 +50,10 @@ def sanitize(device: Device, folder: Path, job: Sanitize) -> Checked:
         return sum(threads.map(run, plans), Checked())
 
 
-def _within(sizes: shapes.Shape, budget: int) -> shapes.Shape:
-    """Cuts the largest size, and only that, since a fast path is most often for the others."""
-    longest = max(sizes, key=sizes.__getitem__)
-    fits = sizes[longest] * budget // shapes.work(sizes) if len(sizes) > 2 else 0
-    return sizes | {longest: min(sizes[longest], max(256, min(fits, 2048) // 128 * 128))}
+def _brief(task: Task, sizes: shapes.Shape) -> shapes.Shape:
+    cuts = [shapes.shorten(task, sizes, rows) for rows in (2048, 1024, 512, 256)]
+    small = (cut for cut in cuts if shapes.work(cut) <= _RACECHECK_WORK and task.nbytes(cut) <= _RACECHECK_BYTES)
+    return next(small, cuts[-1])
 
 
 def read_findings(tool: str, done: Finished, source: Source) -> Checked:

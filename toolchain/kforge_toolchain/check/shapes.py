@@ -42,7 +42,7 @@ def ragged_shape(task: Task, rng: random.Random, budget: int) -> Shape | None:
 
 
 def shortened_shapes(task: Task, rng: random.Random, length: int) -> list[Shape]:
-    """Each timed shape with its largest size cut to a ragged one, which a fast path often takes too."""
+    """Each timed shape with its rows cut to a ragged count, which a fast path often takes too."""
     return valid(task, (shorten(task, shape, length + rng.randint(0, 60) | 1) for shape in task.shapes.values()))
 
 
@@ -78,8 +78,11 @@ def huge_shapes(task: Task, rng: random.Random) -> Iterator[tuple[str, Shape]]:
 
 
 def shorten(task: Task, shape: Shape, length: int) -> Shape:
-    longest = max(task.dimensions, key=shape.__getitem__)
-    return shape | {longest: min(shape[longest], length)}
+    """Cuts the rows of the largest tensor, and nothing else: a fast path is most often for the other sizes."""
+    largest = max(task.tensors, key=lambda tensor: tensor.count(shape))
+    axes = [axis for axis in largest.shape if axis in shape] or list(shape)
+    rows = next((axis for axis in axes if shape[axis] > length), axes[0])
+    return shape | {rows: min(shape[rows], length)}
 
 
 def shrink(task: Task, shape: Shape, budget: int) -> Shape:

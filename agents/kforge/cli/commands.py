@@ -1,0 +1,141 @@
+"""Arguments and exit statuses. Each command imports its workflow when it runs, so that `--help` is quick."""
+
+import contextlib
+import json
+import signal
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from kforge_toolchain.errors import KforgeError, MachineError
+
+if TYPE_CHECKING:
+    from kforge.cli.terminal import Terminal
+    from kforge.record.result import Result
+
+app = typer.Typer(
+    help="Refine CUDA kernels until they stop getting faster, with verdicts and times that can be trusted.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+
+Task = Annotated[str, typer.Argument(metavar="TASK", help="A task file, or the name of a shipped task.")]
+Model = Annotated[str | None, typer.Option(metavar="NAME", help="The model that plays Coder and Judge, or builtin.")]
+BaseUrl = Annotated[str | None, typer.Option(metavar="URL", help="An endpoint that speaks OpenAI's chat protocol.")]
+MaxRounds = Annotated[int | None, typer.Option(metavar="N", min=0, help="The budget of rounds, from now on.")]
+Arch = Annotated[str | None, typer.Option(metavar="SM", help="What to build for without a GPU. [default: sm_90a]")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document, and all else on standard error.")]
+
+_RUN_STATUS = {"finished": 0, "failed": 1, "stopped": 3, "waiting": 4}
+_VERDICT_STATUS = {"correct": 0, "rejected": 1, "unchecked": 3}
+_INTERRUPTED = 130
+
+
+@app.command()
+def optimize(
+    task: Task,
+    baseline: Annotated[Path | None, typer.Option(metavar="FILE", help="The kernel file to start from.")] = None,
+    model: Model = None,
+    base_url: BaseUrl = None,
+    max_rounds: MaxRounds = None,
+    runs_dir: Annotated[Path, typer.Option(metavar="DIR", help="Where the run's folder is made.")] = Path("runs"),
+    arch: Arch = None,
+    as_json: Json = False,
+) -> None:
+    """Refine a kernel for a task, and keep the run in a folder."""
+    with _terminal(as_json) as terminal:
+        from kforge.workflows.optimize import optimize
+
+        result = optimize(
+            task,
+            baseline=baseline,
+            model=model,
+            base_url=base_url,
+            max_rounds=max_rounds,
+            runs_dir=runs_dir,
+            arch=arch,
+            _listener=terminal.follow,
+        )
+        _finish(terminal, result)
+
+
+@app.command()
+def resume(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")],
+    model: Model = None,
+    base_url: BaseUrl = None,
+    max_rounds: MaxRounds = None,
+    as_json: Json = False,
+) -> None:
+    """Go on with a stopped, waiting or finished run."""
+    with _terminal(as_json) as terminal:
+        from kforge.workflows.optimize import resume
+
+        _finish(terminal, resume(run, model=model, base_url=base_url, max_rounds=max_rounds, _listener=terminal.follow))
+
+
+@app.command()
+def check(
+    task: Task,
+    kernel: Annotated[Path, typer.Argument(metavar="KERNEL", help="A kernel file.")],
+    arch: Arch = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", min=0, help="Repeat the check that had this seed.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Give one kernel's verdict, and its times where there is a GPU."""
+    with _terminal(as_json) as terminal:
+        from kforge.workflows.check import check
+
+        terminal.busy("checking")
+        result = check(task, kernel, arch=arch, seed=seed)
+        terminal.show_check(result)
+        terminal.document(result.model_dump_json(indent=2))
+        raise typer.Exit(_VERDICT_STATUS[result.verdict])
+
+
+@app.command()
+def doctor(model: Model = None, base_url: BaseUrl = None, as_json: Json = False) -> None:
+    """Try what this machine can do, and name the remedy for what it cannot."""
+    with _terminal(as_json) as terminal:
+        from kforge.workflows.doctor import doctor
+
+        terminal.busy("trying")
+        probes = [terminal.show_probe(probe) for probe in doctor(model, base_url)]
+        terminal.document(json.dumps({"probes": [probe.model_dump() for probe in probes]}, indent=2))
+        raise typer.Exit(MachineError.exit_status if any(probe.state == "failed" for probe in probes) else 0)
+
+
+def _finish(terminal: "Terminal", result: "Result") -> None:
+    terminal.show_result(result)
+    terminal.document(result.model_dump_json(indent=2))
+    raise typer.Exit(_RUN_STATUS[result.status])
+
+
+@contextlib.contextmanager
+def _terminal(as_json: bool) -> Iterator["Terminal"]:
+    from kforge.cli.terminal import Terminal
+
+    terminal = Terminal(as_json)
+    try:
+        yield terminal
+    except (KforgeError, OSError) as error:
+        status = error.exit_status if isinstance(error, KforgeError) else MachineError.exit_status
+        terminal.fail(str(error), status)
+        raise typer.Exit(status) from None
+    except KeyboardInterrupt:
+        terminal.fail("interrupted; `kforge resume` goes on with a run", _INTERRUPTED)
+        raise typer.Exit(_INTERRUPTED) from None
+    finally:
+        terminal.busy(None)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="replace")  # type: ignore[union-attr]
+    app(prog_name="kforge")

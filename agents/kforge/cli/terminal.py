@@ -1,0 +1,134 @@
+"""What the commands print. Nothing is read as markup, and control characters are taken out."""
+
+import json
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.status import Status
+from rich.table import Table
+from rich.text import Text
+
+from kforge.record import events as ev
+from kforge.record.describe import summary, summary_rows, verdict_line
+from kforge.record.history import History
+from kforge.record.markdown import printable
+from kforge.record.result import Result
+from kforge.record.types import BASELINE, BUILTIN, label
+from kforge_toolchain.process import excerpt
+
+if TYPE_CHECKING:
+    from kforge.workflows.check import CheckResult
+    from kforge.workflows.doctor import Probe
+
+_COLOURS = {"correct": "green", "ok": "green", "rejected": "red", "failed": "red"}
+
+
+class Terminal:
+    def __init__(self, as_json: bool) -> None:
+        self._as_json, self._console = as_json, Console(stderr=as_json, soft_wrap=True)
+        self._status = Status("", console=self._console)
+
+    def say(self, text: str, style: str = "", console: Console | None = None) -> None:
+        (console or self._console).print(Text(printable(text), style))
+
+    def busy(self, what: str | None) -> None:
+        if what and self._console.is_terminal:
+            self._status.update(Text(what))
+            self._status.start()
+        else:
+            self._status.stop()
+
+    def document(self, text: str) -> None:
+        self.busy(None)
+        if self._as_json:
+            print(json.dumps(json.loads(text), indent=2))
+
+    def fail(self, message: str, status: int) -> None:
+        self.busy(None)
+        self.say(f"kforge: {message}", "red", Console(stderr=True, soft_wrap=True))
+        self.document(json.dumps({"error": message, "exit_status": status}))
+
+    def follow(self, event: ev.Event, history: History) -> None:
+        """Live progress, a line or two for each event."""
+        match event:
+            case ev.Configured(settings=settings):
+                who = "built-in rules" if settings.model == BUILTIN else settings.model
+                who += f" at {settings.base_url}" if settings.base_url else ""
+                budget = settings.last_round - history.rounds
+                self.say(
+                    f"Coder and Judge: {who} (change with --model). Budget: {budget} rounds (--max-rounds).", "bold"
+                )
+                self.busy("building, and measuring the device")
+            case ev.Placed(device=device):
+                untimed = f"No GPU: building for {device.arch} and checking on the CPU. Nothing will be timed."
+                self.say(f"Device: {device.name} ({device.arch})" if device.is_gpu else untimed)
+                self.busy("checking")
+            case ev.Noted(text=text):
+                self.say(f"note: {text}", "yellow")
+            case ev.Selected(parent=parent):
+                aim = (
+                    "a first kernel" if parent is None else f"{'repair' if event.repair else 'refine'} {label(parent)}"
+                )
+                self.say(f"Round {event.round}: {aim}", "bold")
+                self.busy("profiling and judging")
+            case ev.Advised(advice=advice):
+                self.say(_line(f"  Judge: {advice.bottleneck} -> {advice.move}"))
+                self.busy("writing")
+            case ev.Declined(reason=reason):
+                self.say(_line(f"  Coder: {reason}"))
+            case ev.Proposed():
+                self.busy("building and checking")
+            case ev.Evaluated(report=report) | ev.Audited(report=report):
+                line = f"  {label(event.candidate)}: {verdict_line(report, event.rival)}"
+                self.say(
+                    line + (f": {_line(report.reason)}" if report.reason else ""),
+                    _COLOURS.get(report.verdict, "yellow"),
+                )
+            case ev.Promoted(candidate=candidate) if candidate != BASELINE and history.here.device.is_gpu:
+                self.say(f"  {label(candidate)} leads")
+            case ev.Concluded():
+                self.say("Final audit", "bold")
+                self.busy("checking with new seeds and shapes")
+
+    def show_result(self, result: Result) -> None:
+        self.busy(None)
+        self._table(summary_rows(result))
+        self.say(summary(result), "bold")
+        if result.status in ("stopped", "waiting"):
+            self.say(f"Go on with: kforge resume {result.run}")
+        self.say(f"Transcript: {result.run}/transcript.md")
+
+    def show_check(self, result: "CheckResult") -> None:
+        self.busy(None)
+        where = f"on the {result.device}" if result.device != "cpu" else f"on the CPU, built for {result.arch}"
+        self.say(f"{result.verdict} {where} (seed {result.seed})", f"bold {_COLOURS.get(result.verdict, 'yellow')}")
+        if result.reason:
+            self.say(f"In stage {result.stage}: {result.reason}")
+        else:
+            repeats = "repeat" if result.repeats else "do not repeat"
+            self.say(f"It passed {result.launches} checked launches. Its results {repeats} bit for bit.")
+        if result.times_us and result.floors_us:
+            rows = [[shape, f"{time:.1f}", f"{result.floors_us[shape]:.1f}"] for shape, time in result.times_us.items()]
+            self._table([["shape", "µs", "floor µs"], *rows])
+        elif result.verdict == "correct":
+            self.say("Only small shapes were run, and nothing was timed: that takes a GPU.")
+        for note in result.notes:
+            self.say(f"note: {note}", "yellow")
+
+    def show_probe(self, probe: "Probe") -> "Probe":
+        self.say(f"{probe.state:8}{probe.name:16}{probe.detail}", _COLOURS.get(probe.state, "yellow"))
+        return probe
+
+    def _table(self, rows: list[list[str]]) -> None:
+        if not rows:
+            return
+        table = Table(box=None)
+        for index, head in enumerate(rows[0]):
+            table.add_column(Text(head), justify="right" if index else "left")
+        for row in rows[1:]:
+            table.add_row(*(Text(printable(cell)) for cell in row))
+        self._console.print(table)
+
+
+def _line(text: str) -> str:
+    return excerpt(text, 300).replace("\n", " ") if len(text) > 300 else text.replace("\n", " ")

@@ -1,0 +1,1 @@
+"""The agents, and the state machine that runs them."""

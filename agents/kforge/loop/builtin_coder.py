@@ -1,0 +1,68 @@
+"""The Coder without a model: it turns a move into a change of plan."""
+
+from pydantic import ValidationError
+
+from kforge.codegen import Move, Plan, Planner
+from kforge.loop.roles import Brief, Draft, Refusal
+from kforge.record.history import History
+from kforge.record.types import BUILTIN, Advice, Candidate, label
+from kforge_toolchain.source import Source
+from kforge_toolchain.timing import NOISE
+
+
+class BuiltinCoder:
+    name = BUILTIN
+
+    def refines(self, candidate: Candidate, history: History) -> bool:
+        """It cannot edit CUDA. Another's kernel is a parent only until it has a correct one of its own."""
+        reports = (history.report(other.id) for other in history.candidates.values() if _plan(other))
+        return bool(_plan(candidate)) or not any(report and report.verdict != "rejected" for report in reports)
+
+    def write(self, brief: Brief, advice: Advice) -> Draft | Refusal:
+        planner, old = Planner(brief.task, brief.device), _plan(brief.parent)
+        donors: dict[str, int] = {}
+        if old is None:
+            new, notes = planner.first(), ["Planned from the reference: the built-in Coder does not edit CUDA."]
+        else:
+            new, donors = _moved(planner, old, advice, brief)
+            notes = [
+                f"{shape}: takes the steps of {label(donor)}, which were faster" for shape, donor in donors.items()
+            ]
+        if new == old or any(_plan(past.candidate) == new for past in brief.past):
+            return Refusal(
+                f"{advice.move} leads to no plan that has not been tried.", ask_again=not brief.attempt.repair
+            )
+        return Draft(
+            source=Source.of(planner.render(new)),
+            changes=(*notes, *planner.changes(old, new)),
+            plan=new.model_dump(mode="json"),
+            also_from=tuple(sorted(set(donors.values()))),
+        )
+
+
+def _moved(planner: Planner, old: Plan, advice: Advice, brief: Brief) -> tuple[Plan, dict[str, int]]:
+    """Follows the move, except at shapes where earlier steps were measured to be faster than the parent's."""
+    new = (planner.apply(old, Move(advice.move), advice.targets or None) if advice.move in list(Move) else None) or old
+    if not (brief.report and brief.report.times):
+        return new, {}
+    timed = [
+        (past.candidate.id, plan, past.report.times.medians)
+        for past in brief.past
+        if past.candidate and (plan := _plan(past.candidate)) and past.report and past.report.times
+    ]
+    chosen, donors = {}, {}
+    for shape, own in brief.report.times.medians.items():
+        others = [each for each in timed if each[1].shapes[shape] != old.shapes[shape]]
+        donor, fastest, times = min(others, key=lambda each: each[2][shape], default=(0, old, {shape: own}))
+        if times[shape] * (1 + NOISE) < own:
+            chosen[shape], donors[shape] = fastest, donor
+        else:
+            chosen[shape] = old if any(plan.shapes[shape] == new.shapes[shape] for _, plan, _ in others) else new
+    return planner.merge(chosen), donors
+
+
+def _plan(candidate: Candidate | None) -> Plan | None:
+    try:
+        return Plan.model_validate(candidate.plan) if candidate and candidate.plan else None
+    except ValidationError:  # it is from a release whose plans had another form
+        return None

@@ -1,0 +1,106 @@
+"""The Judge without a model. It reads only the diagnosis and what was tried before."""
+
+from collections import defaultdict
+
+from kforge.codegen import Move
+from kforge.loop.findings import Finding, findings
+from kforge.loop.roles import Brief, Past
+from kforge.record.types import BUILTIN, STOP, Advice, label
+from kforge_toolchain.timing import NOISE, speedup
+
+REWRITE = "rewrite"
+MERGE = "merge"
+_SLIGHT_WORTH = 0.02
+_MOST_EVIDENCE = 6
+
+
+class BuiltinJudge:
+    def advise(self, brief: Brief) -> tuple[str, Advice]:
+        advice = _repair(brief) if brief.attempt.repair else _best_move(brief) or _rewrite(brief) or _merge(brief)
+        return BUILTIN, advice or Advice(
+            bottleneck="no figure points to a move that has not been tried", move=STOP, advice="Keep the leader."
+        )
+
+
+def _repair(brief: Brief) -> Advice:
+    assert brief.report is not None
+    return Advice(
+        bottleneck=f"the kernel is rejected in stage {brief.report.stage}",
+        evidence=tuple((brief.report.reason or "").splitlines()[:3]),
+        move=Move.SIMPLIFY,
+        advice="Mend the fault that the rejection names, in the simplest way that is right at every size.",
+    )
+
+
+def _best_move(brief: Brief) -> Advice | None:
+    """The move whose untried findings are worth most together."""
+    by_move: dict[Move, list[Finding]] = defaultdict(list)
+    for finding in findings(brief.diagnosis, brief.task, brief.device) if brief.diagnosis else ():
+        if not any(_settles(past, finding, brief) for past in brief.past):
+            by_move[finding.move].append(finding)
+    best = max(by_move.values(), key=lambda each: sum(finding.worth for finding in each), default=[])
+    if sum(finding.worth for finding in best) < _SLIGHT_WORTH:
+        return None
+    best.sort(key=lambda finding: -finding.worth)
+    targets = {
+        shape: tuple(dict.fromkeys(finding.kernel for finding in best if finding.shape == shape and finding.kernel))
+        for shape in (finding.shape for finding in best if finding.shape)
+    }
+    return Advice(
+        bottleneck=best[0].bottleneck,
+        evidence=tuple(finding.evidence for finding in best[:_MOST_EVIDENCE]),
+        kernel=best[0].kernel,
+        move=best[0].move,
+        advice=best[0].move.description,
+        targets=targets,
+    )
+
+
+def _settles(past: Past, finding: Finding, brief: Brief) -> bool:
+    """Whether an earlier try has answered this finding. Only a move that won at its shape is worth another step."""
+    targets = past.advice.targets
+    if past.advice.move != finding.move or (finding.shape and targets and finding.shape not in targets):
+        return False
+    kernels = targets.get(finding.shape or "", ())
+    if finding.kernel and kernels and finding.kernel not in kernels:
+        return False
+    if past.parent == brief.attempt.parent or not finding.shape:
+        return True
+    report = past.report
+    if past.refusal or not report:
+        return False
+    return not (
+        report.times and report.rival_times and speedup(report.times, report.rival_times, [finding.shape]).is_gain
+    )
+
+
+def _rewrite(brief: Brief) -> Advice | None:
+    if any(past.candidate or past.advice.move == REWRITE for past in brief.past):
+        return None
+    return Advice(
+        bottleneck="no one figure stands out" if brief.parent else "there is no kernel yet",
+        move=REWRITE,
+        advice="Write the pass from the reference, with as few trips through memory as it allows.",
+    )
+
+
+def _merge(brief: Brief) -> Advice | None:
+    own = brief.report.times if brief.report else None
+    if not own or any(past.advice.move == MERGE and past.parent == brief.attempt.parent for past in brief.past):
+        return None
+    evidence = [
+        f"{shape}: {label(past.candidate.id)} took {time:.1f} µs, and this one takes {own.medians[shape]:.1f}"
+        for past in brief.past
+        if past.candidate and past.report and past.report.times and not past.report.flag
+        for shape, time in past.report.times.medians.items()
+        if time * (1 + NOISE) < own.medians[shape]
+    ]
+    if not evidence:
+        return None
+    advice = "Choose by shape: at each, run the code that was fastest there."
+    return Advice(
+        bottleneck="other candidates win some shapes",
+        evidence=tuple(evidence[-_MOST_EVIDENCE:]),
+        move=MERGE,
+        advice=advice,
+    )

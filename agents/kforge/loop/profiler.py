@@ -1,0 +1,44 @@
+"""The Profiler: turns Nsight Compute's metrics, the compiler's statistics and the floor into a diagnosis."""
+
+from collections.abc import Mapping
+
+from kforge.record.types import Diagnosis, KernelDiagnosis, ShapeDiagnosis
+from kforge_toolchain.examiner import Report
+from kforge_toolchain.floor import Floor
+from kforge_toolchain.outcomes import KernelProfile, KernelStats, Profile
+
+_ROOFS = {"tensor": "tensor", "fma": "FMA", "dram": "DRAM"}
+
+
+def diagnose(report: Report, profile: Profile, floors: Mapping[str, Floor]) -> Diagnosis:
+    compiled = report.built.kernels if report.built else ()
+    stats = {kernel.symbol: kernel for kernel in compiled}
+    shapes = {}
+    for shape, time_us in (report.times.medians if report.times else {}).items():
+        launches = profile.shapes.get(shape, ())
+        total = sum(launch.metrics.get("duration_ns", 0) for launch in launches)
+        kernels = tuple(_kernel(launch, stats.get(launch.symbol), total) for launch in launches)
+        shapes[shape] = ShapeDiagnosis(time_us=time_us, floor=floors[shape], kernels=kernels)
+    return Diagnosis(compiled=compiled, shapes=shapes, notes=report.built.notes if report.built else ())
+
+
+def _kernel(launch: KernelProfile, stats: KernelStats | None, total_ns: float) -> KernelDiagnosis:
+    metrics = dict(launch.metrics)
+
+    def derive(name: str, *parts: str, per: str | None = None, plus: float = 0) -> None:
+        if all(part in metrics for part in parts) and (per is None or metrics.get(per)):
+            metrics[name] = (sum(metrics[part] for part in parts) + plus) / (metrics[per] if per else 1)
+
+    derive("dram_bytes", "dram_read_bytes", "dram_written_bytes")
+    derive("shared_bytes", "dynamic_shared_bytes", plus=stats.shared_bytes if stats else 0)
+    derive("conflict_share", "bank_conflicts", per="shared_wavefronts")
+    derive("sectors_a_load", "load_sectors", per="load_requests")
+    roof = max(metrics.keys() & _ROOFS.keys(), key=lambda unit: (metrics[unit], unit), default=None)
+    return KernelDiagnosis(
+        name=stats.name if stats else launch.symbol[:60],
+        stats=stats,
+        share=round(metrics["duration_ns"] / total_ns, 4) if total_ns and "duration_ns" in metrics else None,
+        roof=_ROOFS[roof] if roof else None,
+        roof_percent=metrics[roof] if roof else None,
+        metrics={name: round(value, 3) for name, value in metrics.items()},
+    )

@@ -1,0 +1,104 @@
+"""The toolchain's part in the loop. It measures and logs, and no agent has a say in it."""
+
+from kforge.loop.profiler import diagnose
+from kforge.record import events as ev
+from kforge.record.folder import Run
+from kforge.record.types import BASELINE, label
+from kforge_toolchain.device import Device
+from kforge_toolchain.errors import InputError, KforgeError
+from kforge_toolchain.examiner import Examiner
+from kforge_toolchain.outcomes import Profile
+
+
+class Waiting(KforgeError):
+    """The run cannot go on here, and has lost nothing."""
+
+    exit_status = 4
+
+
+class BadBaseline(InputError):
+    pass
+
+
+class Referee:
+    """Each method looks in the log first, so a node that runs again repeats no work."""
+
+    def __init__(self, run: Run, examiner: Examiner, device: Device) -> None:
+        self._run, self._examiner, self._device, self._history = run, examiner, device, run.history
+        self._no_profiler: Profile | None = None
+
+    @property
+    def is_moved(self) -> bool:
+        """Whether this is a new kind of device for the run. One that has been timed never goes back to a CPU."""
+        if not self._history.places:
+            return True
+        old, new = self._history.here.device, self._device
+        return (old.name, old.arch) != (new.name, new.arch) and (new.is_gpu or not old.is_gpu)
+
+    def place(self) -> None:
+        if self.is_moved:
+            self._examiner.build_ahead(*map(self._run.source, self._history.candidates))
+            device = self._examiner.device.model_copy(update={"uuid": ""})
+            self._run.log(ev.Placed(device=device, floors=self._examiner.floors))
+
+    def evaluate(self, candidate: int) -> None:
+        history, source = self._history, self._run.source(candidate)
+        if history.report(candidate):
+            return
+        rival = history.leader if self._device.is_gpu else None
+        if self._lacks_gpu:
+            report = self._examiner.build(source)
+            if report.verdict != "rejected":
+                raise self._waiting(f"{label(candidate)} is built, and must be timed")
+        else:
+            report = self._examiner.challenge(source, None if rival is None else self._run.source(rival))
+        self._log(ev.Evaluated(candidate=candidate, rival=rival, report=report))
+
+    def promote(self, candidate: int) -> None:
+        """On a CPU there are no times, so the last correct kernel leads."""
+        history = self._history
+        evaluation = history.here.evaluations.get(candidate)
+        if not evaluation or candidate in history.here.leaders:
+            return
+        report = evaluation.report
+        if candidate == BASELINE and report.verdict == "rejected" and not history.attempts:
+            raise BadBaseline(f"the baseline is rejected in stage {report.stage}: {report.reason}")
+        raced_leader = evaluation.rival == history.leader or not history.here.device.is_gpu
+        first_unchecked = report.verdict == "unchecked" and history.leader is None and not self._device.is_gpu
+        if (report.beats_rival and raced_leader) or first_unchecked:
+            self._run.log(ev.Promoted(candidate=candidate))
+
+    def diagnose(self, candidate: int) -> None:
+        here, report = self._history.here, self._history.report(candidate)
+        if candidate in here.diagnoses or not report:
+            return
+        profile = self._no_profiler or Profile()
+        if self._device.is_gpu and not self._no_profiler:
+            profile = self._examiner.profile(self._run.source(candidate))
+        if profile.missing:
+            self._no_profiler = profile
+            self._run.note(f"{profile.missing}. The Profiler goes on with times, compiler statistics and the floor")
+        self._run.log(ev.Diagnosed(candidate=candidate, diagnosis=diagnose(report, profile, here.floors)))
+
+    def audit(self) -> None:
+        """Checks the leader with new seeds and shapes, and times it afresh beside what it is said to beat."""
+        history, leader = self._history, self._history.leader
+        if self._lacks_gpu:
+            raise self._waiting("the winner must be checked and timed")
+        if leader is None:
+            return
+        rival = history.origin if history.origin != leader and self._device.is_gpu else None
+        report = self._examiner.audit(self._run.source(leader), None if rival is None else self._run.source(rival))
+        self._log(ev.Audited(candidate=leader, rival=rival, report=report))
+
+    @property
+    def _lacks_gpu(self) -> bool:
+        return self._history.here.device.is_gpu and not self._device.is_gpu
+
+    def _waiting(self, what: str) -> Waiting:
+        return Waiting(f"{what} on a GPU. Copy the run's folder to a machine that has one, and resume it there")
+
+    def _log(self, event: ev.Evaluated | ev.Audited) -> None:
+        self._run.log(event)
+        for note in event.report.checked.notes:
+            self._run.note(note)

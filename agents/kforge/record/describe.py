@@ -1,0 +1,108 @@
+"""Diagnoses and verdicts in words: the same for the transcript, the terminal and the prompts."""
+
+from kforge.record.markdown import inline, table
+from kforge.record.result import STOP_REASONS, Result
+from kforge.record.types import Diagnosis, KernelDiagnosis, label
+from kforge_toolchain.examiner import Report
+from kforge_toolchain.outcomes import KernelStats
+
+_MOST_KERNELS = 12
+_PERCENTS = {"tensor": "tensor", "fma": "FMA", "dram": "DRAM", "l2": "L2", "l1": "L1", "occupancy": "occupancy"}
+
+
+def diagnosis_text(diagnosis: Diagnosis) -> str:
+    parts = []
+    for name, shape in diagnosis.shapes.items():
+        floor = shape.floor
+        parts.append(
+            f"**{inline(name)}**: {shape.time_us:.1f} µs, which is {shape.time_us / floor.us:.1f} times its "
+            f"{floor.bound} floor of {floor.us:.1f} µs."
+        )
+        if kernels := sorted(shape.kernels, key=lambda kernel: -(kernel.share or 0))[:_MOST_KERNELS]:
+            head = ["kernel", "share", "ncu µs", "of its roof", *_PERCENTS.values(), "DRAM MB", "L2 hits", "grid"]
+            head += ["waves", "registers", "shared KB", "spills", "bank conflicts", "sectors a load", "stalls"]
+            parts.append(table(head, map(_kernel_row, kernels)))
+    if not any(shape.kernels for shape in diagnosis.shapes.values()):
+        head = ["kernel", "tensor cores", "registers", "static shared bytes", "stack bytes", "spill bytes"]
+        parts.append(table(head, map(_compiled_row, diagnosis.compiled[: 2 * _MOST_KERNELS])))
+    return "\n\n".join([*parts, *(f"Compiler: {inline(note)}" for note in diagnosis.notes)])
+
+
+def _kernel_row(kernel: KernelDiagnosis) -> list[str]:
+    def show(name: str, form: str, scale: float = 1) -> str:
+        return form.format(kernel.metrics[name] * scale) if name in kernel.metrics else "-"
+
+    return [
+        inline(kernel.name),
+        "-" if kernel.share is None else f"{kernel.share:.0%}",
+        show("duration_ns", "{:.1f}", 1e-3),
+        f"{kernel.roof_percent:.0f}% ({kernel.roof})" if kernel.roof else "-",
+        *(show(name, "{:.0f}%") for name in _PERCENTS),
+        show("dram_bytes", "{:.1f}", 1e-6),
+        show("l2_hits", "{:.0f}%"),
+        f"{show('blocks', '{:.0f}')} x {show('threads', '{:.0f}')}",
+        show("waves", "{:.2f}"),
+        show("registers", "{:.0f}"),
+        show("shared_bytes", "{:.0f}", 1 / 1024),
+        str(kernel.stats.spill_bytes) if kernel.stats else "-",
+        show("conflict_share", "{:.0%}"),
+        show("sectors_a_load", "{:.1f}"),
+        ", ".join(f"{name} {warps:.1f}" for name, warps in stalls(kernel)[:2]) or "-",
+    ]
+
+
+def stalls(kernel: KernelDiagnosis) -> list[tuple[str, float]]:
+    """The reasons that warps wait, worst first, each in warps waiting for one that issues."""
+    found = [(name[6:], value) for name, value in kernel.metrics.items() if name.startswith("stall_")]
+    return sorted(found, key=lambda each: -each[1])
+
+
+def _compiled_row(stats: KernelStats) -> list[str]:
+    figures = (stats.registers, stats.shared_bytes, stats.stack_bytes, stats.spill_bytes)
+    return [inline(stats.name[:60]), stats.matrix or "no", *map(str, figures)]
+
+
+def verdict_line(report: Report, rival: int | None = None) -> str:
+    """The verdict and the times. A failure's reason is left to the caller, since it may be long."""
+    if report.verdict != "correct":
+        return f"{report.verdict} in stage {report.stage}"
+    if not report.times:
+        return f"correct in {report.checked.launches} launches on the CPU; not timed"
+    times = ", ".join(f"{shape} {time:.1f} µs" for shape, time in report.times.medians.items())
+    ratio = f"; {report.speedup} over {label(rival)}" if report.speedup and rival is not None else ""
+    return f"correct; {times}{ratio}{f'; not believed, as {report.flag}' if report.flag else ''}"
+
+
+def summary(result: Result) -> str:
+    """How a run ended, in a few sentences."""
+    rounds = f"{result.rounds} round{'s' * (result.rounds != 1)}"
+    if result.status == "running":
+        return f"The run is unfinished after {rounds}."
+    if result.status != "finished" or result.winner is None or result.stop_reason is None:
+        return (
+            f"The run {'is waiting' if result.status == 'waiting' else result.status} after {rounds}: {result.message}"
+        )
+    stopped, winner = f"Stopped after {rounds}, as {STOP_REASONS[result.stop_reason]}.", label(result.winner)
+    if result.speedup is None or result.speedup_interval is None:
+        return (
+            f"{stopped} Nothing was timed, so no kernel is known to be faster. best.cu is {winner}, "
+            f"{'the last to pass the checks' if result.verdict == 'correct' else 'which could not be checked'} on the "
+            "CPU. Resumed on a machine with a GPU, the run times the candidates and goes on."
+        )
+    if winner == result.speedup_over:
+        return f"{stopped} Nothing beat {winner} on the {result.device}."
+    low, high = result.speedup_interval
+    return (
+        f"{stopped} The winner is {winner}: {result.speedup:.2f}x [{low:.2f}, {high:.2f}] over "
+        f"{result.speedup_over} on the {result.device}, checked and timed afresh."
+    )
+
+
+def summary_rows(result: Result) -> list[list[str]]:
+    """The closing table with its head, or nothing where nothing was timed."""
+    times, origin, floors, ratios = result.times_us, result.baseline_times_us, result.floors_us, result.shape_speedups
+    if not (times and origin and floors and ratios):
+        return []
+    head = ["shape", f"{result.speedup_over} µs", "winner µs", "floor µs", "speedup [95%]"]
+    rows = [[s, f"{origin[s]:.1f}", f"{times[s]:.1f}", f"{floors[s]:.1f}", str(ratios[s])] for s in times]
+    return [head, *rows]

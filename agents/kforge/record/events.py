@@ -1,0 +1,155 @@
+"""The lines of `events.jsonl`. The log is the truth: every other file of a run, sources aside, follows from it."""
+
+from datetime import UTC, datetime
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from kforge.record.types import Advice, Candidate, Diagnosis, Settings
+from kforge_toolchain.device import Device
+from kforge_toolchain.examiner import Report
+from kforge_toolchain.floor import Floor
+from kforge_toolchain.frozen import Frozen
+from kforge_toolchain.task import Task
+
+FORMAT = 1
+
+StopReason = Literal["plateau", "floor", "budget", "exhausted"]
+Status = Literal["running", "finished", "waiting", "stopped", "failed"]
+
+
+class _Event(Frozen):
+    at: datetime = Field(default_factory=lambda: datetime.now(UTC))
+
+
+class Started(_Event):
+    type: Literal["started"] = "started"
+    format: int = FORMAT
+    version: str
+    task: Task
+
+
+class Configured(_Event):
+    """Begins `optimize` and each `resume`. `afresh` forgets the rounds without a gain."""
+
+    type: Literal["configured"] = "configured"
+    settings: Settings
+    afresh: bool = False
+
+
+class Placed(_Event):
+    """The run meets a new kind of device, where nothing that was measured before counts."""
+
+    type: Literal["placed"] = "placed"
+    device: Device
+    floors: dict[str, Floor]
+
+
+class Noted(_Event):
+    type: Literal["noted"] = "noted"
+    text: str
+
+
+class Selected(_Event):
+    type: Literal["selected"] = "selected"
+    round: int
+    attempt: int
+    parent: int | None
+    repair: bool
+
+
+class Diagnosed(_Event):
+    type: Literal["diagnosed"] = "diagnosed"
+    candidate: int
+    diagnosis: Diagnosis
+
+
+class Replied(_Event):
+    """`call` names the question, and its prompt's file in `prompts/`."""
+
+    type: Literal["replied"] = "replied"
+    call: str
+    model: str
+    text: str
+    cut_off: bool = False
+    prompt_tokens: int = 0
+    reply_tokens: int = 0
+
+
+class Advised(_Event):
+    type: Literal["advised"] = "advised"
+    attempt: int
+    author: str
+    advice: Advice
+
+
+class Declined(_Event):
+    """With `ask_again`, the Judge may give other advice in the same attempt."""
+
+    type: Literal["declined"] = "declined"
+    attempt: int
+    reason: str
+    ask_again: bool = False
+
+
+class Proposed(_Event):
+    type: Literal["proposed"] = "proposed"
+    candidate: Candidate
+
+
+class Evaluated(_Event):
+    type: Literal["evaluated"] = "evaluated"
+    candidate: int
+    rival: int | None
+    report: Report
+
+
+class Promoted(_Event):
+    type: Literal["promoted"] = "promoted"
+    candidate: int
+
+
+class Closed(_Event):
+    type: Literal["closed"] = "closed"
+    round: int
+
+
+class Concluded(_Event):
+    """The search is over, and the final audit follows."""
+
+    type: Literal["concluded"] = "concluded"
+    reason: StopReason
+
+
+class Audited(_Event):
+    type: Literal["audited"] = "audited"
+    candidate: int
+    rival: int | None
+    report: Report
+
+
+class Ended(_Event):
+    type: Literal["ended"] = "ended"
+    status: Status
+    message: str | None = None
+
+
+Event = Annotated[
+    Started
+    | Configured
+    | Placed
+    | Noted
+    | Selected
+    | Diagnosed
+    | Replied
+    | Advised
+    | Declined
+    | Proposed
+    | Evaluated
+    | Promoted
+    | Closed
+    | Concluded
+    | Audited
+    | Ended,
+    Field(discriminator="type"),
+]

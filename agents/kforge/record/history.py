@@ -1,0 +1,127 @@
+"""A run's state, as its events add up."""
+
+from dataclasses import dataclass, field
+
+from kforge.record import events as ev
+from kforge.record.types import BASELINE, STOP, Advice, Candidate, Diagnosis, Settings
+from kforge_toolchain.device import Device
+from kforge_toolchain.examiner import Report
+from kforge_toolchain.floor import Floor
+
+
+@dataclass
+class Attempt:
+    """The Judge may advise more than once in it: each piece but the last has its refusal."""
+
+    id: int
+    round: int
+    parent: int | None
+    repair: bool
+    advice: list[Advice] = field(default_factory=list)
+    refusals: list[ev.Declined] = field(default_factory=list)
+
+    @property
+    def needs_advice(self) -> bool:
+        return len(self.advice) == len(self.refusals) and all(each.ask_again for each in self.refusals)
+
+    @property
+    def gave_up(self) -> bool:
+        return bool(self.advice) and self.advice[-1].move == STOP
+
+
+@dataclass
+class Measurements:
+    """What holds on one kind of device. `leaders` lists the candidates that were promoted, in order."""
+
+    device: Device
+    floors: dict[str, Floor]
+    first_attempt: int
+    evaluations: dict[int, ev.Evaluated] = field(default_factory=dict)
+    diagnoses: dict[int, Diagnosis] = field(default_factory=dict)
+    leaders: list[int] = field(default_factory=list)
+    audit: ev.Audited | None = None
+
+
+class History:
+    settings: Settings
+
+    def __init__(self, started: ev.Started) -> None:
+        self.task = started.task
+        self.events: list[ev.Event] = [started]
+        self.candidates: dict[int, Candidate] = {}
+        self.attempts: dict[int, Attempt] = {}
+        self.replies: dict[str, ev.Replied] = {}
+        self.places: list[Measurements] = []
+        self.notes: list[str] = []
+        self.rounds = 0  # that are closed
+        self.gain_round = 0  # after which the rounds without a gain are counted
+        self.conclusion: ev.StopReason | None = None
+        self.end: ev.Ended | None = None
+
+    def add(self, event: ev.Event) -> None:
+        self.events.append(event)
+        match event:
+            case ev.Configured():
+                self.settings, self.end = event.settings, None
+                if event.afresh:
+                    self.gain_round, self.conclusion = self.rounds, None
+            case ev.Placed():
+                self.places.append(Measurements(event.device, event.floors, self.next_id))
+                self.gain_round, self.conclusion = self.rounds, None
+            case ev.Noted():
+                self.notes.append(event.text)
+            case ev.Selected():
+                self.attempts[event.attempt] = Attempt(event.attempt, event.round, event.parent, event.repair)
+            case ev.Diagnosed():
+                self.here.diagnoses[event.candidate] = event.diagnosis
+            case ev.Replied():
+                self.replies[event.call] = event
+            case ev.Advised():
+                self.attempts[event.attempt].advice.append(event.advice)
+            case ev.Declined():
+                self.attempts[event.attempt].refusals.append(event)
+            case ev.Proposed():
+                self.candidates[event.candidate.id] = event.candidate
+            case ev.Evaluated():
+                self.here.evaluations[event.candidate] = event
+            case ev.Promoted():
+                self.here.leaders.append(event.candidate)
+                if self.here.device.is_gpu and event.candidate in self.attempts:
+                    self.gain_round = max(self.gain_round, self.attempts[event.candidate].round)
+            case ev.Closed():
+                self.rounds = event.round
+            case ev.Concluded():
+                self.conclusion = event.reason
+            case ev.Audited() if event.report.verdict == "rejected" or event.report.flag:
+                self.here.evaluations[event.candidate] = ev.Evaluated(**event.model_dump(exclude={"type"}))
+                self.here.leaders.remove(event.candidate)
+                self.here.audit = self.conclusion = None
+            case ev.Audited():
+                self.here.audit = event
+            case ev.Ended():
+                self.end = event
+
+    @property
+    def here(self) -> Measurements:
+        return self.places[-1]
+
+    @property
+    def next_id(self) -> int:
+        return max(self.attempts, default=BASELINE) + 1
+
+    @property
+    def leader(self) -> int | None:
+        return self.here.leaders[-1] if self.places and self.here.leaders else None
+
+    @property
+    def origin(self) -> int | None:
+        """What speedups are stated over: the baseline, else the first correct candidate."""
+        return self.here.leaders[0] if self.places and self.here.leaders else None
+
+    @property
+    def open_attempts(self) -> list[Attempt]:
+        return [attempt for attempt in self.attempts.values() if attempt.round > self.rounds]
+
+    def report(self, candidate: int | None) -> Report | None:
+        evaluation = self.here.evaluations.get(candidate) if candidate is not None else None
+        return evaluation.report if evaluation else None

@@ -1,0 +1,74 @@
+"""`result.json`."""
+
+from kforge.record.events import FORMAT, Status, StopReason
+from kforge.record.history import History
+from kforge.record.types import label
+from kforge_toolchain.examiner import Verdict
+from kforge_toolchain.frozen import Frozen
+from kforge_toolchain.timing import Ratio, speedup
+
+STOP_REASONS: dict[StopReason, str] = {
+    "plateau": "its last rounds brought no real gain",
+    "floor": "the leader is near the physical floor at every shape",
+    "budget": "its budget of rounds is spent",
+    "exhausted": "the Judge sees nothing left to try",
+}
+
+
+class Result(Frozen):
+    """How a run stands. Times and speedups are the final audit's, and None until it has timed a winner.
+
+    `run` is the run's folder. `winner` is a candidate's id, and 0 for the baseline. Intervals are [low, high] at 95%.
+    """
+
+    format: int = FORMAT
+    run: str
+    task: str
+    status: Status
+    message: str | None = None
+    stop_reason: StopReason | None = None
+    model: str
+    device: str | None = None
+    arch: str | None = None
+    rounds: int
+    winner: int | None = None
+    verdict: Verdict | None = None
+    repeats: bool | None = None
+    speedup: float | None = None
+    speedup_interval: tuple[float, float] | None = None
+    speedup_over: str | None = None
+    shape_speedups: dict[str, Ratio] | None = None
+    times_us: dict[str, float] | None = None
+    baseline_times_us: dict[str, float] | None = None
+    floors_us: dict[str, float] | None = None
+    notes: tuple[str, ...] = ()
+
+
+def result_of(history: History, run: str) -> Result:
+    end = history.end
+    result = Result(
+        run=run,
+        task=history.task.name,
+        status=end.status if end else "running",
+        message=end.message if end else None,
+        stop_reason=history.conclusion,
+        model=history.settings.model,
+        rounds=history.rounds,
+        notes=tuple(history.notes),
+    )
+    if not history.places:
+        return result
+    here, leader = history.here, history.leader
+    facts: dict[str, object] = {"device": here.device.name, "arch": here.device.arch, "winner": leader}
+    facts["floors_us"] = {shape: floor.us for shape, floor in here.floors.items()} or None
+    facts["speedup_over"] = None if history.origin is None else label(history.origin)
+    audited = here.audit.report if here.audit and here.audit.candidate == leader else None
+    if report := audited or history.report(leader):
+        facts |= {"verdict": report.verdict, "repeats": report.checked.repeats if report.checked.launches else None}
+    if audited and audited.times:
+        own, origin = audited.times, audited.rival_times or audited.times
+        ratio = speedup(own, origin)
+        facts |= {"speedup": ratio.value, "speedup_interval": (ratio.low, ratio.high)}
+        facts |= {"times_us": own.medians, "baseline_times_us": origin.medians}
+        facts["shape_speedups"] = {shape: speedup(own, origin, [shape]) for shape in own.samples}
+    return result.model_copy(update=facts)

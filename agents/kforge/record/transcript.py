@@ -1,0 +1,100 @@
+"""`transcript.md`: the log, told in order."""
+
+from collections.abc import Iterator
+
+from kforge.record import events as ev
+from kforge.record.describe import diagnosis_text, summary, summary_rows, verdict_line
+from kforge.record.history import History
+from kforge.record.markdown import fenced, inline, table
+from kforge.record.result import STOP_REASONS, result_of
+from kforge.record.types import BASELINE, label, source_path
+from kforge_toolchain.timing import speedup
+
+
+def transcript(history: History) -> str:
+    task, result = history.task, result_of(history, "")
+    parts = [f"# {inline(task.name)}", inline(task.description), inline(summary(result))]
+    if rows := summary_rows(result):
+        parts.append(table(rows[0], ([inline(shape), *figures] for shape, *figures in rows[1:])))
+    parts += ["## Task", fenced(task.reference, "python")]
+    sizes = ([inline(name), *(str(shape[d]) for d in task.dimensions)] for name, shape in task.shapes.items())
+    parts.append(table(["shape", *task.dimensions], sizes))
+    diagnosed: dict[int, int] = {}
+    current = 0
+    for event in history.events:
+        parts += _tell(event, history)
+        if isinstance(event, ev.Placed):
+            diagnosed.clear()
+        elif isinstance(event, ev.Diagnosed):
+            diagnosed[event.candidate] = current
+        elif isinstance(event, ev.Selected):
+            current = event.round
+            if event.parent in diagnosed and not event.repair:
+                shown = diagnosed[event.parent]
+                parts.append(f"**Profiler.** Its diagnosis stands in [round {shown}](#round-{shown}).")
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _tell(event: ev.Event, history: History) -> Iterator[str]:
+    match event:
+        case ev.Configured(settings=settings):
+            yield "## Start" if event is history.events[1] else "## Resumed"
+            yield f"Coder and Judge: {inline(settings.model)}. Budget: up to round {settings.last_round}."
+        case ev.Placed(device=device) if device.rates:
+            yield (
+                f"Device: {inline(device.name)} ({device.arch}). Measured here: {device.rates.bytes_per_s / 1e12:.2f} "
+                f"TB/s in a copy, {device.rates.tensor_flops_per_s / 1e12:.0f} TFLOP/s in cuBLAS, and "
+                f"{device.rates.empty_launch_us:.1f} µs for an empty launch, which every time includes."
+            )
+        case ev.Placed(device=device):
+            yield f"No GPU: kernels are compiled for {device.arch} and checked on the CPU. Nothing is timed."
+        case ev.Noted(text=text):
+            yield f"Note: {inline(text)}"
+        case ev.Selected(parent=parent):
+            yield f"## Round {event.round}"
+            aim = "Repairing" if event.repair else "Refining"
+            yield "Writing a first kernel." if parent is None else f"{aim} {_link(parent)}."
+        case ev.Diagnosed():
+            yield f"**Profiler.**\n\n{diagnosis_text(event.diagnosis)}"
+        case ev.Replied():
+            yield f"{inline(event.model)} answered [a prompt](prompts/{event.call}.md) in {event.reply_tokens} tokens."
+        case ev.Advised(advice=advice):
+            place = f" in {inline(advice.kernel)}" if advice.kernel else ""
+            yield f"**Judge** ({inline(event.author)}): {inline(advice.bottleneck)}{place}."
+            yield "\n".join(f"- {inline(line)}" for line in advice.evidence)
+            yield f"Move: **{inline(advice.move)}**. {inline(advice.advice)}"
+        case ev.Declined(reason=reason):
+            yield f"**Coder** wrote no kernel: {inline(reason)}"
+        case ev.Proposed(candidate=candidate) if candidate.id != BASELINE:
+            origin = " and ".join(map(label, candidate.parents)) or "the reference"
+            yield f"**Coder** ({inline(candidate.author)}) wrote {_link(candidate.id)} from {origin}."
+            yield "\n".join(f"- {inline(line)}" for line in candidate.changes)
+        case ev.Evaluated() | ev.Audited():
+            yield from _verdict(event)
+        case ev.Promoted(candidate=promoted):
+            yield f"**{label(promoted).capitalize()} is now best.cu.**"
+        case ev.Concluded(reason=reason):
+            yield f"## Final audit\n\nThe search stops, as {STOP_REASONS[reason]}."
+        case ev.Ended(message=message) if message:
+            yield f"The run is {event.status}: {inline(message)}"
+
+
+def _verdict(event: ev.Evaluated | ev.Audited) -> Iterator[str]:
+    report = event.report
+    yield f"**Verdict** on {_link(event.candidate)} (seed {report.seed}): {inline(verdict_line(report, event.rival))}."
+    if report.reason:
+        yield fenced(report.reason)
+    if (own := report.times) and (other := report.rival_times) and event.rival is not None:
+        rows = (
+            [inline(shape), f"{other.medians[shape]:.1f}", f"{time:.1f}", str(speedup(own, other, [shape]))]
+            for shape, time in own.medians.items()
+        )
+        yield table(["shape", f"{label(event.rival)} µs", f"{label(event.candidate)} µs", "speedup [95%]"], rows)
+    if isinstance(event, ev.Audited) and report.verdict == "correct":
+        repeats = "repeat" if report.checked.repeats else "do not repeat"
+        clock = " The GPU's clock stood at {} to {} MHz.".format(*report.clock_mhz) if report.clock_mhz else ""
+        yield f"It passed {report.checked.launches} checked launches. Its results {repeats} bit for bit.{clock}"
+
+
+def _link(candidate: int) -> str:
+    return f"[{label(candidate)}]({source_path(candidate)})"

@@ -1,0 +1,56 @@
+"""One kernel's verdict, and its times where there is a GPU."""
+
+from pathlib import Path
+
+from kforge.workflows.shipped import PathLike, find_task
+from kforge_toolchain.examiner import Examiner, Verdict
+from kforge_toolchain.frozen import Frozen
+from kforge_toolchain.pools.local import LocalPool, local_device
+from kforge_toolchain.source import Source
+from kforge_toolchain.task import review_task
+
+
+class CheckResult(Frozen):
+    """`reason` says why a kernel is rejected or unchecked, and `stage` where. `seed` repeats the check.
+
+    `repeats` says whether equal inputs gave equal bits. `notes` name what was left out or may have disturbed a time.
+    """
+
+    verdict: Verdict
+    reason: str | None
+    stage: str | None
+    device: str
+    arch: str
+    times_us: dict[str, float] | None
+    floors_us: dict[str, float] | None
+    repeats: bool | None
+    launches: int
+    seed: int
+    notes: tuple[str, ...]
+
+
+def check(task: PathLike, kernel: PathLike, *, arch: str | None = None, seed: int | None = None) -> CheckResult:
+    """Takes a kernel file through every stage. `task` is a task file, or the name of a shipped task.
+
+    `arch` is what to build for where there is no GPU. A rejection is a result: only bad input raises `InputError`,
+    and only a fault of the machine `MachineError`.
+    """
+    loaded, source, device = find_task(task), Source.read(Path(kernel)), local_device(arch)
+    with LocalPool(device, loaded.folder) as pool:
+        examiner = Examiner(pool, loaded.task)
+        report = examiner.audit(source, seed=seed)
+        floors = {shape: floor.us for shape, floor in examiner.floors.items()} if report.times else None
+    flag = [f"{report.flag}; do not believe it until you know why"] if report.flag else []
+    return CheckResult(
+        verdict=report.verdict,
+        reason=report.reason,
+        stage=report.stage,
+        device=device.name,
+        arch=device.arch,
+        times_us=report.times.medians if report.times else None,
+        floors_us=floors,
+        repeats=report.checked.repeats if report.verdict == "correct" else None,
+        launches=report.checked.launches,
+        seed=report.seed,
+        notes=(*review_task(loaded), *flag, *(report.built.notes if report.built else ()), *report.checked.notes),
+    )
