@@ -20,14 +20,14 @@ class Buffer(NamedTuple):
 
 
 class Read(NamedTuple):
-    """`index` gives the reader's loop for each axis of `node`, and is None where any element may be read."""
+    """`loops` gives the reader's loop for each axis of `node`, and is None where any element may be read."""
 
     node: Node
-    index: Index | None
+    loops: Index | None
 
     @property
     def is_aligned(self) -> bool:
-        return self.index == tuple(range(len(self.node.shape)))
+        return self.loops == tuple(range(len(self.node.shape)))
 
 
 @dataclass(eq=False)
@@ -130,8 +130,8 @@ class Program:
                 read = Read(edge.node, None if anywhere else tuple(loops[axis] for axis in edge.axes))
                 if read not in seen:
                     seen[read] = None
-                    if edge.node not in self._cuts and read.index is not None:
-                        visit(edge.node, read.index)
+                    if edge.node not in self._cuts and read.loops is not None:
+                        visit(edge.node, read.loops)
 
         visit(member, tuple(range(len(member.loops))))
         return [read for read in seen if read.node in self._cuts]

@@ -53,7 +53,7 @@ def render(program: Program, kinds: Mapping[str, StepKind], plan: Plan) -> str:
             "file",
             task=task,
             idea=textwrap.wrap(_idea(plan, steps), _WIDTH - 3),
-            reference=[line.rstrip("\\ ") for line in task.reference.strip().splitlines()[:40]],
+            reference=[line.rstrip("\\ \t") for line in task.reference.strip().splitlines()],
             headers=sorted({header for step in steps for header in kinds[step.name].headers(step)}),
             intermediates=[(program.buffers[each], expressions.product(each.shape)) for each in program.intermediates],
             sections=_sections(kinds, steps),

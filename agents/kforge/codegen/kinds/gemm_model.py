@@ -67,19 +67,25 @@ class Gemm(NamedTuple):
 
 
 class _Traits(NamedTuple):
+    """Fitted to the times of single products on an H100."""
+
     peak_share: float  # of the multiprocessor's rate, with a tile of no overhead
     edge: float  # the overhead of a tile is this over its side
-    step_us: float  # the least time of a step in one block
+    issue_us: float  # of the multiprocessor's time, for each step
+    wait_us: float  # in each step, which another block can fill
+    latency_us: float  # of a load
     start_us: float  # before a tile's first step
     drain_us: float  # of a 128 x 128 tile's epilogue, memory aside
 
 
 _TRAITS = {
-    Engine.FMA: _Traits(0.85, 25, 0.5, 1.0, 1.5),
-    Engine.MMA: _Traits(0.70, 30, 0.12, 1.2, 1.0),
-    Engine.WGMMA: _Traits(1.15, 15, 0.12, 0.3, 1.0),
+    Engine.FMA: _Traits(1, 27, 0.19, 0.049, 0.11, 0.44, 2),
+    Engine.MMA: _Traits(0.81, 19, 0.11, 0.092, 0.38, 1.1, 3.3),
+    Engine.WGMMA: _Traits(1.5, 15, 0.029, 0.011, 0.5, 0.61, 1),
 }
-_LATENCY_US, _L2_BYTES_PER_US, _SECOND_STAGE_US = 0.8, 55e3, 2.0
+_L2_BYTES_PER_US = 130000.0  # into one multiprocessor
+_SECOND_STAGE_US = 2.6
+_PARTIALS_TRAFFIC = 9.3  # the bytes of DRAM traffic that a partial sum costs as much as
 
 
 def gemms(engine: Engine, problem: Problem, device: Device) -> Iterator[Gemm]:
@@ -87,7 +93,8 @@ def gemms(engine: Engine, problem: Problem, device: Device) -> Iterator[Gemm]:
     depths = {Engine.FMA: (16,), Engine.MMA: (16,) if problem.depth <= 16 else (32, 64), Engine.WGMMA: (64,)}[engine]
     stages = {Engine.FMA: (2,), Engine.MMA: (2, 3, 4, 6), Engine.WGMMA: (3, 4, 6, 8)}[engine]
     for rows, columns in _TILES[engine]:
-        if (rows > max(2 * problem.rows, 64) and columns > 16) or (columns > max(2 * problem.columns, 64) and rows > 16):
+        too_tall, too_wide = rows > max(2 * problem.rows, 64), columns > max(2 * problem.columns, 64)
+        if (too_tall and columns > 16) or (too_wide and rows > 16):
             continue
         for gemm in (Gemm(engine, rows, columns, depth, count) for depth in depths for count in stages):
             useful = engine is Engine.WGMMA or gemm.stages <= math.ceil(problem.depth / gemm.depth) + 1
@@ -107,23 +114,30 @@ def microseconds(gemm: Gemm, split: int, problem: Problem, device: Device) -> fl
     flops_per_us, bytes_per_us = _rates(gemm.engine, device)
     area, results = gemm.rows * gemm.columns, problem.batches * problem.rows * problem.columns
 
-    # The busiest multiprocessor: what its blocks ask of it together, or the chain of waits in each one
-    blocks = math.ceil(gemm.tiles(problem) * split / multiprocessors)
-    steps = math.ceil(math.ceil(problem.depth / gemm.depth) / split)
+    # One step, and one epilogue
     overhead = 1 + traits.edge * (1 / gemm.rows + 1 / gemm.columns)
     multiply = 2 * area * gemm.depth * overhead / (traits.peak_share * flops_per_us / multiprocessors)
     loaded = (min(gemm.rows, problem.rows) + min(gemm.columns, problem.columns)) * min(gemm.depth, problem.depth)
-    step = max(multiply, loaded * problem.element_bytes / _L2_BYTES_PER_US) * (1 if problem.aligned else 1.5)
-    drain = traits.drain_us * area / 128**2 * (2 if problem.epilogue_reads and split == 1 else 1)
-    chain = traits.start_us + steps * max(step + traits.step_us, _LATENCY_US / (gemm.stages - 1)) + drain
-    if gemm.engine is Engine.WGMMA:  # its steps overlap each other
-        chain = traits.start_us + steps * max(step, traits.step_us, _LATENCY_US / (gemm.stages - 1)) + drain
+    step = traits.issue_us + max(multiply, loaded * problem.element_bytes / _L2_BYTES_PER_US)
+    step *= 1 if problem.aligned else 1.5
+    drain = traits.drain_us * area / 128**2 * (1.5 if problem.epilogue_reads and split == 1 else 1)
+
+    # The busiest multiprocessor: what its blocks ask of it together, or the chain of waits in each one
+    blocks = math.ceil(gemm.tiles(problem) * split / multiprocessors)
+    steps = math.ceil(math.ceil(problem.depth / gemm.depth) / split)
+    paced = _slower(step + traits.wait_us, (traits.latency_us + step) / (gemm.stages - 1))
+    chain = traits.start_us + steps * paced + drain
     compute = max(blocks * (steps * step + drain / 2), math.ceil(blocks / gemm.resident(device)) * chain)
 
     operands = problem.batches * (problem.rows + problem.columns) * problem.depth * problem.element_bytes
     memory = (operands + results * (problem.epilogue_reads + problem.epilogue_writes)) / bytes_per_us
-    second_stage = _SECOND_STAGE_US + split * results * 8 / (1.5 * bytes_per_us) if split > 1 else 0
-    return math.hypot(compute**2, memory**2) ** 0.5 + second_stage
+    second_stage = _SECOND_STAGE_US + split * results * _PARTIALS_TRAFFIC / bytes_per_us if split > 1 else 0
+    return _slower(compute, memory) + second_stage
+
+
+def _slower(first: float, second: float) -> float:
+    """Two things that overlap take a little longer than the slower of them."""
+    return math.pow(first**4 + second**4, 1 / 4)
 
 
 def _rates(engine: Engine, device: Device) -> tuple[float, float]:
@@ -133,4 +147,4 @@ def _rates(engine: Engine, device: Device) -> tuple[float, float]:
         memory = rates.bytes_per_s / 1e6
         if flops and memory:
             return flops / 1e6, memory
-    return device.multiprocessors * (0.4e6 if engine is Engine.FMA else 5.6e6), device.multiprocessors * 22e3
+    return device.multiprocessors * (0.4e6 if engine is Engine.FMA else 5.6e6), device.multiprocessors * 24e3

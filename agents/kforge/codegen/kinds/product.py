@@ -30,8 +30,10 @@ class Product(StepKind):
         self.batches, self.rows = count(group.shape[:batch_axes]), count(group.shape[batch_axes:-1])
         self.depth = count(self.anchor.over)
         self.dtypes = [program.buffers[edge.node].dtype for edge in self.anchor.operands]
-        on_tensor_cores = self.dtypes[0] is self.dtypes[1] and self.dtypes[0].size == 2 and device.capability >= 80
-        self.portable = Engine.MMA if on_tensor_cores else Engine.FMA
+        halves = self.dtypes[0] is self.dtypes[1] and self.dtypes[0].size == 2
+        # Tensor cores cut off the low bits of what they add, which a float32 result of a float32 task would show.
+        rounded = program.task.dtype.size == 2 or all(program.buffers[s].dtype.size < 4 for s in program.stores(group))
+        self.portable = Engine.MMA if halves and rounded and device.capability >= 80 else Engine.FMA
 
     def _is_k_major(self, edge: Edge) -> bool:
         return edge.axes[-1] >= len(self.group.shape)
@@ -46,7 +48,7 @@ class Product(StepKind):
 
     def _problem(self, sizes: Sizes) -> Problem:
         buffers, shape = self.program.buffers, self.group.shape
-        reads = {read.node for read in self.group.reads if read.index and len(read.index) == len(shape)}
+        reads = {read.node for read in self.group.reads if read.loops and len(read.loops) == len(shape)}
         return Problem(
             batches=self.batches.at(sizes),
             rows=self.rows.at(sizes),
@@ -82,11 +84,12 @@ class Product(StepKind):
         return self.best((s for s in self.space(sizes) if s.engine is Engine.FMA and s.tile[:2] == (64, 64)), sizes, ())
 
     def general(self, timed: Sequence[Step]) -> Step:
-        splits = min(max(step.splits for step in timed), 16)
-        shared = [step for step in timed if step.engine is not Engine.WGMMA and min(step.tile[:2]) >= 64]
-        if shared := [step for step in shared if not step.rider]:
-            return shared[0].model_copy(update={"splits": splits})
+        splits = min(max(step.splits for step in timed), 32)
         depth, stages = (32, 3) if self.portable is Engine.MMA else (16, 2)
+        for step in timed:
+            all_round = min(step.tile[:2]) >= 64 and (step.engine is Engine.FMA or step.tile[2] >= depth)
+            if all_round and step.engine is not Engine.WGMMA and not step.rider:
+                return step.model_copy(update={"splits": splits})
         return self.step(engine=self.portable, tile=(64, 64, depth), stages=stages, splits=splits)
 
     def moved(self, step: Step, move: Move, sizes: Sizes, others: Sequence[Step]) -> Step:

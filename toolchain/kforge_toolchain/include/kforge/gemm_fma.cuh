@@ -66,7 +66,7 @@ struct FmaGemm {
         right.load(arguments.right + tile.batch * job.columns * job.depth, tile.column, job.columns, next_k, job.depth);
       }
       if (step >= tile.first) {
-#pragma unroll 4
+#pragma unroll 8
         for (int k = 0; k < BK; k++) {
           const float4 low = *reinterpret_cast<const float4*>(&rights[now][k][place(column)]);
           const float4 high = *reinterpret_cast<const float4*>(&rights[now][k][place(column + 4)]);
@@ -90,7 +90,7 @@ struct FmaGemm {
     for (int m = 0; m < TM; m++) {
       const Span at = job.span(tile, row + m, column);
       if (!at.count) break;
-      if (job.splits > 1) job.store_partial(tile, at, sums[0]);
+      if (job.splits > 1) at.store(job.partial_row(tile, at.row), sums[0]);
       else epilogue.apply(at, sums[0], epilogue.load(at));
 #pragma unroll
       for (int rest = 1; rest < TM; rest++) sums[rest - 1] = sums[rest];

@@ -77,8 +77,8 @@ struct Product : Extent {
     return at;
   }
 
-  KFORGE_DEVICE void store_partial(const Tile& tile, const Span& at, const Values<float>& sum) const {
-    at.store(partials + (tile.split * batches * rows + at.row) * columns, sum);
+  KFORGE_DEVICE float* partial_row(const Tile& tile, int64_t row) const {
+    return partials + (tile.split * batches * rows + row) * columns;
   }
 
   // `sums` is a 16 x 8 accumulator of the left operand times ones, so all of its columns are equal.
@@ -119,6 +119,25 @@ struct Drain {
     return row * WIDTH + (chunk ^ row % 4 * 2 % (WIDTH / 4) ^ flip) * 4 + column % 4;
   }
 
+  // Four floats a lane and not a span, whose two stores would each fill only half of every 32-byte sector.
+  static KFORGE_DEVICE void store_partials(const float* patch, const Product& job, const Tile& tile, int row,
+                                           int column) {
+    const int left = threadIdx.x % (WIDTH / 4) * 4;
+    const Span top = job.span(tile, row, column + left);
+    const int rows = top.count ? int(least<int64_t>(job.rows - tile.row - row, 16)) : 0;
+#pragma unroll 2
+    for (int down = threadIdx.x % 32 / (WIDTH / 4); down < rows; down += 128 / WIDTH) {
+      const float* from = patch + offset(down, left);
+      float* to = job.partial_row(tile, top.row + down) + top.column;
+      if (top.whole) {
+        *reinterpret_cast<float4*>(to) = *reinterpret_cast<const float4*>(from);
+      } else {
+#pragma unroll 1
+        for (int i = 0; i < least(top.count, 4); i++) to[i] = from[i];
+      }
+    }
+  }
+
   // `sums` holds 16 x 8 accumulators in row-major order; `row` and `column` are the warp's corner in the tile.
   template <bool WHOLE, class Epilogue>
   static KFORGE_DEVICE void run(const float (&sums)[ROWS * COLUMNS / 32], float* patch, const Product& job,
@@ -152,6 +171,11 @@ struct Drain {
       }
       __syncwarp();
 
+      if (job.splits > 1) {
+        store_partials(patch, job, tile, row + current / ACROSS * 16, column + current % ACROSS * WIDTH);
+        __syncwarp();
+        continue;
+      }
 #pragma unroll
       for (int pass = 0; pass < PASSES; pass++) {
         const int patch_row = pass * 32 / LANES + lane / LANES, patch_column = lane % LANES * SPAN;
@@ -159,9 +183,7 @@ struct Drain {
         const float4 high = *reinterpret_cast<const float4*>(patch + offset(patch_row, patch_column + 4));
         const Values<float> sum = {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
         const Span at = span(pass);
-        if (!at.count) continue;
-        if (job.splits > 1) job.store_partial(tile, WHOLE ? at.as_whole() : at, sum);
-        else epilogue.apply(WHOLE ? at.as_whole() : at, sum, inputs[pass]);
+        if (at.count) epilogue.apply(WHOLE ? at.as_whole() : at, sum, inputs[pass]);
       }
       __syncwarp();
     }

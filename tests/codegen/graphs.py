@@ -1,0 +1,78 @@
+"""Hypothesis strategies for tasks with random op graphs, and for ragged shapes.
+
+Every operation keeps values near 1 and is continuous in computed values, so one tolerance serves all graphs.
+"""
+
+from hypothesis import strategies as st
+
+from ops.references import make_task
+
+DIMENSIONS = "MNK"
+_UNARY = ("np.tanh({})", "np.maximum({}, 0)", "np.abs({}) - 1", "erf({})", "np.clip({}, -1, 0.5)", "np.exp(-{}**2)")
+_BINARY = ("({} + {}) / 2", "np.tanh({}) * {}", "np.minimum({}, {})", "{} / (1 + {}**2)", "{1} * ({0} > 0)")
+_REDUCTIONS = ("{}.mean({})", "{}.max({}) / 2", "np.min({}, {}) / 2", "np.tanh({}).var({})")
+
+sizes = st.sampled_from([1, 2, 7, 8, 10, 16, 33, 64, 72, 131, 264])
+shapes = st.fixed_dictionaries(dict.fromkeys(DIMENSIONS, sizes))
+
+
+class _Writer:
+    """Each value is a name with a string of axes, such as "MK"."""
+
+    def __init__(self, draw):
+        self.draw, self.inputs, self.values, self.lines = draw, {}, {}, []
+
+    def pick(self, options):
+        return self.draw(st.sampled_from(list(options)))
+
+    def new_input(self, axes):
+        name = f"x{len(self.inputs)}"
+        self.inputs[name] = axes[::-1] if self.draw(st.booleans()) else axes
+        return name if self.inputs[name] == axes else f"{name}.T"
+
+    def operand(self, axes):
+        """A recent value that has these axes, as it is or transposed, or else a new input."""
+        known = [*self.values.items()][::-1] + [*self.inputs.items()]
+        options = [name + suffix for name, own in known for suffix, way in (("", 1), (".T", -1)) if own[::way] == axes]
+        return self.pick([*options[:3], None]) or self.new_input(axes)
+
+    def add(self):
+        last = next(reversed(self.values.values()), "")
+        rows, columns = last if len(last) == 2 else (self.pick(DIMENSIONS), self.pick(DIMENSIONS))
+        matrix, axes = self.operand(rows + columns), rows + columns
+        match self.pick(["product", "binary", "reduction", "unary", "normalise", "vector"]):
+            case "product":
+                axes = rows + self.pick(DIMENSIONS)
+                text = f"np.tanh({matrix} @ {self.operand(columns + axes[1])} / {columns})"
+            case "unary":
+                text = self.pick(_UNARY).format(matrix)
+            case "binary":
+                pattern, part = self.pick(_BINARY), self.pick([axes, columns, rows])
+                other = self.new_input(part) if ">" in pattern else self.operand(part)
+                text = pattern.format(other if part in (axes, columns) else f"{other}[:, None]", matrix)
+            case "reduction":
+                axis, axes = self.pick([(0, columns), (1, rows), (None, "")])
+                text = self.pick(_REDUCTIONS).format(matrix, f"axis={axis}")
+            case "normalise":
+                reduced = self.pick(_REDUCTIONS).format(matrix, f"axis={self.pick([1, 0])}, keepdims=True")
+                text = f"{matrix} - {reduced}"
+            case "vector":
+                axes, text = rows, f"{matrix} @ {self.operand(columns)} / {columns}"
+        name = f"v{len(self.values)}"
+        self.lines.append(f"{name} = {text}")
+        self.values[name] = axes
+
+
+@st.composite
+def tasks(draw):
+    writer = _Writer(draw)
+    for _ in range(draw(st.integers(3, 7))):
+        writer.add()
+    unread = [name for name in writer.values if sum(line.count(name) for line in writer.lines) == 1]
+    outputs = {name: writer.values[name] for name in [*unread, writer.pick(writer.values)]}
+
+    def declare(tensors):
+        return " ".join(f"{name}[{','.join(axes)}]" for name, axes in tensors.items())
+
+    dtype = writer.pick(["float16", "float32", "bfloat16"])
+    return make_task(declare(writer.inputs), declare(outputs), "\n".join(writer.lines), dtype, {"main": draw(shapes)})

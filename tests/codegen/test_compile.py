@@ -1,0 +1,41 @@
+"""Generated code under nvcc itself, for each architecture."""
+
+import subprocess
+
+import pytest
+
+from kforge.codegen import Move, Planner
+from kforge_toolchain.build.nvcc import find_nvcc, gencode
+from kforge_toolchain.device import emulated
+from kforge_toolchain.source import Source
+from ops.references import TASKS, make_task
+
+EVERY_KIND = make_task(
+    "x[B,I] g[B,H] w[I]",
+    "dw[H,I] db[H] y[B,I] z[I]",
+    "dw = np.tanh(g.T @ x) + w\ndb = g.sum(axis=0)\ny = x - x.max(axis=1, keepdims=True)\nz = w * w",
+    "bfloat16",
+    {"main": {"B": 8192, "I": 1024, "H": 4096}},
+)
+
+
+def compile_quietly(task, arch, folder):
+    """Returns what nvcc had to say, which includes spills and ptxas's notes on wgmma."""
+    planner = Planner(task, emulated(arch))
+    plan = planner.first()
+    for move in (Move.WARPGROUP_MMA, Move.FUSE_REDUCTIONS, Move.OVERLAP):
+        plan = planner.apply(plan, move) or plan
+    main = Source.of(planner.render(plan)).write(folder)
+    options = ["-std=c++17", "-O3", gencode(arch), "-Xptxas=--warn-on-spills", "-cubin", "-o", folder / "out"]
+    done = subprocess.run([find_nvcc().path, *options, "-I", folder, main], capture_output=True, text=True, check=False)
+    return done.returncode, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_86", "sm_90a", "sm_100a", "sm_120a"])
+def test_every_kind_compiles(arch, tmp_path):
+    assert compile_quietly(EVERY_KIND, arch, tmp_path) == (0, "")
+
+
+@pytest.mark.parametrize("name", ["functions", "integers", "cross_entropy"])
+def test_expressions_compile(name, tmp_path):
+    assert compile_quietly(TASKS[name], "sm_80", tmp_path) == (0, "")

@@ -1,0 +1,158 @@
+"""Tasks of many kinds, which the tracer and the generated kernels are both held to."""
+
+import re
+
+from kforge_toolchain.task import Task, Tensor
+
+SIZES = {"B": 37, "T": 3, "I": 24, "H": 70, "O": 10}
+
+
+def make_task(inputs, outputs, reference, dtype="float32", shapes=None, scalars=None):
+    """Tensors are written as `x[B,I] labels[B]:int32`. An integer input holds values from -3 to 2."""
+
+    def tensors(text):
+        return tuple(
+            Tensor(name=name, shape=tuple(filter(None, axes.split(","))), dtype=own or dtype, range=("-3", "3"))
+            for name, axes, own in re.findall(r"(\w+)\[(.*?)\](?::(\w+))?", text)
+        )
+
+    return Task(
+        name="example",
+        dtype=dtype,
+        shapes=shapes or {"main": SIZES},
+        inputs=tensors(inputs),
+        outputs=tensors(outputs),
+        scalars=scalars or {},
+        reference=re.sub(r"(?m)^ {8}", "", reference).strip(),
+    )
+
+
+TASKS = {
+    "norms": make_task(
+        "x[B,T,H] w[H] b[H] residual[B,T,H]",
+        "s[B,T,H] y[B,T,H] mean[B,T]:float32 rstd[B,T,1]:float32 soft[B,T,H]",
+        """
+        s = x + residual
+        mean = s.mean(axis=-1)
+        rstd = (s.var(axis=-1, keepdims=True) + eps) ** -0.5
+        y = (s - mean[..., None]) * rstd * w + b
+        e = np.exp(x - x.max(axis=2, keepdims=True))
+        soft = e / np.sum(e, 2, keepdims=True)
+        """,
+        dtype="bfloat16",
+        scalars={"eps": 1e-5},
+    ),
+    "norm_backward": make_task(
+        "x[B,H] w[H] dy[B,H]",
+        "dx[B,H] dw[H] db[H] spread[H] total[]",
+        """
+        r = 1 / np.sqrt((x * x).sum(1, keepdims=True) / H + 1e-6)
+        g = dy * w
+        dx = r * (g - x * r**2 * (g * x).mean(axis=1, keepdims=True))
+        dw = (dy * x * r).sum(axis=0)
+        db = np.einsum("bh->h", dy)
+        spread = x.std(axis=0, ddof=0) + x.min(0)
+        total = np.linalg.norm(dx) / x.size
+        """,
+    ),
+    "gated": make_task(
+        "x[B,T,I] gate[H,I] up[I,H] down[O,H] dy[B,T,O]",
+        "y[B,T,O] dw[H,O]",
+        """
+        import math
+        def gelu(v):
+            return 0.5 * v * (1 + erf(v / math.sqrt(2)))
+        h = gelu(x @ gate.T / math.sqrt(I)) * np.dot(x, up)
+        y = h @ down.T
+        dw = np.einsum("bto,bth->ho", dy, h)
+        """,
+        dtype="float16",
+    ),
+    "gram": make_task(
+        "x[B,I] v[I] u[B]",
+        "gram[B,B] columns[I,I] xv[B] ux[I] dot[] flipped[I,B] same[B,I] outer[B,I]",
+        """
+        gram = x @ x.T - 2 * (x**2).sum(1)[:, None] + u[None, :]
+        columns = (x.T @ (x * u[:, None])).T + np.eye(I)
+        xv, ux, dot = x @ v, u @ x, v.dot(v)
+        flipped, same, outer = x.T, x, np.outer(u, v)
+        """,
+    ),
+    "attention": make_task(
+        "q[T,B,I] k[T,H,I] v[T,H,O]",
+        "out[T,B,O]",
+        """
+        scores = q @ k.swapaxes(-1, -2) / np.sqrt(I)
+        scores = np.where(np.arange(H) <= np.arange(B)[:, None], scores, -np.inf)
+        p = np.exp(scores - scores.max(-1, keepdims=True))
+        p /= p.sum(-1, keepdims=True)
+        out = np.matmul(p, v)
+        """,
+        dtype="float16",
+    ),
+    "cross_entropy": make_task(
+        "logits[B,H+2] labels[B]:int32 table[O+2,I]",
+        "loss[B] grad[B,H+2] picked[B,1] rows[B,I] mean[]",
+        """
+        import numpy as np
+        shifted = logits - logits.max(axis=1, keepdims=True)
+        log_p = shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+        loss = -log_p[np.arange(len(labels)), labels]
+        grad = np.exp(log_p)
+        grad[np.arange(B), labels] -= 1
+        picked = np.take_along_axis(logits, labels[:, None], axis=1)
+        rows = table[labels]
+        mean = loss.mean()
+        """,
+    ),
+    "in_place": make_task(
+        "w[H,I] m[H,I] g[H,I] square[B,B] a[O] b[O]",
+        "w[H,I] m[H,I] square[B,B] a[O] b[O]",
+        """
+        m *= 0.9
+        m += 0.1 * g
+        w[:] -= rate * m / (np.abs(m).max(axis=0) + 1)
+        square = square.T + square @ square
+        a, b = b.copy(), a.copy()
+        """,
+        scalars={"rate": 0.25},
+    ),
+    "integers": make_task(
+        "x[B,I] q[H,I]:int8 scale[H]:float32 n[B,I]:int64 small[B,I]:uint8",
+        "y[B,H]:float32 counts[B]:int32 sums[I]:int64 rest[B,I]:int32 codes[B,I]:int8 mixed[B,B]",
+        """
+        y = (x @ q.T) * scale
+        counts = ((x > 0) & ~(n == 1)).sum(axis=1) + (x > 1).any(axis=1)
+        sums = (n * small).sum(axis=0) + np.maximum(n, -1).min(axis=0)
+        rest = n // 2 + (n - 7) % 3 + abs(n) ** 2 + np.sign(n)
+        codes = np.clip(np.round(x * 64), -127, 127).astype(np.int8)
+        mixed = y @ y.T
+        """,
+        dtype="bfloat16",
+    ),
+    "slices": make_task(
+        "x[B,2*H] z[B,T,O]",
+        "y[B,H] turned[B,2*H] flat[B*T,O] ends[B] halves[B,H] middle[B,O] filled[B,3]",
+        """
+        a, b = np.split(x, 2, axis=-1)
+        y = a / (1 + np.exp(-a)) * x[:, H:]
+        turned = np.concatenate([-b, a], axis=1) + x[::-1]
+        flat = z.reshape(-1, O)
+        ends = x[:, 0] - x[:, -1]
+        halves = x[:, ::2] * x[:, 1::2]
+        middle = np.tanh(z).sum(axis=1) + np.prod(z, axis=1)
+        filled = np.ones((B, 3)) * float(H)
+        """,
+    ),
+    "functions": make_task(
+        "x[B,H] i[B,H] p[H] at[]",
+        "y[B,H] total[B,H]",
+        """
+        int = np.abs(x) + 0.5
+        y = np.log1p(int) - np.expm1(-int) + np.log2(int) * np.exp2(-int) + np.cbrt(i) - -x + int**p + 2.0**x
+        new = np.arctan2(x, i) + np.hypot(x, i) + np.logaddexp(x, i) + np.sin(x) * np.cos(i) - np.arcsinh(x)
+        fmaxf = np.where(np.isfinite(x) ^ (i > 0), np.floor(x), np.minimum(x, at)) + np.copysign(at, x)
+        total = np.maximum(new, fmaxf) / (2 - (1 - int)) + x % 0.75 + x.astype(np.float16) + np.float32(0.5) * i
+        """,
+    ),
+}
