@@ -32,7 +32,7 @@ class _Writer:
 
     def operand(self, axes):
         """A recent value that has these axes, as it is or transposed, or else a new input."""
-        known = [*self.values.items()][::-1] + [*self.inputs.items()]
+        known = [*reversed(self.values.items()), *self.inputs.items()]
         options = [name + suffix for name, own in known for suffix, way in (("", 1), (".T", -1)) if own[::way] == axes]
         return self.pick([*options[:3], None]) or self.new_input(axes)
 

@@ -12,7 +12,12 @@ def make_task(inputs, outputs, reference, dtype="float32", shapes=None, scalars=
 
     def tensors(text):
         return tuple(
-            Tensor(name=name, shape=tuple(filter(None, axes.split(","))), dtype=own or dtype, range=("-3", "3"))
+            Tensor(
+                name=name,
+                shape=tuple(filter(None, axes.split(","))),
+                dtype=own or dtype,
+                range=("-3", "3") if "int" in own else None,
+            )
             for name, axes, own in re.findall(r"(\w+)\[(.*?)\](?::(\w+))?", text)
         )
 

@@ -48,6 +48,7 @@ def render(program: Program, kinds: Mapping[str, StepKind], plan: Plan) -> str:
         if schedule != plan.other
     ]
     signature = Signature(task)
+    arguments = [*task.dimensions, *(tensor.name for tensor in task.tensors), *task.scalars]
     return (
         fill(
             "file",
@@ -60,8 +61,8 @@ def render(program: Program, kinds: Mapping[str, StepKind], plan: Plan) -> str:
             branches=branches,
             other=_lines(plan.other, kinds),
             launch=_wrap(signature.launch),
-            workspace_bytes=signature.workspace_bytes,
-            arguments=[*task.dimensions, *(tensor.name for tensor in task.tensors), *task.scalars],
+            workspace_bytes=_wrap(signature.workspace_bytes),
+            call=_wrap(f"  ::enqueue({{{', '.join(arguments)}}}, {{workspace, stream}});"),
         )
         + "\n"
     )
@@ -115,6 +116,7 @@ def _lines(schedule: Schedule, kinds: Mapping[str, StepKind]) -> list[str]:
 
 
 def _wrap(prototype: str) -> str:
+    """Breaks a long line after commas."""
     parameters = prototype.replace(" ", "\0").replace(",\0", ", ")
     indent = " " * (prototype.index("(") + 1)
     lines = textwrap.wrap(parameters, _WIDTH - 2, subsequent_indent=indent, break_long_words=False)

@@ -16,7 +16,7 @@ from kforge_toolchain.device import Device
 from kforge_toolchain.task import Sizes
 
 # Steps whose estimates differ by less than this share are taken as equally fast.
-_TIE = 0.04
+_TIE = 0.025
 
 
 class StepKind(ABC):

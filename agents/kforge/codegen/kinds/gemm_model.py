@@ -67,7 +67,7 @@ class Gemm(NamedTuple):
 
 
 class _Traits(NamedTuple):
-    """Fitted to the times of single products on an H100."""
+    """Fitted to the times of single products on an H100 and an H200."""
 
     peak_share: float  # of the multiprocessor's rate, with a tile of no overhead
     edge: float  # the overhead of a tile is this over its side
@@ -76,16 +76,18 @@ class _Traits(NamedTuple):
     latency_us: float  # of a load
     start_us: float  # before a tile's first step
     drain_us: float  # of a 128 x 128 tile's epilogue, memory aside
+    crowding: float  # the share of a neighbouring block's work that a block waits for
 
 
 _TRAITS = {
-    Engine.FMA: _Traits(1, 27, 0.19, 0.049, 0.11, 0.44, 2),
-    Engine.MMA: _Traits(0.81, 19, 0.11, 0.092, 0.38, 1.1, 3.3),
-    Engine.WGMMA: _Traits(1.5, 15, 0.029, 0.011, 0.5, 0.61, 1),
+    Engine.FMA: _Traits(1, 26, 0.19, 0.026, 0.037, 0.63, 2.5, 0.44),
+    Engine.MMA: _Traits(0.66, 8.3, 0.11, 0.12, 0.14, 0.69, 2.7, 0.49),
+    Engine.WGMMA: _Traits(1.7, 10, 0.042, 0.016, 0.49, 0.69, 1.4, 0.69),
 }
-_L2_BYTES_PER_US = 130000.0  # into one multiprocessor
-_SECOND_STAGE_US = 2.6
-_PARTIALS_TRAFFIC = 9.3  # the bytes of DRAM traffic that a partial sum costs as much as
+_L2_BYTES_PER_US = 230000.0  # into one multiprocessor
+_CROWDING_OUT = 0.04  # the price of taking all the shared memory, which leaves none to L1 or to other kernels
+_SECOND_STAGE_US = 3.1
+_PARTIALS_TRAFFIC = 5.2  # the bytes of DRAM traffic that a partial sum costs as much as
 
 
 def gemms(engine: Engine, problem: Problem, device: Device) -> Iterator[Gemm]:
@@ -115,7 +117,8 @@ def microseconds(gemm: Gemm, split: int, problem: Problem, device: Device) -> fl
     area, results = gemm.rows * gemm.columns, problem.batches * problem.rows * problem.columns
 
     # One step, and one epilogue
-    overhead = 1 + traits.edge * (1 / gemm.rows + 1 / gemm.columns)
+    rows = 64 if gemm.engine is Engine.WGMMA else gemm.rows  # each warpgroup reads the right operand anew
+    overhead = 1 + traits.edge * (1 / rows + 1 / gemm.columns)
     multiply = 2 * area * gemm.depth * overhead / (traits.peak_share * flops_per_us / multiprocessors)
     loaded = (min(gemm.rows, problem.rows) + min(gemm.columns, problem.columns)) * min(gemm.depth, problem.depth)
     step = traits.issue_us + max(multiply, loaded * problem.element_bytes / _L2_BYTES_PER_US)
@@ -127,12 +130,15 @@ def microseconds(gemm: Gemm, split: int, problem: Problem, device: Device) -> fl
     steps = math.ceil(math.ceil(problem.depth / gemm.depth) / split)
     paced = _slower(step + traits.wait_us, (traits.latency_us + step) / (gemm.stages - 1))
     chain = traits.start_us + steps * paced + drain
-    compute = max(blocks * (steps * step + drain / 2), math.ceil(blocks / gemm.resident(device)) * chain)
+    resident = min(blocks, gemm.resident(device))
+    sharing = (resident - 1) * traits.crowding * (steps * step + drain)
+    compute = max(blocks * steps * step, math.ceil(blocks / resident) * (chain + sharing))
 
     operands = problem.batches * (problem.rows + problem.columns) * problem.depth * problem.element_bytes
     memory = (operands + results * (problem.epilogue_reads + problem.epilogue_writes)) / bytes_per_us
     second_stage = _SECOND_STAGE_US + split * results * _PARTIALS_TRAFFIC / bytes_per_us if split > 1 else 0
-    return _slower(compute, memory) + second_stage
+    footprint = 1 + _CROWDING_OUT * gemm.shared_bytes / device.shared_bytes_per_block
+    return _slower(compute, memory) * footprint + second_stage
 
 
 def _slower(first: float, second: float) -> float:

@@ -107,7 +107,9 @@ template <class Op, class Epilogue>
 KFORGE_DEVICE void reduce_partials(Columns job, unsigned block, const Epilogue& epilogue) {
   job.splits = 1;  // as `of_partials` left it, but now the compiler knows
   const auto* partials = static_cast<const typename Op::Value*>(job.partials);
-  const auto part = [&](const Span& at, int64_t k) { return at.load(partials + (k * job.rows + at.row) * job.columns); };
+  const auto part = [&](const Span& at, int64_t k) {
+    return at.load(partials + (k * job.rows + at.row) * job.columns);
+  };
   reduce_columns<Op>(job, block, part, epilogue);
 }
 

@@ -1,4 +1,4 @@
-// A GEMM in float32 FMAs, for any GPU and any mix of float types. Each thread keeps a few rows of one span in registers.
+// A GEMM in float32 FMAs, for any GPU and any mix of float types. A thread sums a few rows of one span.
 #pragma once
 
 #include "product.cuh"

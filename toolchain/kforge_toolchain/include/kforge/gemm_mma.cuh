@@ -33,7 +33,8 @@ struct Panel {
 #pragma unroll
       for (unsigned down = 0; down < LINES; down += THREADS / CHUNKS, from += THREADS / CHUNKS * stride) {
         const bool inside = top + down < lines && place < length;
-        if (LINES * CHUNKS >= THREADS || top < LINES) copy_async<16>(at(top + down, place), inside ? from : matrix, inside);
+        if (LINES * CHUNKS >= THREADS || top < LINES)
+          copy_async<16>(at(top + down, place), inside ? from : matrix, inside);
       }
     } else if (stride % 2 == 0) {
 #pragma unroll 1

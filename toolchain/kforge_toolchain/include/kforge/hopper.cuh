@@ -106,7 +106,8 @@ KFORGE_DEVICE void pin(float (&sums)[COUNT]) {
 #define KFORGE_SUMS_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define KFORGE_SUMS_16(i) KFORGE_SUMS_4(i), KFORGE_SUMS_4(i + 4), KFORGE_SUMS_4(i + 8), KFORGE_SUMS_4(i + 12)
 #define KFORGE_SUMS_32(i) KFORGE_SUMS_16(i), KFORGE_SUMS_16(i + 16)
-#define KFORGE_TEN(t) "%" #t "0, %" #t "1, %" #t "2, %" #t "3, %" #t "4, %" #t "5, %" #t "6, %" #t "7, %" #t "8, %" #t "9, "
+#define KFORGE_TEN(t) \
+  "%" #t "0, %" #t "1, %" #t "2, %" #t "3, %" #t "4, %" #t "5, %" #t "6, %" #t "7, %" #t "8, %" #t "9, "
 #define KFORGE_30 KFORGE_TEN() KFORGE_TEN(1) KFORGE_TEN(2)
 #define KFORGE_60 KFORGE_30 KFORGE_TEN(3) KFORGE_TEN(4) KFORGE_TEN(5)
 #define KFORGE_120 KFORGE_60 KFORGE_TEN(6) KFORGE_TEN(7) KFORGE_TEN(8) KFORGE_TEN(9) KFORGE_TEN(10) KFORGE_TEN(11)

@@ -11,7 +11,7 @@
 
 namespace kforge {
 
-// Which axis of an operand is contiguous in memory: the summed one, or its own (rows on the left, columns on the right).
+// Which axis of an operand is contiguous in memory: the summed one, or its own.
 enum class Major { K, MN };
 
 template <class LeftType, Major LEFT_MAJOR, class RightType, Major RIGHT_MAJOR>
