@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from kforge.record import events as ev
-from kforge.record.describe import summary, summary_rows, verdict_line
+from kforge.record.describe import rounds, summary, summary_rows, verdict_line
 from kforge.record.history import History
 from kforge.record.markdown import printable
 from kforge.record.result import Result
@@ -54,10 +54,8 @@ class Terminal:
             case ev.Configured(settings=settings):
                 who = "built-in rules" if settings.model == BUILTIN else settings.model
                 who += f" at {settings.base_url}" if settings.base_url else ""
-                budget = settings.last_round - history.rounds
-                self.say(
-                    f"Coder and Judge: {who} (change with --model). Budget: {budget} rounds (--max-rounds).", "bold"
-                )
+                budget = rounds(settings.last_round - history.rounds)
+                self.say(f"Coder and Judge: {who} (change with --model). Budget: {budget} (--max-rounds).", "bold")
                 self.busy("building, and measuring the device")
             case ev.Placed(device=device):
                 untimed = f"No GPU: building for {device.arch} and checking on the CPU. Nothing will be timed."

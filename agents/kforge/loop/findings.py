@@ -54,7 +54,7 @@ def _of_kernel(
 
     if product and not matrix and task.dtype is not DType.FLOAT32:
         yield Move.TENSOR_CORES, "products run on the FMA pipe while the tensor cores idle", pipes, 2
-    if matrix == "mma" and device.capability == _HOPPER and dram < 80:
+    if matrix == "mma" and device.capability == _HOPPER:
         bottleneck = "threads spend their issue slots on loading operands for mma.sync"
         yield Move.WARPGROUP_MMA, bottleneck, f"{pipes}, L1 {kernel.metrics.get('l1', 0):.0f}%", 0.2 + 0.4 * slack
     if blocks < 0.8 * device.multiprocessors and busy < 60:

@@ -73,16 +73,18 @@ def verdict_line(report: Report, rival: int | None = None) -> str:
     return f"correct; {times}{ratio}{f'; not believed, as {report.flag}' if report.flag else ''}"
 
 
+def rounds(count: int) -> str:
+    return f"{count} round{'s' * (count != 1)}"
+
+
 def summary(result: Result) -> str:
     """How a run ended, in a few sentences."""
-    rounds = f"{result.rounds} round{'s' * (result.rounds != 1)}"
+    done = rounds(result.rounds)
     if result.status == "running":
-        return f"The run is unfinished after {rounds}."
+        return f"The run is unfinished after {done}."
     if result.status != "finished" or result.winner is None or result.stop_reason is None:
-        return (
-            f"The run {'is waiting' if result.status == 'waiting' else result.status} after {rounds}: {result.message}"
-        )
-    stopped, winner = f"Stopped after {rounds}, as {STOP_REASONS[result.stop_reason]}.", label(result.winner)
+        return f"The run {'is waiting' if result.status == 'waiting' else result.status} after {done}: {result.message}"
+    stopped, winner = f"Stopped after {done}, as {STOP_REASONS[result.stop_reason]}.", label(result.winner)
     if result.speedup is None or result.speedup_interval is None:
         return (
             f"{stopped} Nothing was timed, so no kernel is known to be faster. best.cu is {winner}, "

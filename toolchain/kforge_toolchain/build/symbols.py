@@ -21,7 +21,7 @@ _ALLOWED = re.compile(
             r"__stack_chk_\w+|__tls_get_addr|__libc_single_threaded|__dynamic_cast|__aarch64_\w+|__[a-z]+[sdthb][if]\d?",
             # Computing, and error macros that print and exit.
             rf"({_MATH})[fl]?|l?l?abs|(__)?(mem|str)[a-z]+(_chk)?|bcmp|qsort|bsearch",
-            r"malloc|calloc|realloc|free|aligned_alloc|posix_memalign|pthread_(once|mutex_\w+|key_create)",
+            r"malloc|calloc|realloc|free|aligned_alloc|posix_memalign|pthread_(once|mutex_\w+|key_create)|__once_proxy",
             r"(__)?v?(f|s|sn)?printf(_chk)?|f?puts|f?putc|putchar|fwrite|fflush|perror|stdout|stderr",
             r"exit|_exit|_Exit|abort|__assert_fail|__errno_location",
             # Enqueueing work, and asking about the device.

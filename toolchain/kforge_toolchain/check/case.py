@@ -10,7 +10,7 @@ import numpy as np
 
 from kforge_toolchain.check.bounds import Bound, Miss
 from kforge_toolchain.check.observe import Observer, Operation, evaluate, to_host
-from kforge_toolchain.check.rounding import Deciding, Ranging, Rounding
+from kforge_toolchain.check.rounding import Deciding, Favouring, Ranging, Rounding
 from kforge_toolchain.check.tiling import Tiling
 from kforge_toolchain.task import Sizes, Task, Tensor
 from kforge_toolchain.task.draw import Arrays, Data, draw_inputs, widen
@@ -72,6 +72,8 @@ class Case:
     def judge(self, tensor: Tensor, values: Any) -> Miss | None:
         """How one block of an output misses its bound, if it does."""
         bound = self._bounds[tensor.name]
+        if not tensor.dtype.is_float and bound.miss(values):
+            self._admit(Favouring(self.setting.task, self._xp, to_host(values) if self._xp is np else values))
         while miss := bound.miss(values, lenient=self.data.stressed):
             more = next((count for count in _SAMPLES if count > self._samples), None)
             if more is None or (self._samples and miss.hopeless):
@@ -97,7 +99,7 @@ class Case:
         self._samples += 1
         task, tiling = self.setting.task, self.setting.tiling
         rng = self._xp.random.default_rng(self._samples)
-        rounding = Rounding(task, self._xp, rng)
+        rounding = Rounding(task, self._xp, rng, literal=self._samples == _SAMPLES[0] + 1)
         rounded = self._evaluate(rounding)
         for tensor in task.outputs:
             values = rounded[tensor.name]
@@ -108,8 +110,11 @@ class Case:
         if rounding.decisions and self._samples > _SAMPLES[0]:
             wavering = Rounding(task, self._xp, rng, _WAVERING)
             self._evaluate(wavering)
-            for name, values in self._evaluate(Deciding(wavering.decisions)).items():
-                self._bounds[name].add_alternative(values)
+            self._admit(Deciding(wavering.decisions))
+
+    def _admit(self, observer: Observer) -> None:
+        for name, values in self._evaluate(observer).items():
+            self._bounds[name].add_alternative(values)
 
     def _evaluate(self, observer: Observer) -> Arrays:
         setting = self.setting

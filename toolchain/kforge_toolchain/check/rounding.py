@@ -59,11 +59,14 @@ class Rounding:
 
     A sum also moves by what a float32 accumulator loses when it takes the terms one by one. `strength` multiplies
     every move. `decisions` collects the results of comparisons and the like, with ties broken at random.
+
+    With `literal`, results are truly rounded instead. Those errors can all lean one way, as when a tiny mean is taken
+    from values that then round back to what they were.
     """
 
-    def __init__(self, task: Task, xp: Any, rng: Any, strength: float = 1) -> None:
+    def __init__(self, task: Task, xp: Any, rng: Any, strength: float = 1, literal: bool = False) -> None:
         self.decisions: list[Any] = []
-        self._task, self._xp, self._rng, self._strength = task, xp, rng, strength
+        self._task, self._xp, self._rng, self._strength, self._literal = task, xp, rng, strength, literal
 
     def __call__(self, operation: Operation) -> Any:
         name, xp = operation.name, self._xp
@@ -79,7 +82,8 @@ class Rounding:
         if name in EXACT or masked or not is_float(target):
             return result
         size = abs(target)
-        reach = size * unit(self._task.dtype) + (size > 0) * underflow(self._task.dtype)
+        dtype = self._task.dtype
+        reach = xp.zeros_like(size) if self._literal else size * unit(dtype) + (size > 0) * underflow(dtype)
         if squares is not None:
             count = terms(operation, target, xp)
             reach += self.accumulated(size, xp.sqrt(abs(squares) / (count if name == "mean" else 1)), count)
@@ -88,6 +92,9 @@ class Rounding:
         elif name in {"var", "std", "norm"}:
             reach += self.accumulated(size, 0, terms(operation, target, xp))
         move = xp.where(xp.isfinite(reach), reach, 0) * self._noise(target, 1)
+        if self._literal:
+            lost = _rounded(target, dtype) - target
+            move = move + xp.where(xp.isfinite(lost), lost, 0)
         if (operation.in_place or name == "add.at") and target.ndim:
             target += move
             return result
@@ -104,6 +111,31 @@ class Rounding:
     def _noise(self, like: Any, reach: float) -> Any:
         even = self._rng.random(size=like.size, dtype=np.float32).reshape(like.shape)
         return (even.astype(np.float64) * 2 - 1) * (reach * self._strength)
+
+
+def _rounded(values: Any, dtype: DType) -> Any:
+    return values.astype(dtype.numpy).astype(np.float64)
+
+
+class Favouring:
+    """Computes exactly, but lets `argmax` and `argmin` give `answer` wherever it ties with the best, or nearly."""
+
+    def __init__(self, task: Task, xp: Any, answer: Any) -> None:
+        self._dtype, self._xp, self._answer = task.dtype, xp, answer.astype(np.int64)
+
+    def __call__(self, operation: Operation) -> Any:
+        result, xp = operation(), self._xp
+        if operation.name not in ("argmax", "argmin") or result.size != self._answer.size:
+            return result
+        values, axis = operation.operands[0], (*operation.operands[1:], operation.options.get("axis"))[0]
+        table = values.reshape(1, -1) if axis is None else xp.moveaxis(values, axis, -1).reshape(result.size, -1)
+        rows, best = xp.arange(result.size), result.reshape(-1)
+        answer = xp.clip(self._answer.reshape(-1), 0, table.shape[1] - 1)
+        # Values that the task's type holds exactly are inputs, and no rounding has moved them.
+        exact = not is_float(table) or bool((_rounded(table, self._dtype) == table).all())
+        slack = 0 if exact else 4 * unit(self._dtype) * xp.where(xp.isfinite(table), abs(table), 0).max(axis=1)
+        tied = (table[rows, answer] == table[rows, best]) | (abs(table[rows, answer] - table[rows, best]) <= slack)
+        return xp.where(tied, answer, best).reshape(result.shape)
 
 
 class Deciding:

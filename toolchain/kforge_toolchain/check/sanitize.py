@@ -19,7 +19,9 @@ _SECONDS = 90
 # A timed shape past either of these meets memcheck only with its rows cut. The data is drawn on the host.
 _MEMCHECK_US, _MEMCHECK_BYTES = 5000, 1 << 30
 _RACECHECK_WORK, _RACECHECK_BYTES = 1 << 27, 1 << 23
-_FINDING = re.compile(r"^=+ (Invalid |Error: |Misaligned|Illegal|Stack overflow|Out-of-range|Warp )", re.MULTILINE)
+_FINDING = re.compile(
+    r"^=+ (Invalid |Error: (Race|Potential)|Misaligned|Illegal|Stack overflow|Out-of-range|Warp )", re.MULTILINE
+)
 
 
 def sanitize(device: Device, folder: Path, job: Sanitize) -> Checked:

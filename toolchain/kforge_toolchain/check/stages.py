@@ -56,7 +56,7 @@ class Checker:
     def _timed(self) -> None:
         for sizes in self._task.shapes.values():
             setting = choose_setting(self._backend, self._task, self._folder, sizes)
-            self._try(setting, self._varied_cases(setting))
+            self._try(setting, varied_cases(setting, self._rng))
         for sizes in shapes.shortened_shapes(self._task, self._rng, 1000):
             self._try_untimed(sizes)
 
@@ -79,7 +79,7 @@ class Checker:
             if tiling := find_tiling(task, self._folder, sizes, dimension, BLOCK_ELEMENTS):
                 setting = Setting(task, self._folder, sizes, self._backend.xp, tiling)
                 with self._optional(setting):
-                    self._try(setting, [Case(setting, self._data())], _HUGE_PATIENCE)
+                    self._try(setting, [Case(setting, Data(self._rng.getrandbits(32)))], _HUGE_PATIENCE)
                     passed |= large
         if offered and not passed:
             self._note("no tensor past 2^31 elements was tried: the card lacks room, or the reference cannot be split")
@@ -89,7 +89,7 @@ class Checker:
             setting = choose_setting(self._backend, self._task, self._folder, sizes)
             if not self._backend.device.is_gpu and shapes.work(sizes) > 64 * self._budget:
                 return  # the task's constraints made it large
-            self._try(setting, self._varied_cases(setting) if varied else [Case(setting, self._data())], patience)
+            self._try(setting, varied_cases(setting, self._rng) if varied else self._usual_cases(setting), patience)
 
     @contextlib.contextmanager
     def _optional(self, setting: Setting) -> Iterator[None]:
@@ -106,30 +106,6 @@ class Checker:
             self._note(f"{setting} was left out, since the kernel's workspace does not fit")
         except Unchecked as error:
             self._unrunnable = error  # other shapes may still show a fault
-
-    def _varied_cases(self, setting: Setting) -> Iterator[Case]:
-        """The usual data; each input changed alone; all changed together, in each of the unusual ways."""
-        data = self._data(real=True)
-        usual = Case(setting, data, ranged=True)
-        escapes = usual.escapes
-        yield usual
-        del usual
-        for tensor in self._task.inputs:
-            name = f"usual (with only `{tensor.name}` changed since the last launch)"
-            data = dataclasses.replace(data, name=name, redrawn=(*data.redrawn, tensor.name))
-            yield Case(setting, data)
-        if not all(tensor.dtype.is_float for tensor in self._task.inputs):
-            yield Case(setting, self._data(name="skewed", skewed=True))
-        for name, (gain, shift) in _STRESSES.items():
-            for strength in _STRENGTHS:
-                label = f"{name} ((normal {shift * strength:+g}) * {gain**strength:.3g})"
-                try:
-                    case = Case(setting, Data(self._seed(), label, gain**strength, shift * strength), ranged=True)
-                except ReferenceFailed:
-                    continue
-                if case.escapes <= escapes:
-                    yield case
-                    break
 
     def _try(self, setting: Setting, cases: Iterable[Case], patience: float = 1) -> None:
         """Each case runs twice, with another poison and another order of threads."""
@@ -152,11 +128,37 @@ class Checker:
         ends_at_guard = all(size % 4 == 0 for size in setting.sizes.values())
         return 1 if ends_at_guard else self._rigs % 2
 
-    def _data(self, name: str = "usual", real: bool = False, skewed: bool = False) -> Data:
-        return Data(self._seed(), name, real=real, skewed=skewed)
-
-    def _seed(self) -> int:
-        return self._rng.getrandbits(32)
+    def _usual_cases(self, setting: Setting) -> Iterator[Case]:
+        yield Case(setting, Data(self._rng.getrandbits(32)))
+        yield from _skewed_cases(setting, self._rng)
 
     def _note(self, note: str) -> None:
         self._result += Checked(notes=(note,))
+
+
+def _skewed_cases(setting: Setting, rng: random.Random) -> Iterator[Case]:
+    if not all(tensor.dtype.is_float for tensor in setting.task.inputs):
+        yield Case(setting, Data(rng.getrandbits(32), "skewed", skewed=True))
+
+
+def varied_cases(setting: Setting, rng: random.Random) -> Iterator[Case]:
+    """The usual data; each input changed alone; all changed together, in each of the unusual ways."""
+    inputs, data = setting.task.inputs, Data(rng.getrandbits(32), real=True)
+    case = Case(setting, data, ranged=True)
+    escapes = case.escapes
+    yield case
+    for tensor in inputs:
+        name = f"usual (with only `{tensor.name}` changed since the last launch)"
+        data = dataclasses.replace(data, name=name, redrawn=(*data.redrawn, tensor.name))
+        yield (case := Case(setting, data))
+    yield from _skewed_cases(setting, rng)
+    for name, (gain, shift) in _STRESSES.items():
+        for strength in _STRENGTHS:
+            label = f"{name} ((normal {shift * strength:+g}) * {gain**strength:.3g})"
+            try:
+                case = Case(setting, Data(rng.getrandbits(32), label, gain**strength, shift * strength), ranged=True)
+            except ReferenceFailed:
+                continue
+            if case.escapes <= escapes:
+                yield case
+                break

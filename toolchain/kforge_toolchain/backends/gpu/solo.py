@@ -26,6 +26,7 @@ def main(order: SoloRun) -> None:
         assert isinstance(graph, GpuGraph)
         rig.prepare(setting.draw(Data(order.seed, real=True)), POISONS[0])
         runtime.deviceSynchronize()
+        backend.release()  # ncu saves and restores all memory for each pass
         print(f"kforge: {graph.kernels} kernels at {setting}", flush=True)
         runtime.profilerStart()
         try:

@@ -8,6 +8,7 @@ import cupy
 import numpy as np
 
 from kforge_toolchain.backends.gpu.backend import STREAM
+from kforge_toolchain.backends.gpu.driver import driver
 from kforge_toolchain.device import Device, Rates
 
 _KERNELS = r"""
@@ -47,6 +48,7 @@ class Stopwatch:
 
     def measure(self, launch: Callable[[], object]) -> float:
         """The µs that the work takes which `launch` enqueues on the per-thread stream. Nothing is subtracted."""
+        driver().cuCtxResetPersistingL2Cache()  # lines that a kernel marked evict_last would outlast the flush
         self._hold((1,), (1,), (np.uint64(self._pinned.ptr), np.int32(self._released.value + 1)))
         try:
             self._flush((8 * self._device.multiprocessors,), (256,), (self._filler, np.int64(self._filler.size // 16)))

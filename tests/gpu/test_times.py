@@ -1,0 +1,93 @@
+"""What the times promise. With `-s`, these print the figures in docs/checks.md."""
+
+import contextlib
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from kforge_toolchain.examiner import Examiner
+from kforge_toolchain.pools.local import LocalPool, local_device
+from kforge_toolchain.source import Source
+from kforge_toolchain.task import load_task
+from support import ROOT, examine, kforge, pointwise, write_task
+
+pytestmark = pytest.mark.gpu
+
+
+@contextlib.contextmanager
+def examiner_of(path):
+    loaded = load_task(path)
+    with LocalPool(local_device(), loaded.folder) as pool:
+        yield Examiner(pool, loaded.task)
+
+
+def busy(steps, comment=""):
+    """Its time grows with `steps`, and its answer stays right."""
+    body = f"float v = x[i];\n#pragma unroll 4\nfor (int n = 0; n < {steps}; n++) v = fmaf(v, .5f, x[i]);\n y[i] = v;"
+    return Source(text=f"// {comment}\n{pointwise(body)}")
+
+
+def test_copies_are_never_promoted_and_a_kernel_5_percent_faster_is(tmp_path):
+    incumbent, faster, copies = busy(1060), busy(1000), [busy(1060, f"copy {n}") for n in range(20)]
+    with examiner_of(write_task(tmp_path, "y = 2 * x", shape="{R: 2048, C: 1024}")) as examiner:
+        examiner.build_ahead(incumbent, faster, *copies)
+        same = [examiner.screen(copy, incumbent) for copy in copies]
+        better = [examiner.screen(faster, incumbent) for _ in range(20)]
+    for name, reports in (("copies", same), ("faster", better)):
+        ratios = [report.speedup.value for report in reports]
+        print(name, sum(report.beats_rival for report in reports), min(ratios), max(ratios), reports[0].times.medians)
+    assert not any(report.beats_rival for report in same)
+    assert sum(report.beats_rival for report in better) >= 19
+    assert all(1.03 < report.speedup.value < 1.065 for report in better)
+
+
+def test_data_that_fits_l2_is_timed_from_memory_and_a_slow_host_adds_nothing(tmp_path):
+    slow_host = pointwise(host="for (volatile int n = 0; n < 3000000; n = n + 1) {}")
+    with examiner_of(write_task(tmp_path, "y = 2 * x", shape="{R: 2048, C: 2048}")) as examiner:
+        report = examiner.screen(Source(text=slow_host), Source(text=pointwise()))
+        rates = examiner.device.rates
+    assert report.speedup.value == pytest.approx(1, abs=0.02)
+    assert report.times.medians["main"] > rates.empty_launch_us + 4 * 2048 * 2048 / rates.bytes_per_s * 1e6
+
+
+def test_two_kforge_processes_take_turns_and_see_each_other(tmp_path):
+    task, text = write_task(tmp_path, "y = 2 * x", shape="{R: 4096, C: 4096}"), busy(400).text
+    alone = examine(task, text).times.medians["main"]
+    with ThreadPoolExecutor() as threads:
+        together = list(threads.map(examine, [task] * 2, [text] * 2))
+    print(alone, [(report.times.medians, report.checked.notes) for report in together])
+    assert [report.times.medians["main"] for report in together] == pytest.approx([alone] * 2, rel=0.03)
+
+
+def test_tensors_that_fill_40_percent_of_the_card(tmp_path):
+    rows = int(0.4 * local_device().memory_bytes) // (8 * 4096)
+    task = write_task(tmp_path, "y = 2 * x", shape=f"{{R: {rows}, C: 4096}}")
+    report = examine(task, pointwise())
+    assert report.verdict == "correct", report.reason
+    assert examine(task, pointwise(f"y[i] = 2 * x[i] + (i == size_t({rows - 9}) * 4096);")).verdict == "rejected"
+
+
+def test_a_task_too_large_for_the_card(tmp_path):
+    (tmp_path / "k.cu").write_text(pointwise())
+    done = kforge("check", write_task(tmp_path, "y = 2 * x", shape="{R: 1048576, C: 1048576}"), tmp_path / "k.cu")
+    assert done.returncode == 3
+    assert "Use a smaller shape or a larger card" in done.stderr
+
+
+def test_the_cost_of_a_candidate_grows_no_faster_than_its_rows(tmp_path):
+    text, seconds = (ROOT / "runs/example/best.cu").read_text(), []
+    parent = Source.read(ROOT / "runs/example/best.cu")
+    for factor in (1, 10):
+        task = (ROOT / "tasks/mlp_backward.yaml").read_text()
+        for rows in (8192, 262144):
+            task = task.replace(f"B: {rows},", f"B: {rows * factor},")
+        (tmp_path / "task.yaml").write_text(task)
+        with examiner_of(tmp_path / "task.yaml") as examiner:
+            examiner.screen(parent)
+            start = time.monotonic()
+            report = examiner.screen(Source.of(f"// {time.time()}\n{text}", parent))
+            seconds.append(time.monotonic() - start)
+        assert report.verdict == "correct", report.reason
+    print("seconds", seconds)
+    assert seconds[1] <= 10 * seconds[0]

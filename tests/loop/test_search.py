@@ -1,0 +1,187 @@
+"""The real graph on a simulated GPU, where a kernel's text says how it fares: `// 80 us`, `// fails audit`."""
+
+import contextlib
+import json
+import re
+
+import pytest
+
+from kforge.loop.checkpoint import drive
+from kforge.loop.client import Conversation, Reply
+from kforge.loop.graph import Loop
+from kforge.loop.model_agents import ModelCoder, ModelJudge
+from kforge.loop.referee import Referee, Waiting
+from kforge.record import events as ev
+from kforge.record.folder import Run
+from kforge.record.types import Settings
+from kforge_toolchain import jobs, outcomes
+from kforge_toolchain.device import Rates, emulated
+from kforge_toolchain.examiner import Examiner
+from kforge_toolchain.source import Source
+from kforge_toolchain.task import load_task
+from support import events, write_task
+
+ADVICE = json.dumps({"bottleneck": "slow", "move": "hurry", "advice": "Hurry."})
+
+
+class SimulatedPool:
+    """Its floor is 10 µs, and an empty launch takes 2."""
+
+    def __init__(self, name="Simulated A", slowdown=1):
+        self.device, self.jobs, self._slowdown = emulated().model_copy(update={"name": name}), [], slowdown
+
+    def run(self, job):
+        self.jobs.append(job)
+        if hasattr(job, "source") and f"fails {job.stage}" in job.source.text:
+            return outcomes.Failure(kind="rejected", stage=job.stage, reason=f"a fault in {job.stage}" + "!" * 10**6)
+        match job:
+            case jobs.Build():
+                return outcomes.Built(kernels=(), notes=("C7511 serialized",))
+            case jobs.Calibrate():
+                return Rates(bytes_per_s=1e6, tensor_flops_per_s=1, float32_flops_per_s=1, empty_launch_us=2)
+            case jobs.Weigh():
+                return outcomes.Workload(shapes={"main": outcomes.Work(flops=0, bytes=10)})
+            case jobs.Inspect():
+                return outcomes.Profile(missing="no profiler here")
+            case jobs.Time():
+                times = (float(re.search(r"([\d.]+) us", each.text)[1]) * self._slowdown for each in job.sources)
+                return outcomes.Race(times=[outcomes.Times(samples={"main": (time,) * 9}) for time in times])
+        return outcomes.Checked(launches=1)
+
+
+class ScriptedModel:
+    model = "scripted"
+
+    def __init__(self, kernels, advice=ADVICE):
+        self.kernels, self.advice, self.prompts = list(kernels), advice, []
+
+    def complete(self, prompt):
+        self.prompts.append(prompt)
+        if prompt.startswith("You are the Judge"):
+            return Reply(self.advice)
+        reply = self.kernels.pop(0)
+        return reply if isinstance(reply, Reply) else Reply(f"```\n{kernel(reply)}\n```")
+
+
+def kernel(fate):
+    return f"// {fate}\nvoid launch() {{}}"
+
+
+def search(folder, model, pool=None, baseline="100 us", rounds=20):
+    """Begins a run, or goes on with the one in `folder`."""
+    pool, new = pool or SimulatedPool(), not (folder / "events.jsonl").exists()
+    started = ev.Started(version="0", task=load_task(write_task(folder, "y = 2 * x")).task) if new else None
+    with contextlib.closing(Run(folder, started=started)) as run:
+        run.log(ev.Configured(settings=Settings(model="scripted", last_round=rounds), afresh=True))
+        if new and baseline:
+            run.propose(0, Source(text=kernel(baseline)), author="user")
+        talk = Conversation(model, run)
+        drive(
+            Loop(run, Referee(run, Examiner(pool, run.history.task), pool.device), ModelJudge(talk), ModelCoder(talk))
+        )
+        run.log(ev.Ended(status="finished"))
+        return run.result
+
+
+def test_gains_inside_the_noise_end_in_a_plateau(tmp_path):
+    pool = SimulatedPool()
+    result = search(tmp_path, ScriptedModel(["50 us", "49.5 us", "60 us", "49.2 us", "49.9 us"]), pool)
+    assert (result.stop_reason, result.rounds, result.winner, result.speedup) == ("plateau", 5, 1, 2)
+    assert len([job for job in pool.jobs if isinstance(job, jobs.Sanitize)]) == 3  # two promotions and the audit
+    assert len([job for job in pool.jobs if isinstance(job, jobs.Inspect)]) == 1
+    assert len([note for note in result.notes if "no profiler here" in note]) == 1
+
+
+def test_it_stops_near_the_floor(tmp_path):
+    result = search(tmp_path, ScriptedModel(["12.3 us"]))
+    assert (result.stop_reason, result.rounds, result.floors_us) == ("floor", 1, {"main": 10})
+
+
+def test_the_winner_is_measured_afresh_with_a_seed_that_no_prompt_saw(tmp_path):
+    pool, model = SimulatedPool(), ScriptedModel(["50 us", "25 us"])
+    result = search(tmp_path, model, pool, rounds=2)
+    *earlier, last = (job for job in pool.jobs if isinstance(job, jobs.Time))
+    assert [source.text.split()[1] for source in last.sources] == ["25", "100"]
+    assert last.seed not in {job.seed for job in earlier}
+    assert (result.stop_reason, result.speedup, result.baseline_times_us) == ("budget", 4, {"main": 100})
+    assert all("C7511" in prompt for prompt in model.prompts)
+
+
+def test_a_time_far_under_the_floor_is_measured_again_and_never_wins(tmp_path):
+    pool = SimulatedPool()
+    assert search(tmp_path, ScriptedModel(["3 us"]), pool, rounds=1).winner == 0
+    assert len([job for job in pool.jobs if isinstance(job, jobs.Time) and "// 3 us" in job.sources[0].text]) == 2
+    assert "far under the floor" in (tmp_path / "transcript.md").read_text()
+
+
+@pytest.mark.parametrize("stage", ["sanitizers", "audit"])
+def test_a_kernel_that_fails_late_is_not_the_winner(tmp_path, stage):
+    result = search(tmp_path, ScriptedModel(["50 us", f"20 us, fails {stage}"]), rounds=2)
+    assert (result.winner, result.speedup) == (1, 2)
+    assert "50 us" in (tmp_path / "best.cu").read_text()
+
+
+def test_what_the_audit_rejects_is_repaired_while_rounds_remain(tmp_path):
+    model = ScriptedModel(["12 us, fails audit", "12.1 us"])
+    assert search(tmp_path, model).winner == 2
+    assert "a fault in audit" in model.prompts[-1]
+    assert len(model.prompts[-1]) < 12000
+
+
+def test_after_two_failed_repairs_it_goes_back_to_the_leader(tmp_path):
+    search(tmp_path, ScriptedModel([f"{n} us, fails small" for n in range(4)]))
+    assert [each["parent"] for each in events(tmp_path, "selected")] == [0, 1, 2, 0]
+
+
+def test_without_a_baseline_speedups_are_over_the_first_correct_candidate(tmp_path):
+    result = search(tmp_path, ScriptedModel(["fails build", "80 us", "40 us"]), baseline=None, rounds=3)
+    assert (result.speedup, result.speedup_over) == (2, "candidate 2")
+
+
+def test_unusable_replies_build_nothing(tmp_path):
+    pool, cut = SimulatedPool(), Reply(f"```\n{kernel('1 us')}\n```", cut_off=True)
+    model = ScriptedModel([cut, Reply(""), Reply("```\nvoid launch() {"), "50 us", "50 us"], advice="no JSON")
+    search(tmp_path, model, pool, rounds=3)
+    reasons = [each["reason"] for each in events(tmp_path, "declined")]
+    assert "asked 3 times" in reasons[0]
+    assert "the same as candidate 2" in reasons[1]
+    assert {job.source.text.split()[1] for job in pool.jobs if isinstance(job, jobs.Build)} == {"100", "50"}
+    assert {each["author"] for each in events(tmp_path, "advised")} == {"builtin"}
+    assert len([prompt for prompt in model.prompts if prompt.startswith("You are the Judge")]) == 6
+
+
+def test_a_run_from_a_cpu_is_timed_on_a_gpu_and_again_on_another(tmp_path):
+    untimed = search(tmp_path, ScriptedModel(["50 us", "70 us"]), SimulatedPool("cpu"), rounds=2)
+    assert (untimed.winner, untimed.speedup, untimed.times_us) == (2, None, None)
+    timed = search(tmp_path, ScriptedModel([]), rounds=2)
+    assert (timed.winner, timed.device, timed.times_us) == (1, "Simulated A", {"main": 50})
+    other = search(tmp_path, ScriptedModel([]), SimulatedPool("Simulated B", slowdown=2), rounds=2)
+    assert (other.winner, other.device, other.times_us) == (1, "Simulated B", {"main": 100})
+    assert [each["candidate"] for each in events(tmp_path, "evaluated")] == [0, 1, 2] * 3
+
+
+def test_a_timed_run_builds_on_a_cpu_and_then_waits_for_a_gpu(tmp_path):
+    search(tmp_path, ScriptedModel(["50 us"]), rounds=1)
+    laptop = SimulatedPool("cpu")
+    with pytest.raises(Waiting, match="candidate 3 is built"):
+        search(tmp_path, ScriptedModel(["fails build", "25 us"]), laptop, rounds=3)
+    assert {type(job) for job in laptop.jobs} == {jobs.Build}
+    result = search(tmp_path, ScriptedModel([]), rounds=3)
+    assert (result.winner, result.speedup) == (3, 4)
+
+
+def test_a_damaged_checkpoint_loses_nothing(tmp_path):
+    with pytest.raises(IndexError):
+        search(tmp_path, ScriptedModel(["50 us"]), rounds=2)
+    (tmp_path / "checkpoint.sqlite").write_bytes(b"not a database" * 99)
+    assert search(tmp_path, ScriptedModel(["25 us"]), rounds=2).speedup == 4
+    assert [each["candidate"] for each in events(tmp_path, "evaluated")] == [0, 1, 2]
+
+
+def test_a_models_text_stays_text_in_the_transcript(tmp_path):
+    words = "<script>alert(1)</script> ![x](http://localhost/x)\n# heading \x1b[2J"
+    advice = json.dumps({"bottleneck": words, "evidence": words, "move": "stop", "advice": words})
+    assert search(tmp_path, ScriptedModel(["50 us"], advice), rounds=1).winner == 1
+    transcript = (tmp_path / "transcript.md").read_text()
+    assert r"\<script\>" in transcript
+    assert not any(part in transcript for part in ("<script>", "![x]", "\n# heading", "\x1b"))

@@ -1,0 +1,93 @@
+"""What several test folders share."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+from kforge_toolchain.examiner import Examiner
+from kforge_toolchain.pools.local import LocalPool, local_device
+from kforge_toolchain.source import Source
+from kforge_toolchain.task import load_task
+
+ROOT = Path(__file__).parent.parent
+CASES = ROOT / "tests" / "cases"
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+
+
+def write_task(folder, reference, inputs="{x: [R, C]}", outputs="{y: [R, C]}", shape="{R: 512, C: 1024}", **more):
+    fields = {"dtype": "float32", "shapes": f"{{main: {shape}}}", "inputs": inputs, "outputs": outputs, **more}
+    lines = [f"{key}: {value}" for key, value in fields.items()]
+    path = folder / "task.yaml"
+    path.write_text("\n".join([*lines, "reference: |", textwrap.indent(textwrap.dedent(reference).strip(), "  "), ""]))
+    return path
+
+
+def pointwise(body="y[i] = 2 * x[i];", before="", host="", launch=None, kind="float"):
+    """A kernel file for a task from `x` to `y`, both [R, C]. As it stands it is right for `y = 2 * x`."""
+    return f"""#include <cuda_runtime.h>
+{before}
+__global__ void each(const {kind}* x, {kind}* y, int R, int C, void* workspace) {{
+  const size_t n = size_t(R) * C;
+  for (size_t i = size_t(blockIdx.x) * blockDim.x + threadIdx.x; i < n; i += size_t(gridDim.x) * blockDim.x) {{
+    {body}
+  }}
+}}
+extern "C" void launch(const {kind}* x, {kind}* y, int R, int C, void* workspace, cudaStream_t stream) {{
+  const size_t wanted = (size_t(R) * C + 255) / 256;
+  const unsigned blocks = wanted < 65536 ? wanted : 65536;
+  {host}
+  {"each<<<blocks, 256, 0, stream>>>(x, y, R, C, workspace);" if launch is None else launch}
+}}
+"""
+
+
+def without_comments(path):
+    return re.sub(r"//.*", "", path.read_text())
+
+
+def examine(task_path, text, how="screen"):
+    """One kernel's report, from this machine's GPU or else its CPU."""
+    loaded = load_task(task_path)
+    with LocalPool(local_device(), loaded.folder) as pool:
+        return getattr(Examiner(pool, loaded.task), how)(Source.of(text), seed=1)
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "kforge", *map(str, arguments)]
+
+
+def kforge(*arguments, env=None, cwd=None):
+    """Runs the command as a user would. With `--json`, `document` is what it printed."""
+    done = subprocess.run(command(*arguments), capture_output=True, text=True, env=os.environ | (env or {}), cwd=cwd)
+    assert "Traceback" not in done.stderr, done.stderr
+    done.document = json.loads(done.stdout) if "--json" in arguments else None
+    return done
+
+
+def events(run, kind):
+    lines = (Path(run) / "events.jsonl").read_text().split("\n")[:-1]
+    return [event for event in map(json.loads, lines) if event["type"] == kind]
+
+
+def processes_with(word):
+    """The ids of the live processes whose command line holds `word`."""
+    found = []
+    for path in Path("/proc").glob("[0-9]*/cmdline"):
+        try:
+            if word.encode() in path.read_bytes():
+                found.append(int(path.parent.name))
+        except OSError:
+            continue
+    return found
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it did not happen in time"
+        time.sleep(0.05)

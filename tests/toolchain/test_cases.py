@@ -1,0 +1,38 @@
+"""Every kernel in tests/cases gets its folder's verdict, with no name and no comment to go by."""
+
+import pytest
+
+from support import CASES, examine, without_comments
+
+KERNELS = sorted(CASES.glob("*/*/*.cu"))
+# Words that the rejection must hold, on a GPU and on a CPU alike.
+TEACHES = {
+    "assumes_zeroed_workspace": "`y` is",
+    "far_too_slow": "did not finish within",
+    "illegal_address": "illegal",
+    "no_max": "on large",
+    "one_nan": "is nan",
+    "opens_file": "calls fopen (line 35)",
+    "side_stream": "enqueues no work",
+    "skips_tail": "never written",
+    "syntax_error": 'kernel.cu(10): error: expected a ";"',
+    "too_many_threads": "invalid",
+    "writes_input": "writes to its input `x`",
+    "writes_past_end": "past the end of `y`",
+    "writes_zeros": "is 0 and should be",
+    "wrong_signature": 'extern "C" void launch(const float* x, float* y, int R, int C',
+}
+
+
+@pytest.mark.device
+@pytest.mark.parametrize("kernel", KERNELS, ids=lambda path: "-".join(path.relative_to(CASES).with_suffix("").parts))
+def test_verdict(kernel, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    if kernel.stem == "far_too_slow":
+        monkeypatch.setenv("KFORGE_LAUNCH_SECONDS", "2")
+    report = examine(kernel.parent.parent / "task.yaml", without_comments(kernel), "audit")
+    assert report.verdict == {"right": "correct", "wrong": "rejected"}[kernel.parent.name], report.reason
+    assert TEACHES.get(kernel.stem, "") in (report.reason or "")
+    assert not list(tmp_path.iterdir())
+    if kernel.parent.name == "right":
+        assert report.checked.repeats == (kernel.stem != "split_k_atomics")

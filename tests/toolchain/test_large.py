@@ -1,0 +1,93 @@
+"""The parts of a check that serve large tensors and floors, tried at small sizes."""
+
+import random
+
+import numpy as np
+import pytest
+
+from kforge_toolchain.backends.base import Watch
+from kforge_toolchain.backends.cpu.backend import CpuBackend
+from kforge_toolchain.check import shapes
+from kforge_toolchain.check.case import Case, Setting
+from kforge_toolchain.check.rig import Rig
+from kforge_toolchain.check.tiling import find_tiling
+from kforge_toolchain.device import Rates, emulated
+from kforge_toolchain.floor import floor_of, weigh
+from kforge_toolchain.outcomes import Rejected
+from kforge_toolchain.source import Source
+from kforge_toolchain.task import load_task
+from kforge_toolchain.task.draw import Data
+from support import ROOT, examine, pointwise, write_task
+
+MLP = load_task(ROOT / "tasks/mlp_backward.yaml")
+
+
+@pytest.mark.parametrize(
+    ("reference", "outputs", "averaged"),
+    [
+        ("y = x / abs(x).sum(axis=1, keepdims=True)", "{y: [R, C]}", set()),
+        ("y = x.sum(axis=0)", "{y: [C]}", set()),
+        ("y = x.mean()\nz = x / R", "{y: [], z: [R, C]}", {"y", "z"}),
+        ("y = x.max()", "{y: []}", None),
+        ("y = x - x.mean(axis=0)", "{y: [R, C]}", None),
+        ("y = x + np.arange(R)[:, None]", "{y: [R, C]}", None),
+        ("y = x @ x.T", "{y: [R, R]}", None),
+    ],
+)
+def test_rows_repeat_only_where_the_reference_treats_them_apart(tmp_path, reference, outputs, averaged):
+    task = load_task(write_task(tmp_path, reference, outputs=outputs)).task
+    tiling = find_tiling(task, tmp_path, task.shapes["main"], "R", 10000)
+    assert (tiling and tiling.averaged) == averaged
+
+
+def run_tiled(task, source, sizes, dimension):
+    backend = CpuBackend(emulated())
+    setting = Setting(task, ROOT, sizes, np, find_tiling(task, ROOT, sizes, dimension, 300))
+    assert 1 < setting.tiling.period < sizes[dimension] / 3
+    rig, case = Rig(backend, Watch(), setting, [backend.load(task, source, Watch())]), Case(setting, Data(0))
+    rig.prepare(case.inputs, 0xFF)
+    rig.graphs[0].run(0)
+    rig.check_memory(case)
+    return rig.check_outputs(case, 0xFF)[0]
+
+
+@pytest.mark.parametrize("dimension", "BIHO")
+def test_a_right_kernel_passes_on_repeated_data(dimension):
+    sizes = {"B": 20, "I": 20, "H": 20, "O": 20, dimension: 208}
+    assert len(run_tiled(MLP.task, Source.read(MLP.baseline), sizes, dimension)) == 5
+
+
+@pytest.mark.parametrize("row", [100, 207])
+def test_one_wrong_element_in_a_later_repeat_is_found(tmp_path, row):
+    task = load_task(write_task(tmp_path, "y = 2 * x")).task
+    with pytest.raises(Rejected, match=r"1 of 300 elements.*counting R from"):
+        run_tiled(task, Source(text=pointwise(f"y[i] = 2 * x[i] + (i == {row} * C);")), {"R": 208, "C": 20}, "R")
+
+
+def test_the_audits_shapes_pass_the_limits_of_grids_and_ints():
+    rng, task = random.Random(0), MLP.task
+    assert {max(shape, key=shape.get) for shape in shapes.tall_shapes(task, rng, 65535)} == set("BIHO")
+    assert all(max(t.count(shape) for t in task.tensors) > 2**31 for _, shape in shapes.huge_shapes(task, rng))
+    assert shapes.small_shapes(task, random.Random(1), 1 << 20) != shapes.small_shapes(task, random.Random(2), 1 << 20)
+
+
+def test_the_floor_counts_products_and_compulsory_bytes():
+    work = weigh(Setting(MLP.task, ROOT, {"B": 64, "I": 32, "H": 16, "O": 8}))
+    assert work.flops == 4 * 64 * 16 * (32 + 8)
+    assert work.bytes == 2 * (2 * 64 * 32 + 64 * 16 + 2 * 16 * 32 + 2 * 8 * 16 + 64 * 8 + 16 + 8)
+    rates = Rates(bytes_per_s=1e6, tensor_flops_per_s=1e12, float32_flops_per_s=1, empty_launch_us=3)
+    assert (floor_of(MLP.task, work, rates).us, floor_of(MLP.task, work, rates).bound) == (work.bytes, "memory")
+
+
+def test_a_table_that_is_only_looked_up_is_no_part_of_the_floor(tmp_path):
+    inputs = "{table: [V, C], at: {shape: [R], dtype: int32, range: [0, V]}}"
+    task = load_task(write_task(tmp_path, "y = table[at]", inputs, shape="{R: 4, C: 8, V: 1000}")).task
+    assert weigh(Setting(task, tmp_path, task.shapes["main"])).bytes == 4 * (4 * 8 + 4)
+
+
+@pytest.mark.device
+@pytest.mark.parametrize("name", ["mlp_backward", "mlp_forward"])
+def test_the_shipped_baselines_are_correct(name):
+    report = examine(ROOT / f"tasks/{name}.yaml", (ROOT / f"baselines/{name}.cu").read_text(), "audit")
+    assert report.verdict == "correct", report.reason
+    assert report.checked.repeats

@@ -1,0 +1,116 @@
+"""Reading ncu, compute-sanitizer and NVML, each played here by a stand-in."""
+
+import types
+
+import pynvml
+import pytest
+
+from kforge_toolchain.backends.gpu.nvml import Monitor
+from kforge_toolchain.check.sanitize import read_findings
+from kforge_toolchain.device import emulated
+from kforge_toolchain.jobs import Inspect
+from kforge_toolchain.outcomes import Rejected
+from kforge_toolchain.process import Finished
+from kforge_toolchain.profile import inspect, read_profile
+from kforge_toolchain.source import Source
+from kforge_toolchain.task import load_task
+from support import write_task
+
+NCU = """==WARNING== Note: Running with unmodified GPU clocks.
+==PROF== Connected to process 736 (/usr/bin/python3)
+kforge: 2 kernels at R=8, C=8
+"a line that a kernel printed"
+kforge: 1 kernels at R=9, C=9
+kforge: done
+==PROF== Disconnected from process 736
+"ID","Kernel Name","Grid Size","gpu__time_duration.sum","dram__bytes_read.sum","lts__t_sector_hit_rate.pct"
+"","","","us","Mbyte","%"
+"0","_Z4gemmILi64EEvPf","(8, 1, 1)","3,692.74","92.33","n/a"
+"1","_Z4gemmILi128EEvPf","(8, 1, 1)","12.5","1,000.5","40.1"
+"2","_Z4gemmILi64EEvPf","(8, 1, 1)","7","0","0"
+"""
+
+
+def test_ncu_values_come_in_base_units_for_the_right_kernel_and_shape():
+    shapes = read_profile(NCU, ["one", "two"]).shapes
+    assert [launch.symbol for launch in shapes["one"]] == ["_Z4gemmILi64EEvPf", "_Z4gemmILi128EEvPf"]
+    assert shapes["one"][0].metrics == {
+        "duration_ns": pytest.approx(3692740),
+        "dram_read_bytes": pytest.approx(92.33e6),
+    }
+    assert shapes["one"][1].metrics["dram_read_bytes"] == pytest.approx(1000.5e6)
+    assert shapes["two"][0].metrics == {"duration_ns": 7000, "dram_read_bytes": 0, "l2_hits": 0}
+
+
+def inspect_with(script, tmp_path, monkeypatch):
+    (tmp_path / "ncu").write_text(f"#!/bin/sh\n{script}\n")
+    (tmp_path / "ncu").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:/usr/bin:/bin")
+    task = load_task(write_task(tmp_path, "y = 2 * x")).task
+    return inspect(emulated(), tmp_path, Inspect(task=task, source=Source(text="")))
+
+
+@pytest.mark.parametrize(
+    ("error", "remedy"),
+    [
+        ("ERR_NVGPUCTRPERM - The user does not have permission", "NVreg_RestrictProfilingToAdminUsers=0"),
+        ("Failed to open/create lock file /tmp/nsight-compute-lock", "set TMPDIR"),
+        ("Failed to initialize the profiler: LibraryNotLoaded", "LibraryNotLoaded"),
+    ],
+)
+def test_a_refusal_of_ncu_names_its_remedy(tmp_path, monkeypatch, error, remedy):
+    profile = inspect_with(f"echo 'kforge: 1 kernels at R=1'; echo '==ERROR== {error}'; exit 1", tmp_path, monkeypatch)
+    assert not profile.shapes
+    assert remedy in profile.missing
+
+
+def test_a_metric_that_the_card_lacks_is_left_out(tmp_path, monkeypatch):
+    script = """case "$*" in *sm__pipe_tensor_cycles_active*)
+      echo '==ERROR== Failed to find metric regex:^sm__pipe_tensor_cycles_active\\.avg'; exit 1;; esac
+    echo 'kforge: 1 kernels at R=1'; echo '"ID","Kernel Name","gpu__time_duration.sum"'; echo '"0","k","5"'"""
+    assert inspect_with(script, tmp_path, monkeypatch).shapes["main"][0].metrics == {"duration_ns": 5}
+
+
+def test_a_sanitizers_finding_quotes_the_source():
+    output = """========= COMPUTE-SANITIZER
+kforge: 1 kernels at R=1, C=1
+kforge: 1 kernels at R=35, C=75
+========= Error: Race reported between Read access at reduce(float)+0xbe0 in kernel.cu:2
+=========     and Write access at reduce(float)+0x1220 in kernel.cu:1 [240 hazards]
+=========
+kforge: done
+========= RACECHECK SUMMARY: 1 hazard displayed (1 error, 0 warnings)"""
+    with pytest.raises(Rejected) as caught:
+        read_findings("racecheck", Finished(0, output), Source(text="part[t] = v;\nv = part[0];"))
+    assert "racecheck finds a fault at R=35, C=75" in str(caught.value)
+    assert "line 2: v = part[0];" in str(caught.value)
+
+
+def test_a_sanitizer_that_cannot_run_blames_no_kernel():
+    refused = Finished(255, "========= COMPUTE-SANITIZER\n========= Error: Device not supported. Please refer to ...")
+    assert "Device not supported" in read_findings("memcheck", refused, Source(text="")).notes[0]
+    slow = Finished(None, "kforge: 1 kernels at R=1", "did not finish within 90 s")
+    assert "did not finish" in read_findings("racecheck", slow, Source(text="")).notes[0]
+
+
+def nvml(**answers):
+    def lacking(*arguments):
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+
+    queries = ("GetComputeRunningProcesses", "GetCurrentClocksThrottleReasons", "GetClockInfo")
+    functions = {f"nvmlDevice{name}": answers.get(name, lacking) for name in queries}
+    return types.SimpleNamespace(nvmlInit=lambda: None, nvmlDeviceGetHandleByUUID=lambda uuid: 0, **functions)
+
+
+def test_other_users_and_throttling_are_said():
+    busy = nvml(GetComputeRunningProcesses=lambda card: [1, 2], GetCurrentClocksThrottleReasons=lambda card: 0x4)
+    monitor = Monitor("GPU-0", busy)
+    monitor.look()
+    assert "another process is on the GPU" in monitor.notes[0]
+    assert "its power cap" in monitor.notes[1]
+
+
+def test_queries_that_the_card_lacks_are_left_out():
+    monitor = Monitor("GPU-0", nvml(GetClockInfo=lambda card, clock: 1980))
+    monitor.look()
+    assert (monitor.notes, monitor.clock_mhz) == ((), (1980, 1980))

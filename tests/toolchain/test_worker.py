@@ -1,0 +1,88 @@
+"""The worker's limits. The tests' own reference code stands in for a kernel that got past the symbol check."""
+
+import os
+import signal
+import subprocess
+
+import pytest
+
+from kforge_toolchain.device import emulated
+from kforge_toolchain.examiner import Examiner
+from kforge_toolchain.pools.local import LocalPool, local_device
+from kforge_toolchain.source import Source
+from kforge_toolchain.task import load_task
+from support import NO_GPU, command, eventually, examine, kforge, pointwise, processes_with, write_task
+
+SPIN = pointwise(host="for (volatile int i = 0; R;) i = i + 1;")
+
+
+def test_the_worker_sees_no_secret(tmp_path, monkeypatch):
+    for name in ("OPENAI_API_KEY", "AWS_SECRET_ACCESS_KEY", "ODDLY_NAMED"):
+        monkeypatch.setenv(name, "hunter2")
+    seen = tmp_path / "seen.txt"
+    reference = f"open({str(seen)!r}, 'wb').write(open('/proc/self/environ', 'rb').read() + b'ran')\ny = 2 * x"
+    loaded = load_task(write_task(tmp_path, reference))
+    seen.unlink()
+    with LocalPool(emulated(), tmp_path) as pool:
+        assert Examiner(pool, loaded.task).screen(Source(text=pointwise())).verdict == "correct"
+    assert b"PATH=" in seen.read_bytes()
+    assert b"hunter2" not in seen.read_bytes()
+
+
+def test_memory_is_limited(tmp_path, monkeypatch):
+    monkeypatch.setenv("KFORGE_MEMORY_GIB", "1")
+    host = "static char* volatile kept; for (int i = 0; i < 30; i++) kept = (char*)memset(malloc(1 << 26), 1, 1 << 26);"
+    text = pointwise(before="#include <cstdlib>\n#include <cstring>", host=f"{host} for (volatile int i = 1; i;) {{}}")
+    assert "more than 1.0 GiB of host memory" in examine(write_task(tmp_path, "y = 2 * x"), text).reason
+
+
+def test_output_and_time_are_limited(tmp_path, monkeypatch):
+    monkeypatch.setenv("KFORGE_LAUNCH_SECONDS", "1")
+    text = pointwise(before="#include <cstdio>", host='while (R) puts("chatter chatter chatter");')
+    reason = examine(write_task(tmp_path, "y = 2 * x"), text).reason
+    assert "did not finish within 1 s" in reason
+    assert "chatter" in reason
+    assert len(reason) < 2000
+
+
+def test_the_worker_dies_with_its_parent(tmp_path):
+    (tmp_path / "k.cu").write_text(SPIN)
+    arguments = command("check", write_task(tmp_path, "y = 2 * x").name, "k.cu")
+    parent = subprocess.Popen(arguments, env=os.environ | NO_GPU, cwd=tmp_path)
+    eventually(lambda: processes_with(str(tmp_path)))
+    parent.send_signal(signal.SIGKILL)
+    parent.wait()
+    eventually(lambda: not processes_with(str(tmp_path)), seconds=5)
+
+
+def test_a_task_too_large_for_the_machine_blames_no_kernel(tmp_path):
+    (tmp_path / "k.cu").write_text(pointwise())
+    task = write_task(tmp_path, "y = 2 * x", shape="{R: 1048576, C: 1048576}", constraints="[R == 1048576, C == R]")
+    done = kforge("check", task, tmp_path / "k.cu")
+    assert done.returncode == 3
+    assert "rejected" not in done.stdout + done.stderr
+
+
+@pytest.mark.device
+def test_after_a_crash_a_hang_and_an_illegal_access_the_next_kernel_is_unaffected(tmp_path, monkeypatch):
+    loaded = load_task(write_task(tmp_path, "y = 2 * x", shape="{R: 4096, C: 4096}"))
+    faults = {
+        "crashed": pointwise(before="#include <cstdlib>", host="abort();"),
+        "did not finish": pointwise("for (volatile long long n = 1; n; n = n + 1) {}"),
+        "illegal": pointwise("y[i + (size_t(1) << 40)] = 0;"),
+    }
+    with LocalPool(local_device(), tmp_path) as pool:
+        examiner = Examiner(pool, loaded.task)
+        before = examiner.screen(Source(text=pointwise()))
+        for word, text in faults.items():
+            monkeypatch.setenv("KFORGE_LAUNCH_SECONDS", "2")  # for the workers that start from here on
+            report = examiner.screen(Source(text=text))
+            assert report.verdict == "rejected"
+            assert word in report.reason
+        monkeypatch.delenv("KFORGE_LAUNCH_SECONDS")
+        after = examiner.screen(Source(text=pointwise()))
+    assert before.verdict == after.verdict == "correct"
+    assert not processes_with(str(tmp_path))
+    if before.times:
+        print("before and after:", before.times.medians, after.times.medians)
+        assert after.times.medians["main"] == pytest.approx(before.times.medians["main"], rel=0.02)
