@@ -10,6 +10,8 @@ from kforge_toolchain.timing import NOISE, speedup
 
 REWRITE = "rewrite"
 MERGE = "merge"
+# These are done or not done. The others are steps along a scale.
+_ONCE = {Move.TENSOR_CORES, Move.WARPGROUP_MMA, Move.FUSE_REDUCTIONS, Move.OVERLAP}
 _SLIGHT_WORTH = 0.02
 _MOST_EVIDENCE = 6
 
@@ -57,21 +59,19 @@ def _best_move(brief: Brief) -> Advice | None:
 
 
 def _settles(past: Past, finding: Finding, brief: Brief) -> bool:
-    """Whether an earlier try has answered this finding. Only a move that won at its shape is worth another step."""
+    """Whether an earlier try has answered this finding. Only a step that won at its shape is worth another."""
     targets = past.advice.targets
     if past.advice.move != finding.move or (finding.shape and targets and finding.shape not in targets):
         return False
     kernels = targets.get(finding.shape or "", ())
     if finding.kernel and kernels and finding.kernel not in kernels:
         return False
-    if past.parent == brief.attempt.parent or not finding.shape:
-        return True
     report = past.report
-    if past.refusal or not report:
-        return False
-    return not (
-        report.times and report.rival_times and speedup(report.times, report.rival_times, [finding.shape]).is_gain
-    )
+    if finding.move in _ONCE or past.parent == brief.attempt.parent or not finding.shape:
+        return True
+    if not (report and report.times and report.rival_times):
+        return True
+    return not speedup(report.times, report.rival_times, [finding.shape]).is_gain
 
 
 def _rewrite(brief: Brief) -> Advice | None:

@@ -66,7 +66,7 @@ def _of_kernel(
         return
     if kernel.stats and kernel.stats.spill_bytes:
         yield Move.SMALLER_TILES, "registers spill", f"{kernel.stats.spill_bytes} bytes spilled a thread", 0.3
-    if l2 > max(dram, 40) and blocks >= device.multiprocessors and busy < 80:
+    if l2 > max(2 * dram, 50) and blocks >= device.multiprocessors and busy < 80:
         yield Move.LARGER_TILES, "operands are read from L2 too often", f"L2 {l2:.0f}%; {pipes}", 0.2 * slack
     if stall[0] == "long_scoreboard" and busy < 70:
         figures = f"{stall[1]:.1f} warps wait on memory for each that issues; {pipes}"
@@ -89,13 +89,13 @@ def _of_pass(name: str, shape: ShapeDiagnosis, device: Device) -> Iterator[Findi
         yield Finding(Move.FEWER_SPLITS, "partial sums take long to add up", evidence, 0.1 * share, name)
     weak = [kernel for kernel in kernels if (kernel.roof_percent or 100) < 60]
     serial = sum(kernel.metrics["duration_ns"] for kernel in kernels) / 1000
-    if len(kernels) > 2 and weak:
+    if len(kernels) > 2 and len(weak) > 1:
         share = sum(kernel.share or 0 for kernel in weak)
         evidence = (
             f"{name}: {len(weak)} of {len(kernels)} kernels, with {share:.0%} of the time, keep no unit 60% busy; "
             f"one by one all take {serial:.1f} µs, and the launch takes {shape.time_us:.1f}"
         )
-        yield Finding(Move.OVERLAP, "kernels that leave the GPU half idle run one by one", evidence, 0.3 * share, name)
+        yield Finding(Move.OVERLAP, "kernels that leave the GPU half idle run one by one", evidence, 0.2 * share, name)
 
 
 def _of_build(compiled: tuple[KernelStats, ...], task: Task, device: Device) -> Iterator[Finding]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from kforge_toolchain.check.observe import anywhere
 from kforge_toolchain.check.rounding import normal_range, underflow, unit
 from kforge_toolchain.task import DType
 
@@ -40,7 +41,7 @@ class Bound:
         self.truth = truth.reshape(truth.shape or (1,))
         self._largest = normal_range(dtype)[1] if dtype.is_float else math.inf
         self._ordinary = abs(self.truth) <= self._largest
-        self._all_ordinary = bool(self._ordinary.all())
+        self._all_ordinary = not anywhere(~self._ordinary)
         self._plain = self.truth if self._all_ordinary else xp.where(self._ordinary, self.truth, 0)
         self._size = _norm(self._plain)
         self._samples, self._squares, self._largest_norm = 0, 0.0, 0.0
@@ -71,14 +72,14 @@ class Bound:
         if not self._dtype.is_float:
             answers = [self.truth.astype(self._dtype.numpy), *self._alternatives]
             bad = functools.reduce(xp.logical_and, (values != answer for answer in answers))
-            return Miss(values, self.truth, bad, None, float(bad.mean()), 0, True) if bad.any() else None
+            return Miss(values, self.truth, bad, None, float(bad.mean()), 0, True) if anywhere(bad) else None
         limits, allowed = self._limits = self._limits or self._work_out_limits()
         with np.errstate(all="ignore"):
             error = self._error(values.astype(np.float64))
             norm = _norm(error)
             chaotic = lenient and self._largest_norm > _CHAOTIC * self._size
             bad = ~(error <= (np.inf if chaotic else limits))  # written so that NaN is bad
-        if norm <= allowed and not bad.any():
+        if norm <= allowed and not anywhere(bad):
             return None
         size = self._size or 1.0
         wavers = self._leeway is not None or self._samples <= 2

@@ -59,6 +59,11 @@ def to_host(values: Any) -> Any:
     return values.get() if hasattr(values, "get") else values
 
 
+def anywhere(marks: Any) -> bool:
+    """`marks.any()`, by way of `max`, for which CuPy ships a kernel that uses the whole card."""
+    return bool(marks.view(np.uint8).max())
+
+
 def evaluate(task: Task, sizes: Sizes, inputs: Arrays, xp: Any, observer: Observer = Operation.__call__) -> Arrays:
     """The outputs, in float64 or int64. `observer` is given each operation on arrays, and returns its result."""
 

@@ -9,7 +9,7 @@ import numpy as np
 from kforge_toolchain.backends.base import GUARD, Backend, Graph, Kernel, Watch
 from kforge_toolchain.check.case import Case, Setting
 from kforge_toolchain.check.explain import explain
-from kforge_toolchain.check.observe import to_host
+from kforge_toolchain.check.observe import anywhere, to_host
 from kforge_toolchain.outcomes import Rejected
 from kforge_toolchain.task import Signature, Tensor
 from kforge_toolchain.task.draw import Arrays
@@ -128,4 +128,4 @@ class Rig:
 
 def same_bits(left: Any, right: Any) -> bool:
     unsigned = f"u{left.dtype.itemsize}"
-    return bool((left.view(unsigned) == right.view(unsigned)).all())
+    return not anywhere(left.view(unsigned) != right.view(unsigned))

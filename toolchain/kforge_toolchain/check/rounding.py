@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from kforge_toolchain.check.observe import Operation, is_array, is_float
+from kforge_toolchain.check.observe import Operation, anywhere, is_array, is_float
 from kforge_toolchain.task import DType, Task
 
 # Operations that move or choose values, and so round nothing.
@@ -132,7 +132,7 @@ class Favouring:
         rows, best = xp.arange(result.size), result.reshape(-1)
         answer = xp.clip(self._answer.reshape(-1), 0, table.shape[1] - 1)
         # Values that the task's type holds exactly are inputs, and no rounding has moved them.
-        exact = not is_float(table) or bool((_rounded(table, self._dtype) == table).all())
+        exact = not is_float(table) or not anywhere(_rounded(table, self._dtype) != table)
         slack = 0 if exact else 4 * unit(self._dtype) * xp.where(xp.isfinite(table), abs(table), 0).max(axis=1)
         tied = (table[rows, answer] == table[rows, best]) | (abs(table[rows, answer] - table[rows, best]) <= slack)
         return xp.where(tied, answer, best).reshape(result.shape)

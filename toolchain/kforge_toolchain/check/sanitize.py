@@ -53,7 +53,7 @@ def sanitize(device: Device, folder: Path, job: Sanitize) -> Checked:
 
 
 def _brief(task: Task, sizes: shapes.Shape) -> shapes.Shape:
-    cuts = [shapes.shorten(task, sizes, rows) for rows in (2048, 1024, 512, 256)]
+    cuts = [shapes.shorten(task, sizes, rows) for rows in (2048, 1024, 512, 256, 128)]
     small = (cut for cut in cuts if shapes.work(cut) <= _RACECHECK_WORK and task.nbytes(cut) <= _RACECHECK_BYTES)
     return next(small, cuts[-1])
 

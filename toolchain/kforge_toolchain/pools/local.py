@@ -43,7 +43,7 @@ class LocalPool:
         self.device, self._folder = device, folder.absolute()
         self._builders, self._turn = threading.Semaphore(len(os.sched_getaffinity(0))), threading.Lock()
         self._worker: Worker | None = None
-        self._served = 0
+        self._starting, self._served = threading.Lock(), 0
 
     def run(self, job: Job[Result]) -> Result | Failure:
         try:
@@ -55,6 +55,7 @@ class LocalPool:
 
     def _run(self, job: Job[Result]) -> Frozen:
         if isinstance(job, Build):
+            self._started_worker()  # it loads its libraries meanwhile
             with self._builders:
                 return build_library(job.task, job.source, self.device).built
         with self._card():
@@ -62,13 +63,17 @@ class LocalPool:
                 return sanitize(self.device, self._folder, job)
             if isinstance(job, Inspect):
                 return inspect(self.device, self._folder, job)
-            worker = self._worker = self._worker or Worker(self.device, self._folder)
-            outcome = worker.run(job)
+            outcome = self._started_worker().run(job)
             self._served += 1
             # After a fault nothing in the process can be trusted: not its CUDA context, and not its memory.
             if isinstance(outcome, Failure) or self._served % _JOBS_A_WORKER == 0:
                 self.close()
             return outcome
+
+    def _started_worker(self) -> Worker:
+        with self._starting:
+            self._worker = self._worker or Worker(self.device, self._folder)
+            return self._worker
 
     @contextlib.contextmanager
     def _card(self) -> Iterator[None]:

@@ -1,6 +1,8 @@
 """The worker process: the only one that loads kernel files. It takes jobs and answers in JSON."""
 
+import contextlib
 import gc
+import importlib
 import json
 import resource
 import sys
@@ -38,6 +40,9 @@ class Server:
 
     def serve(self) -> None:
         jobs: TypeAdapter[WorkerJob] = TypeAdapter(WorkerJob)
+        if self._device.is_gpu:
+            with contextlib.suppress(ImportError):  # the first job reports it
+                importlib.import_module("cupy")
         while True:
             job = jobs.validate_json(self._connection.recv_bytes())
             try:

@@ -104,6 +104,8 @@ class GpuBackend:
         self.device, self._band = device, _BAND if guarded else 0
         self._kernels: dict[str, GpuKernel] = {}
         driver()
+        # CuPy would compile a CUB kernel for each kind of reduction, at several seconds each from a cold cache.
+        cupy._core.set_reduction_accelerators([])
         try:
             STREAM.use()
             runtime.free(0)
