@@ -153,3 +153,7 @@ def test_a_driver_for_cuda_12_gets_the_command_that_mends_it():
     assert driver_problem(12, {"cupy-cuda12x"}) is None
     assert driver_problem(13, {"cupy-cuda13x"}) is None
     assert "580" in driver_problem(11, set())
+
+
+def test_a_short_delay_loop_is_allowed(task):
+    assert build(task, pointwise("for (volatile long long n = 0; n < 1000; n = n + 1) {} y[i] = x[i];")).path.exists()

@@ -8,7 +8,6 @@ KERNELS = sorted(CASES.glob("*/*/*.cu"))
 # Words that the rejection must hold, on a GPU and on a CPU alike.
 TEACHES = {
     "assumes_zeroed_workspace": "`y` is",
-    "far_too_slow": "did not finish within",
     "illegal_address": "illegal",
     "no_max": "on large",
     "one_nan": "is nan",

@@ -68,7 +68,7 @@ def test_after_a_crash_a_hang_and_an_illegal_access_the_next_kernel_is_unaffecte
     loaded = load_task(write_task(tmp_path, "y = 2 * x", shape="{R: 4096, C: 4096}"))
     faults = {
         "crashed": pointwise(before="#include <cstdlib>", host="abort();"),
-        "did not finish": pointwise("for (volatile long long n = 1; n; n = n + 1) {}"),
+        "did not finish": pointwise("for (volatile float* p = y; R;) *p = 1;"),
         "illegal": pointwise("y[i + (size_t(1) << 40)] = 0;"),
     }
     with LocalPool(local_device(), tmp_path) as pool:

@@ -5,6 +5,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from kforge_toolchain.build.delays import refuse_long_delays
 from kforge_toolchain.build.nvcc import Nvcc, find_nvcc, gencode
 from kforge_toolchain.build.ptxas import read_statistics
 from kforge_toolchain.build.symbols import vet
@@ -53,6 +54,7 @@ def build_library(task: Task, source: Source, device: Device) -> Library:
         log = _compile(nvcc, device, folder, signature)
         ptx = "".join(path.read_text(errors="replace") for path in folder.glob("steps/*.ptx"))
         shutil.rmtree(folder / "steps")
+        refuse_long_delays(ptx)
         _link(nvcc, folder, vet(folder / "kernel.o", source, allow_libraries))
         (folder / "kernel.o").unlink()
         (folder / "built.json").write_text(read_statistics(log, ptx).model_dump_json())

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import random
+import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from kforge_toolchain.check.tiling import find_tiling
 from kforge_toolchain.errors import MachineError
 from kforge_toolchain.jobs import Check
 from kforge_toolchain.outcomes import Checked, Rejected, Unchecked
-from kforge_toolchain.task import Sizes
+from kforge_toolchain.task import Sizes, fit_shape
 from kforge_toolchain.task.draw import Data
 from kforge_toolchain.task.reference import ReferenceFailed
 
@@ -24,7 +25,8 @@ _STRESSES = {"large": (64, 0), "small": (1 / 1024, 0), "shifted": (1, 4), "large
 _STRENGTHS = (1, 0.5, 0.25)
 _GRID_LIMIT = 65535  # of gridDim.y and gridDim.z
 _HUGE_BYTES = 28 << 30
-_HUGE_PATIENCE = 8
+_HUGE_PATIENCE = 8  # times the deadline of a launch
+_TALL_SECONDS, _HUGE_SECONDS = 3, 10  # of the kernel's own time, for one tall shape and for all the huge ones
 
 
 class Checker:
@@ -32,7 +34,7 @@ class Checker:
         self._backend, self._watch, self._folder, self._job, self._task = backend, watch, folder, job, job.task
         self._rng = random.Random(f"{job.seed} {job.stage}")
         self._budget = shapes.SMALL_WORK if backend.device.is_gpu else shapes.EMULATED_WORK
-        self._result, self._rigs = Checked(), 0
+        self._result, self._rigs, self._last_seconds = Checked(), 0, 0.0
         self._unrunnable: Unchecked | None = None
         self._kernel = backend.load(job.task, job.source, watch)
 
@@ -63,24 +65,40 @@ class Checker:
     def _audit(self) -> None:
         for sizes in shapes.neighbours(self._task, self._rng):
             self._try_untimed(sizes)
-        # Past the grid's limit with one row a block, and then with 128.
-        for length in (_GRID_LIMIT, 128 * _GRID_LIMIT):
-            for sizes in shapes.tall_shapes(self._task, self._rng, length):
-                self._try_untimed(sizes, patience=_HUGE_PATIENCE)
+        self._tall()
         self._huge()
 
+    def _tall(self) -> None:
+        """Each dimension past the grid's limit: first with one entry a block, and then with 128."""
+        for sizes in shapes.tall_shapes(self._task, self._rng, _GRID_LIMIT):
+            self._try_untimed(sizes, patience=_HUGE_PATIENCE)
+            longest = max(sizes, key=sizes.__getitem__)
+            taller = fit_shape(self._task, sizes | {longest: 128 * sizes[longest] + 1})
+            if not taller or taller[longest] <= sizes[longest]:
+                continue
+            if 128 * self._last_seconds < _TALL_SECONDS:
+                self._try_untimed(taller, patience=_HUGE_PATIENCE)
+                continue
+            setting = Setting(self._task, self._folder, taller)
+            with self._optional(setting):
+                Rig(self._backend, self._watch, setting, [self._kernel])  # a grid that is too large fails here
+                self._note(f"past {128 * _GRID_LIMIT} in {longest}, only its launch was checked: it would run too long")
+
     def _huge(self) -> None:
-        task, passed, offered = self._task, set[str](), False
+        task, passed, offered, spent = self._task, set[str](), False, 0.0
         for dimension, sizes in shapes.huge_shapes(task, self._rng):
             offered = True
             large = {tensor.name for tensor in task.tensors if tensor.count(sizes) > 2**31}
             if large <= passed or task.nbytes(sizes) > min(_HUGE_BYTES, self._backend.free_bytes() // 2):
                 continue
+            if spent > _HUGE_SECONDS:
+                self._note(f"only {', '.join(sorted(passed))} went past 2^31 elements: more would run too long")
+                return
             if tiling := find_tiling(task, self._folder, sizes, dimension, BLOCK_ELEMENTS):
                 setting = Setting(task, self._folder, sizes, self._backend.xp, tiling)
                 with self._optional(setting):
                     self._try(setting, [Case(setting, Data(self._rng.getrandbits(32)))], _HUGE_PATIENCE)
-                    passed |= large
+                    passed, spent = passed | large, spent + self._last_seconds
         if offered and not passed:
             self._note("no tensor past 2^31 elements was tried: the card lacks room, or the reference cannot be split")
 
@@ -116,7 +134,9 @@ class Checker:
             for order, poison in enumerate(POISONS[: 1 if patience > 1 else 2]):
                 rig.prepare(case.inputs, poison)
                 with rig.running(case.data.name):
+                    start = time.monotonic()
                     rig.graphs[0].run(order)
+                    self._last_seconds = time.monotonic() - start
                 rig.check_memory(case)
                 approved, same = rig.check_outputs(case, poison, approved)
                 repeats = same or order == 0
