@@ -43,6 +43,8 @@ class SimulatedPool:
                 return outcomes.Workload(shapes={"main": outcomes.Work(flops=0, bytes=10)})
             case jobs.Inspect():
                 return outcomes.Profile(missing="no profiler here")
+            case jobs.Time() if any("fails as a rival" in rival.text for rival in job.sources[1:]):
+                return outcomes.Failure(kind="rival", stage="timing", reason="a fault in a race")
             case jobs.Time():
                 times = (float(re.search(r"([\d.]+) us", each.text)[1]) * self._slowdown for each in job.sources)
                 return outcomes.Race(times=[outcomes.Times(samples={"main": (time,) * 9}) for time in times])
@@ -185,3 +187,30 @@ def test_a_models_text_stays_text_in_the_transcript(tmp_path):
     transcript = (tmp_path / "transcript.md").read_text()
     assert r"\<script\>" in transcript
     assert not any(part in transcript for part in ("<script>", "![x]", "\n# heading", "\x1b"))
+
+
+def test_those_that_lost_to_a_failed_leader_race_again(tmp_path):
+    result = search(tmp_path, ScriptedModel(["20 us, fails audit", "25 us", "20.1 us"]), rounds=3)
+    assert (result.winner, result.times_us) == (3, {"main": 20.1})
+
+
+def test_a_failed_leader_is_repaired_though_later_rounds_had_gone_by(tmp_path):
+    model = ScriptedModel(["20 us, fails audit", "21 us", "22 us", "23 us", "24 us", "12 us"])
+    assert search(tmp_path, model).winner == 6
+    assert "a fault in audit" in model.prompts[-1]
+
+
+def test_a_leader_that_fails_in_a_race_loses_the_lead(tmp_path):
+    result = search(tmp_path, ScriptedModel(["20 us, fails as a rival", "50 us"]), rounds=2)
+    assert (result.winner, result.speedup) == (2, 2)
+
+
+def test_a_baseline_under_the_floor_shows_the_floor_to_be_wrong(tmp_path):
+    result = search(tmp_path, ScriptedModel(["1.5 us"]), baseline="3 us", rounds=1)
+    assert (result.winner, result.speedup) == (1, 2)
+    assert any("baseline is flagged" in note for note in result.notes)
+
+
+def test_a_baseline_that_fails_only_the_audit_gives_way(tmp_path):
+    result = search(tmp_path, ScriptedModel(["120 us"]), baseline="100 us, fails audit", rounds=1)
+    assert (result.winner, result.speedup_over) == (1, "candidate 1")

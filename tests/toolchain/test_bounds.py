@@ -8,85 +8,13 @@ import pytest
 
 from kforge_toolchain.check import shapes
 from kforge_toolchain.check.case import Case, Setting
-from kforge_toolchain.check.explain import explain, locate
-from kforge_toolchain.check.observe import evaluate, is_float
+from kforge_toolchain.check.explain import locate
+from kforge_toolchain.check.observe import evaluate
 from kforge_toolchain.check.stages import varied_cases
 from kforge_toolchain.task import load_task
 from kforge_toolchain.task.draw import Data
+from simulated import PRODUCT, SOFTMAX, TASKS, eagerly, fused, launch, misses
 from support import write_task
-
-SOFTMAX = "e = np.exp(x - x.max(axis=1, keepdims=True))\ny = e / e.sum(axis=1, keepdims=True)"
-PRODUCT = {"inputs": "{x: [R, C], w: {shape: [N, C], scale: 0.05}, b: [N]}", "shape": "{R: 64, C: 512, N: 48}"}
-ROWS = {"inputs": "{x: [R, C], w: [C], dy: [R, C]}", "scalars": "{eps: 1e-6}"}
-TASKS = {
-    "softmax": (SOFTMAX, {}),
-    "log_softmax": ("z = x - x.max(axis=1, keepdims=True)\ny = z - np.log(np.exp(z).sum(axis=1, keepdims=True))", {}),
-    "layernorm": ("y = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + eps) * w + dy", ROWS),
-    "rmsnorm_backward": (
-        """
-        r = 1 / np.sqrt((x * x).mean(axis=1, keepdims=True) + eps)
-        dx = r * (dy * w - x * r * r * (dy * w * x).mean(axis=1, keepdims=True))
-        dw = (dy * x * r).sum(axis=0)
-        """,
-        {**ROWS, "outputs": "{dx: [R, C], dw: [C]}"},
-    ),
-    "gelu": ("z = x @ w.T + b\ny = 0.5 * z * (1 + erf(z / np.sqrt(2)))", {**PRODUCT, "outputs": "{y: [R, N]}"}),
-    "recomputed_mask": (
-        "z = x @ w.T + b\ny = (z > 0) * b\ndw = y.T @ x",
-        {**PRODUCT, "outputs": "{y: [R, N], dw: [N, C]}"},
-    ),
-    "scalar_loss": ("y = ((x @ w.T + b) ** 2).mean()", {**PRODUCT, "outputs": "{y: []}"}),
-    "cancels": ("y = (x - x.mean(axis=1, keepdims=True)).sum(axis=1)", {"outputs": "{y: [R]}"}),
-    "argmax": ("y = (x @ w.T + b).argmax(axis=1)", {**PRODUCT, "outputs": "{y: {shape: [R], dtype: int32}}"}),
-    "attention": (
-        "s = np.where(np.arange(R)[:, None] >= np.arange(R), q @ k.T / np.sqrt(C), -np.inf)\n"
-        "e = np.exp(s - s.max(axis=1, keepdims=True))\ny = e / e.sum(axis=1, keepdims=True) @ v",
-        {"inputs": "{q: [R, C], k: [R, C], v: [R, C]}", "constraints": "[R <= 330]", "shape": "{R: 64, C: 64}"},
-    ),
-}
-
-
-def eagerly(task):
-    """Rounds every result to the task's type, as PyTorch does."""
-
-    def observer(operation):
-        result = operation()
-        return np.asarray(result).astype(task.dtype.numpy).astype(np.float64) if is_float(result) else result
-
-    return observer
-
-
-def fused(task):
-    """Keeps everything in float32, and takes the terms of each sum one by one."""
-
-    def observer(operation):
-        if operation.name == "matmul":
-            a, b = (operand.astype(np.float32) for operand in operation.operands)
-            result = np.zeros((a.shape[0], b.shape[1]), np.float32)
-            for k in range(a.shape[1]):
-                result += a[:, k, None] * b[k]
-        elif operation.name == "sum" and "axis" in operation.options:
-            axis = operation.options["axis"]
-            result = (
-                np.cumsum(operation.operands[0].astype(np.float32), axis).take([-1], axis).reshape(operation().shape)
-            )
-        else:
-            result = operation()
-        return np.asarray(result).astype(np.float32).astype(np.float64) if is_float(result) else result
-
-    return observer
-
-
-def launch(case, observer):
-    task = case.setting.task
-    outputs = evaluate(task, case.setting.sizes, case.inputs, np, observer)
-    with np.errstate(all="ignore"):
-        return {tensor.name: outputs[tensor.name].astype(tensor.dtype.numpy) for tensor in task.outputs}
-
-
-def misses(case, outputs):
-    found = ((tensor.name, case.judge(tensor, outputs[tensor.name])) for tensor in case.setting.task.outputs)
-    return [explain(name, miss, 0xFF) for name, miss in found if miss]
 
 
 def usual_case(folder, reference, **fields):
@@ -192,3 +120,53 @@ def test_a_rejection_says_where_the_bad_elements_lie(place, words):
     bad = np.zeros((10, 20), bool)
     bad[place] = True
     assert locate(bad) == words
+
+
+def test_positions_keep_float32_precision_in_a_16_bit_task(tmp_path):
+    reference = "y = x * np.cos(np.arange(R)[:, None] * np.exp(-np.log(1e4) * np.arange(C) / C))"
+    case = usual_case(tmp_path, reference, shape="{R: 4096, C: 16}", dtype="bfloat16")
+    x, speeds = case.inputs["x"], np.exp(-np.log(1e4) * np.arange(16) / 16).astype(np.float32)
+
+    def turned(positions):
+        return {"y": x * np.cos(positions.astype(np.float32)[:, None] * speeds).astype(x.dtype)}
+
+    assert not misses(case, turned(np.arange(4096)))
+    assert misses(case, turned(np.arange(4096).astype(x.dtype)))
+
+
+def test_float32_weights_keep_their_precision_in_a_16_bit_task(tmp_path):
+    fields = {"inputs": "{g: [R, C], p: {shape: [R, C], dtype: float32}}", "scalars": "{rate: 1e-3, decay: 0.1}"}
+    outputs = "{y: {shape: [R, C], dtype: float32}}"
+    case = usual_case(tmp_path, "y = p - rate * g - rate * decay * p", outputs=outputs, dtype="bfloat16", **fields)
+    g, p = case.inputs["g"], case.inputs["p"]
+    assert not misses(case, {"y": p - (g * 1e-3).astype(g.dtype).astype(np.float32) - 1e-4 * p})
+    assert misses(case, {"y": p - g.astype(np.float32) * 1e-3})
+
+
+def test_arithmetic_on_scalars_may_be_done_in_float32(tmp_path):
+    case = usual_case(tmp_path, "y = x / (1 - beta**3)", scalars="{beta: 0.9999}")
+    assert not misses(case, {"y": case.inputs["x"] / (1 - np.float32(0.9999) ** np.float32(3))})
+
+
+def test_another_stable_formula_is_accepted_on_large_data(tmp_path):
+    task = load_task(write_task(tmp_path, SOFTMAX)).task
+    case = Case(Setting(task, tmp_path, {"R": 64, "C": 64}), Data(0, gain=64, shift=-6))
+    x = case.inputs["x"]
+    assert not misses(case, {"y": np.exp(x - np.logaddexp.reduce(x, axis=1, keepdims=True))})
+
+
+def test_arithmetic_on_indices_widens_no_bound(tmp_path):
+    reference = "y = x[:, np.floor(np.arange(2 * C) * 0.5).astype(int)]"
+    case = usual_case(tmp_path, reference, outputs="{y: [R, 2*C]}", dtype="bfloat16")
+    y = np.repeat(case.inputs["x"], 2, axis=1)
+    assert not misses(case, {"y": y})
+    assert misses(case, {"y": np.roll(y, 1, axis=1)})
+
+
+def test_a_cast_to_integers_may_go_either_way_at_a_near_tie(tmp_path):
+    reference = "y = (x / (abs(x).max(axis=1, keepdims=True) / 127)).astype(np.int8)"
+    case = usual_case(tmp_path, reference, outputs="{y: {shape: [R, C], dtype: int8}}", shape="{R: 64, C: 64}")
+    x = case.inputs["x"]
+    scaled = x * (127 / abs(x).max(axis=1, keepdims=True))
+    assert not misses(case, {"y": scaled.astype(np.int8)})
+    assert misses(case, {"y": np.rint(scaled).astype(np.int8)})

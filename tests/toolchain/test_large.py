@@ -1,6 +1,7 @@
 """The parts of a check that serve large tensors and floors, tried at small sizes."""
 
 import random
+import types
 
 import numpy as np
 import pytest
@@ -9,7 +10,9 @@ from kforge_toolchain.backends.base import Watch
 from kforge_toolchain.backends.cpu.backend import CpuBackend
 from kforge_toolchain.check import shapes
 from kforge_toolchain.check.case import Case, Setting
+from kforge_toolchain.check.cost import reference_cost
 from kforge_toolchain.check.rig import Rig
+from kforge_toolchain.check.settings import choose_setting
 from kforge_toolchain.check.tiling import find_tiling
 from kforge_toolchain.device import Rates, emulated
 from kforge_toolchain.floor import floor_of, weigh
@@ -91,3 +94,25 @@ def test_the_shipped_baselines_are_correct(name):
     report = examine(ROOT / f"tasks/{name}.yaml", (ROOT / f"baselines/{name}.cu").read_text(), "audit")
     assert report.verdict == "correct", report.reason
     assert report.checked.repeats
+
+
+def test_a_task_may_state_its_flops(tmp_path):
+    task = load_task(write_task(tmp_path, "y = x @ x.T @ x", shape="{R: 4, C: 8}", flops="3 * R * C")).task
+    assert weigh(Setting(task, tmp_path, task.shapes["main"])).flops == 96
+
+
+def test_a_references_cost_is_foretold(tmp_path):
+    sizes = {"R": 70000, "C": 3}
+    square = load_task(write_task(tmp_path, "y = np.exp(x @ x.T) @ x")).task
+    assert reference_cost(square, tmp_path, sizes).elements == pytest.approx(70000**2)
+    looping = load_task(write_task(tmp_path, "y = x.copy()\nfor r in range(R):\n  y[r] = y[r] * 2 + 1")).task
+    assert reference_cost(looping, tmp_path, sizes).operations == pytest.approx(2 * 70000, rel=0.01)
+
+
+def test_a_reference_with_large_intermediates_is_worked_out_in_parts(tmp_path):
+    fields = {"inputs": "{x: [H, S, D]}", "outputs": "{y: [H, S, D]}", "shape": "{H: 256, S: 4096, D: 64}"}
+    task = load_task(write_task(tmp_path, "y = np.tanh(x @ x.swapaxes(1, 2)) @ x", **fields)).task
+    card = types.SimpleNamespace(xp=object(), free_bytes=lambda: 24 << 30)
+    tiling = choose_setting(card, task, tmp_path, task.shapes["main"]).tiling
+    assert tiling.dimension == "H"
+    assert 3 <= tiling.period < 24

@@ -28,6 +28,7 @@ class Report(Frozen):
     """What was found out about one kernel on one device. `stage` is where it failed.
 
     `rival_times` are those of the kernel that it was timed in turns with. `flag` says why its own cannot be believed.
+    With `rival_failed`, `reason` is about the rival.
     """
 
     verdict: Verdict
@@ -40,6 +41,7 @@ class Report(Frozen):
     rival_times: Times | None = None
     clock_mhz: tuple[int, int] | None = None
     flag: str | None = None
+    rival_failed: bool = False
 
     @property
     def speedup(self) -> Ratio | None:
@@ -93,7 +95,7 @@ class Examiner:
     def challenge(self, source: Source, rival: Source | None = None, seed: int | None = None) -> Report:
         """Checks and times a kernel. One that would take the lead from `rival` also meets the sanitizers."""
         report = self.screen(source, rival, seed)
-        return self.sanitized(source, report) if report.beats_rival else report
+        return self.sanitized(source, report) if report.beats_rival or not rival else report
 
     def screen(self, source: Source, rival: Source | None = None, seed: int | None = None) -> Report:
         """Checks and times a kernel, sanitizers aside."""
@@ -171,5 +173,6 @@ def _unless_raised(failure: Failure) -> Failure:
 
 
 def _failed(failure: Failure, seed: int, built: Built | None) -> Report:
-    verdict: Verdict = "unchecked" if failure.kind == "unchecked" else "rejected"
-    return Report(verdict=verdict, seed=seed, reason=failure.reason, stage=failure.stage, built=built)
+    verdict: Verdict = "rejected" if failure.kind == "rejected" else "unchecked"
+    facts = {"reason": failure.reason, "stage": failure.stage, "rival_failed": failure.kind == "rival"}
+    return Report.model_validate({"verdict": verdict, "seed": seed, "built": built, **facts})

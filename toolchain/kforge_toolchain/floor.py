@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from kforge_toolchain.check.case import Setting
-from kforge_toolchain.check.observe import Operation, evaluate, is_array
-from kforge_toolchain.check.rounding import PRODUCTS, terms
+from kforge_toolchain.check.observe import PRODUCTS, Operation, evaluate, is_array
+from kforge_toolchain.check.rounding import terms
 from kforge_toolchain.device import Rates
 from kforge_toolchain.frozen import Frozen
 from kforge_toolchain.outcomes import Work
-from kforge_toolchain.task import DType, Task
+from kforge_toolchain.task import DType, Task, dims
 from kforge_toolchain.task.draw import Data
 
 # A kernel may skip work that the reference spells out, such as the masked half of causal attention.
@@ -42,7 +42,10 @@ def weigh(setting: Setting) -> Work:
     whole = _wholly_used(task)
     moved = [tensor for tensor in task.inputs if tensor.name in whole]
     moved += [tensor for tensor in task.outputs if tensor.name in whole or tensor not in task.inputs]
-    return Work(flops=flops * repeats, bytes=sum(tensor.nbytes(setting.sizes) for tensor in moved))
+    stated = None if task.flops is None else dims.evaluate(task.flops, setting.sizes)
+    return Work(
+        flops=flops * repeats if stated is None else stated, bytes=sum(tensor.nbytes(setting.sizes) for tensor in moved)
+    )
 
 
 def _wholly_used(task: Task) -> set[str]:
@@ -72,5 +75,6 @@ def under_floor(times_us: Mapping[str, float], floors: Mapping[str, Floor]) -> s
     """Says so if a time is too short to be believed."""
     for shape, time in times_us.items():
         if time < _IMPLAUSIBLE * floors[shape].us:
-            return f"its {time:.1f} µs at {shape} is far under the floor of {floors[shape].us:.1f} µs"
+            hint = " (a task's `flops` states less work than its reference does)" * (floors[shape].bound == "compute")
+            return f"its {time:.1f} µs at {shape} is far under the floor of {floors[shape].us:.1f} µs{hint}"
     return None

@@ -15,6 +15,7 @@ from kforge_toolchain.outcomes import (
     Profile,
     Race,
     Rejected,
+    RivalFailed,
     Stage,
     Unchecked,
     Workload,
@@ -96,6 +97,7 @@ def failure_of(error: Exception, stage: Stage) -> Failure | None:
     kinds: dict[type[Exception], FailureKind] = {
         Rejected: "rejected",
         Unchecked: "unchecked",
+        RivalFailed: "rival",
         MachineError: "machine",
         InputError: "task",
     }

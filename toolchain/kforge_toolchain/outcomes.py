@@ -6,11 +6,11 @@ from typing import Literal
 from kforge_toolchain.frozen import Frozen
 
 Stage = Literal["build", "small", "timed", "timing", "sanitizers", "audit"]
-FailureKind = Literal["rejected", "unchecked", "machine", "task"]
+FailureKind = Literal["rejected", "unchecked", "rival", "machine", "task"]
 
 
 class Failure(Frozen):
-    """`rejected` is the kernel's fault. `unchecked` and `machine` say nothing against it, nor does `task`."""
+    """`rejected` is the kernel's fault. The other kinds say nothing against it."""
 
     kind: FailureKind
     stage: Stage
@@ -23,6 +23,10 @@ class Rejected(Exception):
 
 class Unchecked(Exception):
     """Raised inside a job where the kernel cannot be run here."""
+
+
+class RivalFailed(Exception):
+    """Raised inside a race for a fault of the kernel that the first is timed against."""
 
 
 class KernelStats(Frozen):
@@ -52,12 +56,14 @@ class Checked(Frozen):
 
     launches: int = 0
     repeats: bool = True
+    sanitized: bool = False
     notes: tuple[str, ...] = ()
 
     def __add__(self, other: "Checked") -> "Checked":
         return Checked(
             launches=self.launches + other.launches,
             repeats=self.repeats and other.repeats,
+            sanitized=self.sanitized or other.sanitized,
             notes=tuple(dict.fromkeys(self.notes + other.notes)),
         )
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kforge_toolchain.errors import KforgeError, MachineError
+from kforge_toolchain.errors import InputError, KforgeError, MachineError
 
 if TYPE_CHECKING:
     from kforge.cli.terminal import Terminal
@@ -138,4 +138,10 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="replace")  # type: ignore[union-attr]
-    app(prog_name="kforge")
+    try:
+        sys.exit(app(prog_name="kforge", standalone_mode=False))
+    except typer.TyperException as error:  # a mistake in the arguments
+        error.show()  # type: ignore[attr-defined]
+        if "--json" in sys.argv:
+            print(json.dumps({"error": str(error), "exit_status": InputError.exit_status}))
+        sys.exit(InputError.exit_status)

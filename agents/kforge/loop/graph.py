@@ -41,15 +41,12 @@ class Loop:
     def baseline(self, state: RoundState) -> RoundState:
         """Evaluates the baseline, and on a new kind of device every earlier candidate too."""
         self.referee.place()
-        history = self.run.history
-        for candidate in sorted(history.candidates.keys() - {attempt.id for attempt in history.open_attempts}):
-            self.referee.evaluate(candidate)
-            if candidate >= max(history.here.evaluations):
-                self.referee.promote(candidate)
+        self.referee.catch_up()
         return {"attempts": []}
 
     def select(self, state: RoundState) -> RoundState:
         history = self.run.history
+        self.referee.catch_up()
         if not history.open_attempts and not history.conclusion:
             if reason := stop_reason(history):
                 self.run.log(ev.Concluded(reason=reason))

@@ -41,31 +41,46 @@ class Referee:
             device = self._examiner.device.model_copy(update={"uuid": ""})
             self._run.log(ev.Placed(device=device, floors=self._examiner.floors))
 
+    def catch_up(self) -> None:
+        """Evaluates each candidate that has no report here, apart from those of the open round."""
+        history = self._history
+        settled = sorted(history.candidates.keys() - {attempt.id for attempt in history.open_attempts})
+        while True:
+            for candidate in settled:
+                self.evaluate(candidate)
+                self.promote(candidate)
+            if all(map(history.report, settled)):  # a leader that fails on the way undoes some
+                return
+
     def evaluate(self, candidate: int) -> None:
-        history, source = self._history, self._run.source(candidate)
-        if history.report(candidate):
-            return
-        rival = history.leader if self._device.is_gpu else None
-        if self._lacks_gpu:
-            report = self._examiner.build(source)
-            if report.verdict != "rejected":
-                raise self._waiting(f"{label(candidate)} is built, and must be timed")
-        else:
-            report = self._examiner.challenge(source, None if rival is None else self._run.source(rival))
-        self._log(ev.Evaluated(candidate=candidate, rival=rival, report=report))
+        history = self._history
+        while not history.report(candidate):
+            source, rival = self._run.source(candidate), history.leader if self._device.is_gpu else None
+            if self._lacks_gpu:
+                report = self._examiner.build(source)
+                if report.verdict != "rejected":
+                    raise self._waiting(f"{label(candidate)} is built, and must be timed")
+            else:
+                report = self._examiner.challenge(source, None if rival is None else self._run.source(rival))
+            self._log(ev.Evaluated(candidate=candidate, rival=rival, report=report))
 
     def promote(self, candidate: int) -> None:
-        """On a CPU there are no times, so the last correct kernel leads."""
         history = self._history
-        evaluation = history.here.evaluations.get(candidate)
+        evaluation, leader = history.here.evaluations.get(candidate), history.leader
         if not evaluation or candidate in history.here.leaders:
             return
         report = evaluation.report
-        if candidate == BASELINE and report.verdict == "rejected" and not history.attempts:
+        if candidate == BASELINE and report.verdict == "rejected" and not history.attempts and history.deposed is None:
             raise BadBaseline(f"the baseline is rejected in stage {report.stage}: {report.reason}")
-        raced_leader = evaluation.rival == history.leader or not history.here.device.is_gpu
-        first_unchecked = report.verdict == "unchecked" and history.leader is None and not self._device.is_gpu
-        if (report.beats_rival and raced_leader) or first_unchecked:
+        if not history.here.device.is_gpu:  # there are no times, so the last correct kernel leads
+            earned = (
+                report.verdict != "rejected" if leader is None else report.verdict == "correct" and candidate > leader
+            )
+        elif candidate == BASELINE and leader is None:  # under the floor or not, it is what the user has
+            earned = report.verdict == "correct"
+        else:
+            earned = report.beats_rival and evaluation.rival == leader
+        if earned:
             self._run.log(ev.Promoted(candidate=candidate))
 
     def diagnose(self, candidate: int) -> None:
@@ -99,6 +114,11 @@ class Referee:
         return Waiting(f"{what} on a GPU. Copy the run's folder to a machine that has one, and resume it there")
 
     def _log(self, event: ev.Evaluated | ev.Audited) -> None:
+        if event.report.rival_failed and event.rival is not None:
+            fault = event.report.model_copy(update={"verdict": "rejected", "built": None, "rival_failed": False})
+            event = ev.Audited(candidate=event.rival, rival=None, report=fault)
         self._run.log(event)
+        if event.report.flag:
+            self._run.note(f"{label(event.candidate)} is flagged: {event.report.flag}")
         for note in event.report.checked.notes:
             self._run.note(note)

@@ -28,6 +28,9 @@ def stop_reason(history: History) -> StopReason | None:
 
 def next_parent(history: History, coder: Coder) -> tuple[int | None, bool]:
     """The parent, and whether it is to be repaired."""
+    deposed = history.report(history.deposed)
+    if deposed and deposed.verdict == "rejected":
+        return history.deposed, True
     recent = list(history.attempts.values())[-_REPAIRS:]
     mending = len(recent) == _REPAIRS and all(attempt.repair for attempt in recent)
     last = history.report(recent[-1].id) if recent else None

@@ -35,7 +35,6 @@ class Measurements:
 
     device: Device
     floors: dict[str, Floor]
-    first_attempt: int
     evaluations: dict[int, ev.Evaluated] = field(default_factory=dict)
     diagnoses: dict[int, Diagnosis] = field(default_factory=dict)
     leaders: list[int] = field(default_factory=list)
@@ -57,6 +56,7 @@ class History:
         self.gain_round = 0  # after which the rounds without a gain are counted
         self.conclusion: ev.StopReason | None = None
         self.end: ev.Ended | None = None
+        self.deposed: int | None = None  # a leader that has failed since the last attempt began
 
     def add(self, event: ev.Event) -> None:
         self.events.append(event)
@@ -66,12 +66,14 @@ class History:
                 if event.afresh:
                     self.gain_round, self.conclusion = self.rounds, None
             case ev.Placed():
-                self.places.append(Measurements(event.device, event.floors, self.next_id))
+                self.places.append(Measurements(event.device, event.floors))
+                self.deposed = None
                 self.gain_round, self.conclusion = self.rounds, None
             case ev.Noted():
                 self.notes.append(event.text)
             case ev.Selected():
                 self.attempts[event.attempt] = Attempt(event.attempt, event.round, event.parent, event.repair)
+                self.deposed = None
             case ev.Diagnosed():
                 self.here.diagnoses[event.candidate] = event.diagnosis
             case ev.Replied():
@@ -92,14 +94,25 @@ class History:
                 self.rounds = event.round
             case ev.Concluded():
                 self.conclusion = event.reason
-            case ev.Audited() if event.report.verdict == "rejected" or event.report.flag:
-                self.here.evaluations[event.candidate] = ev.Evaluated(**event.model_dump(exclude={"type"}))
-                self.here.leaders.remove(event.candidate)
-                self.here.audit = self.conclusion = None
+            case ev.Audited() if event.report.verdict == "rejected" or (event.report.flag and event.rival is not None):
+                self._depose(event)
             case ev.Audited():
                 self.here.audit = event
             case ev.Ended():
                 self.end = event
+
+    def _depose(self, audit: ev.Audited) -> None:
+        """Those that lost to it were never measured against a sound kernel, so they must race again."""
+        here = self.here
+        here.leaders.remove(audit.candidate)
+        for candidate, evaluation in list(here.evaluations.items()):
+            if evaluation.rival == audit.candidate and candidate not in here.leaders and evaluation.report.times:
+                del here.evaluations[candidate]
+        here.evaluations[audit.candidate] = ev.Evaluated(
+            candidate=audit.candidate, rival=audit.rival, report=audit.report
+        )
+        here.audit = self.conclusion = None
+        self.deposed, self.gain_round = audit.candidate, self.rounds
 
     @property
     def here(self) -> Measurements:

@@ -34,6 +34,7 @@ class Result(Frozen):
     winner: int | None = None
     verdict: Verdict | None = None
     repeats: bool | None = None
+    sanitized: bool = False
     speedup: float | None = None
     speedup_interval: tuple[float, float] | None = None
     speedup_over: str | None = None
@@ -65,6 +66,7 @@ def result_of(history: History, run: str) -> Result:
     audited = here.audit.report if here.audit and here.audit.candidate == leader else None
     if report := audited or history.report(leader):
         facts |= {"verdict": report.verdict, "repeats": report.checked.repeats if report.checked.launches else None}
+        facts["sanitized"] = report.checked.sanitized
     if audited and audited.times:
         own, origin = audited.times, audited.rival_times or audited.times
         ratio = speedup(own, origin)

@@ -13,7 +13,8 @@ from kforge_toolchain.task import review_task
 class CheckResult(Frozen):
     """`reason` says why a kernel is rejected or unchecked, and `stage` where. `seed` repeats the check.
 
-    `repeats` says whether equal inputs gave equal bits. `notes` name what was left out or may have disturbed a time.
+    `repeats` says whether equal inputs gave equal bits, and `sanitized` whether memcheck and racecheck ran through.
+    `notes` name what was left out or may have disturbed a time.
     """
 
     verdict: Verdict
@@ -24,6 +25,7 @@ class CheckResult(Frozen):
     times_us: dict[str, float] | None
     floors_us: dict[str, float] | None
     repeats: bool | None
+    sanitized: bool
     launches: int
     seed: int
     notes: tuple[str, ...]
@@ -50,6 +52,7 @@ def check(task: PathLike, kernel: PathLike, *, arch: str | None = None, seed: in
         times_us=report.times.medians if report.times else None,
         floors_us=floors,
         repeats=report.checked.repeats if report.verdict == "correct" else None,
+        sanitized=report.checked.sanitized,
         launches=report.checked.launches,
         seed=report.seed,
         notes=(*review_task(loaded), *flag, *(report.built.notes if report.built else ()), *report.checked.notes),

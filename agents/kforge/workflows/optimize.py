@@ -49,6 +49,8 @@ def optimize(
     loaded, device = find_task(task), local_device(arch)
     start = baseline or loaded.baseline
     source = Source.read(Path(start)) if start else None
+    if max_rounds == 0 and not source:
+        raise InputError("with no baseline and no rounds there is no kernel; give --baseline, or more --max-rounds")
     default = DEFAULT_MODEL if os.environ.get("OPENAI_API_KEY") else BUILTIN
     model = model or os.environ.get("KFORGE_MODEL") or default
     if base_url and model == BUILTIN:
@@ -131,7 +133,7 @@ def _work(run: Run, client: Client | None, device: Device) -> Result:
             drive(loop)
             failed = run.history.leader is None
             run.log(
-                ev.Ended(status="failed", message="no kernel passed the checks")
+                ev.Ended(status="failed", message="no kernel passed the checks with a time that can be believed")
                 if failed
                 else ev.Ended(status="finished")
             )

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from kforge_toolchain.check.observe import anywhere
-from kforge_toolchain.check.rounding import normal_range, underflow, unit
+from kforge_toolchain.check.precision import normal_range, underflow, unit
 from kforge_toolchain.task import DType
 
 NORM_MARGIN = 2.5  # times the largest norm that rounding gave
@@ -49,6 +49,11 @@ class Bound:
         self._leeway: Any = None
         self._limits: tuple[Any, float] | None = None
 
+    @property
+    def looseness(self) -> float:
+        """The relative error that rounding alone has been seen to make."""
+        return self._largest_norm / self._size if self._size else 0
+
     def add_rounded(self, values: Any) -> None:
         """Widens the bound by one sample of the reference in the task's precision."""
         if self._dtype.is_float:
@@ -77,7 +82,7 @@ class Bound:
         with np.errstate(all="ignore"):
             error = self._error(values.astype(np.float64))
             norm = _norm(error)
-            chaotic = lenient and self._largest_norm > _CHAOTIC * self._size
+            chaotic = lenient and self.looseness > _CHAOTIC
             bad = ~(error <= (np.inf if chaotic else limits))  # written so that NaN is bad
         if norm <= allowed and not anywhere(bad):
             return None

@@ -1,5 +1,6 @@
 """One draw of inputs at one shape, with the truth and how far a right kernel may be from it."""
 
+import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import numpy as np
 
 from kforge_toolchain.check.bounds import Bound, Miss
 from kforge_toolchain.check.observe import Observer, Operation, evaluate, to_host
+from kforge_toolchain.check.precision import FLOAT32_UNIT
 from kforge_toolchain.check.rounding import Deciding, Favouring, Ranging, Rounding
 from kforge_toolchain.check.tiling import Tiling
 from kforge_toolchain.task import Sizes, Task, Tensor
@@ -64,8 +66,10 @@ class Case:
             self._xp = np  # CuPy lacks something that the reference uses
             truth, self.escapes = self._truth(ranged)
         task = setting.task
+        # A right formula such as exp(x - logsumexp(x)) loses one float32 rounding of its largest input.
+        slack = 2 * FLOAT32_UNIT * data.gain * (4 + abs(data.shift)) if data.gain > 1 else 0
         self._bounds = {
-            tensor.name: Bound(truth[tensor.name], tensor.dtype, task.tolerance.get(tensor.name, 0), setting.xp)
+            tensor.name: Bound(truth[tensor.name], tensor.dtype, task.tolerance.get(tensor.name, 0) + slack, setting.xp)
             for tensor in task.outputs
         }
 
@@ -73,14 +77,22 @@ class Case:
         """How one block of an output misses its bound, if it does."""
         bound = self._bounds[tensor.name]
         if not tensor.dtype.is_float and bound.miss(values):
-            self._admit(Favouring(self.setting.task, self._xp, to_host(values) if self._xp is np else values))
+            with contextlib.suppress(ReferenceFailed):
+                self._admit(Favouring(self.setting.task, self._xp, to_host(values) if self._xp is np else values))
         while miss := bound.miss(values, lenient=self.data.stressed):
             more = next((count for count in _SAMPLES if count > self._samples), None)
             if more is None or (self._samples and miss.hopeless):
                 return miss
             while self._samples < more:
-                self._sample()
+                self._samples += 1
+                # Rounding may push an index out of range. That sample is lost, and the miss stands.
+                with contextlib.suppress(ReferenceFailed):
+                    self._sample()
         return None
+
+    @property
+    def looseness(self) -> dict[str, float]:
+        return {name: bound.looseness for name, bound in self._bounds.items()}
 
     def _truth(self, ranged: bool) -> tuple[Arrays, int]:
         task = self.setting.task
@@ -96,10 +108,8 @@ class Case:
         return truth, ranging.escapes + ends.escapes
 
     def _sample(self) -> None:
-        self._samples += 1
         task, tiling = self.setting.task, self.setting.tiling
-        rng = self._xp.random.default_rng(self._samples)
-        rounding = Rounding(task, self._xp, rng, literal=self._samples == _SAMPLES[0] + 1)
+        rounding = Rounding(task, self._xp, self._samples, literal=self._samples == _SAMPLES[0] + 1)
         rounded = self._evaluate(rounding)
         for tensor in task.outputs:
             values = rounded[tensor.name]
@@ -108,7 +118,7 @@ class Case:
                 values = values + rounding.accumulated(abs(values), spread, self.setting.sizes[tiling.dimension])
             self._bounds[tensor.name].add_rounded(values)
         if rounding.decisions and self._samples > _SAMPLES[0]:
-            wavering = Rounding(task, self._xp, rng, _WAVERING)
+            wavering = Rounding(task, self._xp, 100 + self._samples, _WAVERING)
             self._evaluate(wavering)
             self._admit(Deciding(wavering.decisions))
 

@@ -7,15 +7,19 @@ import numpy as np
 from kforge_toolchain.check.bounds import Miss
 from kforge_toolchain.check.observe import to_host
 
+_NEAR = 30
+
 
 def explain(name: str, miss: Miss, poison: int) -> str:
     values, bad = np.ascontiguousarray(to_host(miss.values)), to_host(miss.bad)
     norms = f"Its relative error is {miss.error:.3g}, against a bound of {miss.allowed:.3g}"
+    if miss.error < _NEAR * miss.allowed:
+        norms += " (where an approximation is meant, the task's `tolerance` allows it)"
     count = int(bad.sum())
     if not count:
-        return f"`{name}` is slightly wrong all over. {norms}: look for a lost term, or arithmetic in too few bits"
+        return f"`{name}` is slightly wrong all over. {norms}. Look for a lost term, or arithmetic in too few bits"
     where = f"{count} of {bad.size} elements, in {locate(bad)}" if count < bad.size else "every element"
-    if (values[bad].view(np.uint8) == poison).all():
+    if values.itemsize > 1 and (values[bad].view(np.uint8) == poison).all():
         return f"`{name}` is never written, or is made from unwritten memory, at {where}"
     got, truth = values.astype(np.float64), to_host(miss.truth)
     with np.errstate(all="ignore"):
@@ -32,7 +36,7 @@ def locate(bad: Any) -> str:
     nouns = {1: ["element"], 2: ["row", "column"]}.get(bad.ndim) or [f"axis-{axis} slice" for axis in range(bad.ndim)]
     hit = [bad.any(axis=tuple(other for other in range(bad.ndim) if other != axis)) for axis in range(bad.ndim)]
     if all(marks.all() for marks in hit):
-        return "no one place"
+        return "all parts of it"
     return " of ".join(_span(marks, noun) for marks, noun in reversed(list(zip(hit, nouns, strict=True))))
 
 

@@ -5,6 +5,7 @@ The reference's text is rewritten, not its arrays wrapped, so it computes with p
 
 import ast
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ from kforge_toolchain.task import Sizes, Task
 from kforge_toolchain.task.draw import Arrays, widen
 from kforge_toolchain.task.reference import ReferenceFailed, run_reference, scope
 
+PRODUCTS = frozenset({"matmul", "dot", "inner", "vdot", "vecdot", "tensordot", "einsum"})
+_BLANKS = frozenset({"zeros", "ones", "empty", "full"})
 _OPERATORS: dict[type[ast.AST], str] = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.MatMult: "matmul", ast.Pow: "pow"},
     **{ast.FloorDiv: "floordiv", ast.Mod: "mod"},
@@ -25,13 +28,17 @@ _OPERATORS: dict[type[ast.AST], str] = {
 
 @dataclass(frozen=True)
 class Operation:
-    """One call or operator. For a method, `operands` start with its array. Ufunc methods are named like `add.at`."""
+    """One call or operator. For a method, `operands` start with its array. Ufunc methods are named like `add.at`.
+
+    Each input first passes through `widen`, and each scalar through `float64`. `site` numbers its place in the text.
+    """
 
     name: str
     function: Callable[..., Any]
     operands: tuple[Any, ...]
     options: Mapping[str, Any]
     in_place: bool = False
+    site: int = 0
 
     def __call__(self) -> Any:
         return self.function(*self.operands, **self.options)
@@ -67,7 +74,7 @@ def anywhere(marks: Any) -> bool:
 def evaluate(task: Task, sizes: Sizes, inputs: Arrays, xp: Any, observer: Observer = Operation.__call__) -> Arrays:
     """The outputs, in float64 or int64. `observer` is given each operation on arrays, and returns its result."""
 
-    def call(function: Callable[..., Any], /, *operands: Any, **options: Any) -> Any:
+    def call(site: int, function: Callable[..., Any], /, *operands: Any, **options: Any) -> Any:
         name, owner = getattr(function, "__name__", ""), getattr(function, "__self__", None)
         if is_array(owner):
             function, operands = getattr(type(owner), name), (owner, *operands)
@@ -75,16 +82,20 @@ def evaluate(task: Task, sizes: Sizes, inputs: Arrays, xp: Any, observer: Observ
             name = f"{owner.__name__}.{name}"  # type: ignore[union-attr]
         name = name.removeprefix("cupy_")
         own = getattr(function, "__globals__", None) is names
-        if own or not any(map(is_array, (*operands, *options.values()))):
+        constant = operands and name not in _BLANKS and all(isinstance(value, int | float) for value in operands)
+        if own or not (constant or any(map(is_array, (*operands, *options.values())))):
             return function(*operands, **options)
-        return observer(Operation(name, function, operands, options, "out" in options))
+        return observer(Operation(name, function, operands, options, "out" in options, site))
 
-    def operate(name: str, in_place: bool, left: Any, right: Any) -> Any:
-        operation = Operation(name, getattr(operator, "i" * in_place + name), (left, right), {}, in_place)
+    def operate(site: int, name: str, in_place: bool, left: Any, right: Any) -> Any:
+        operation = Operation(name, getattr(operator, "i" * in_place + name), (left, right), {}, in_place, site)
         return observer(operation) if is_array(left) or is_array(right) else operation()
 
-    names = scope(task, sizes, {name: widen(values) for name, values in inputs.items()}, xp)
-    names.update(_kforge_call=call, _kforge_operate=operate)
+    wide = {name: observer(Operation("widen", widen, (values,), {}, site=-1)) for name, values in inputs.items()}
+    names = scope(task, sizes, wide, xp)
+    del wide
+    names.update({name: observer(Operation("float64", np.float64, (names[name],), {})) for name in task.scalars})
+    names.update(_kforge_call=call, _kforge_operate=operate, _kforge_negate=operator.neg)
     try:
         outputs = run_reference(task.model_copy(update={"reference": _rewritten(task.reference)}), names)
     except ReferenceFailed as error:
@@ -106,11 +117,20 @@ def _rewritten(reference: str) -> str:
 
 
 class _Rewriter(ast.NodeTransformer):
+    def __init__(self) -> None:
+        self._sites = (ast.Constant(number) for number in itertools.count(1))
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
+        self.generic_visit(node)
+        if not isinstance(node.op, ast.USub) or isinstance(node.operand, ast.Constant):
+            return node
+        return ast.Call(ast.Name("_kforge_call"), [next(self._sites), ast.Name("_kforge_negate"), node.operand], [])
+
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
         if isinstance(node.func, ast.Name) and node.func.id in {"super", "locals", "globals", "vars", "eval", "exec"}:
             return node  # these look at their caller's frame
-        return ast.Call(ast.Name("_kforge_call"), [node.func, *node.args], node.keywords)
+        return ast.Call(ast.Name("_kforge_call"), [next(self._sites), node.func, *node.args], node.keywords)
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
         self.generic_visit(node)
@@ -128,5 +148,5 @@ class _Rewriter(ast.NodeTransformer):
     def _operate(self, op: ast.AST, left: ast.expr, right: ast.expr, in_place: bool = False) -> ast.Call | None:
         if type(op) not in _OPERATORS:
             return None
-        arguments = [ast.Constant(_OPERATORS[type(op)]), ast.Constant(in_place), left, right]
+        arguments = [next(self._sites), ast.Constant(_OPERATORS[type(op)]), ast.Constant(in_place), left, right]
         return ast.Call(ast.Name("_kforge_operate"), arguments, [])

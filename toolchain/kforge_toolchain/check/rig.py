@@ -12,7 +12,7 @@ from kforge_toolchain.check.explain import explain
 from kforge_toolchain.check.observe import anywhere, to_host
 from kforge_toolchain.outcomes import Rejected
 from kforge_toolchain.task import Signature, Tensor
-from kforge_toolchain.task.draw import Arrays
+from kforge_toolchain.task.draw import Arrays, Data
 
 # NaN and -1; then a huge finite number, which `fmaxf` and `atomicMax` do not swallow.
 POISONS = (0xFF, 0x7B)
@@ -43,6 +43,8 @@ class Rig:
                 raise WorkspaceTooLarge(f"it asks for {needed} bytes of workspace, more than is free")
         self._buffers["workspace"] = backend.allocate(needed, placement)
         addresses = {name: buffer.address for name, buffer in self._buffers.items()}
+        if "libraries" in task.allow:  # such a kernel also runs once before its capture, so its inputs must be valid
+            self.prepare(setting.draw(Data(0)), POISONS[0])
         self.graphs: list[Graph] = []
         for kernel in kernels:
             with self.running():

@@ -1,22 +1,24 @@
 """Observers that show what a task's own precision does to its reference."""
 
 import math
+import re
 from typing import Any
 
 import numpy as np
 
-from kforge_toolchain.check.observe import Operation, anywhere, is_array, is_float
+from kforge_toolchain.check.observe import PRODUCTS, Operation, anywhere, is_array, is_float
+from kforge_toolchain.check.precision import FLOAT32_UNIT, Precision, Precisions, normal_range, rounded, underflow, unit
 from kforge_toolchain.task import DType, Task
 
 # Operations that move or choose values, and so round nothing.
 EXACT = frozenset(
-    """abs absolute fabs negative positive copysign maximum minimum fmax fmin max min amax amin nanmax nanmin clip
-    maximum.reduce minimum.reduce maximum.at minimum.at where select choose sort partition reshape transpose
-    permute_dims matrix_transpose swapaxes moveaxis squeeze expand_dims ravel flatten view copy astype array asarray
-    ascontiguousarray broadcast_to repeat tile roll flip pad take take_along_axis tril triu diag diagonal zeros_like
-    ones_like full_like empty_like sliding_window_view as_strided nan_to_num float64""".split()
+    """widen neg abs absolute fabs negative positive copysign maximum minimum fmax fmin max min amax amin nanmax
+    nanmin clip maximum.reduce minimum.reduce maximum.at minimum.at where select choose sort partition reshape
+    transpose permute_dims matrix_transpose swapaxes moveaxis squeeze expand_dims ravel flatten view copy astype array
+    asarray ascontiguousarray broadcast_to repeat tile roll flip pad take take_along_axis tril triu diag diagonal
+    zeros_like ones_like full_like empty_like sliding_window_view as_strided nan_to_num float64 flatnonzero extract
+    compress delete""".split()
 )
-PRODUCTS = frozenset({"matmul", "dot", "inner", "vdot", "vecdot", "tensordot", "einsum"})
 _SUMS = PRODUCTS | {"sum", "nansum", "mean", "cumsum", "bincount", "trace", "convolve", "correlate"}
 _SUMS |= {"add.reduce", "add.reduceat", "add.accumulate", "add.at"}
 # Operations whose result jumps when an operand moves by a hair.
@@ -26,32 +28,26 @@ _DECISIONS = _PICKS | frozenset(
     around rint trunc floordiv floor_divide mod remainder fmod searchsorted digitize""".split()
 )
 
-_FLOAT32 = 2.0**-24
 _TF32 = 2.0**-10  # tensor cores truncate to 10 bits
 
 
-def unit(dtype: DType) -> float:
-    """The largest relative error of one rounding. Float32 gets two bits of room for the fast intrinsics."""
-    return {DType.BFLOAT16: 2.0**-8, DType.FLOAT16: 2.0**-11}.get(dtype, 4 * _FLOAT32)
-
-
-def normal_range(dtype: DType) -> tuple[float, float]:
-    return (2.0**-14, 65504.0) if dtype is DType.FLOAT16 else (2.0**-126, 3.38e38)
-
-
-def underflow(dtype: DType) -> float:
-    """The absolute error of a tiny result: float16 has its subnormals, and the others may be flushed to zero."""
-    return 2.0**-25 if dtype is DType.FLOAT16 else 2.0**-126
-
-
 def terms(operation: Operation, result: Any, xp: Any) -> Any:
-    """How many terms a sum adds up for each element of its result."""
-    first = operation.operands[0]
-    if operation.name in {"matmul", "dot", "inner"} and is_array(first) and first.ndim:
+    """How many terms go into each element of an operation's result."""
+    name, first = operation.name, operation.operands[0]
+    if name in {"matmul", "dot", "inner"} and is_array(first) and first.ndim:
         return first.shape[-1]
-    if operation.name in {"sum", "mean", "nansum", "add.reduce", "var", "std", "norm"} and is_array(first):
-        return first.size / max(result.size, 1)
-    return operation.on(xp.ones_like)
+    if name in _SUMS and name not in {"sum", "mean", "nansum", "add.reduce"}:
+        return operation.on(xp.ones_like)
+    if not is_array(first) or not first.ndim:
+        return 1
+    return max(first.shape) if re.search("cum|accumulate", name) else first.size / max(result.size, 1)
+
+
+def _decides(operation: Operation) -> bool:
+    if operation.name == "astype":  # to integers, it truncates
+        target = (*operation.operands[1:], operation.options.get("dtype"))[0]
+        return is_float(operation.operands[0]) and np.dtype(target).kind in "iu"
+    return operation.name in _DECISIONS
 
 
 class Rounding:
@@ -64,57 +60,85 @@ class Rounding:
     from values that then round back to what they were.
     """
 
-    def __init__(self, task: Task, xp: Any, rng: Any, strength: float = 1, literal: bool = False) -> None:
+    def __init__(self, task: Task, xp: Any, seed: int, strength: float = 1, literal: bool = False) -> None:
         self.decisions: list[Any] = []
-        self._task, self._xp, self._rng, self._strength, self._literal = task, xp, rng, strength, literal
+        self._task, self._xp, self._strength, self._literal = task, xp, strength, literal
+        self._rngs, self._precisions = {each: each.random.default_rng(seed) for each in {np, xp}}, Precisions()
 
     def __call__(self, operation: Operation) -> Any:
-        name, xp = operation.name, self._xp
-        if name in _DECISIONS:
-            ties = name in _PICKS and self._strength > 1
-            result = operation.on(lambda x: x + (abs(x) + 1e-200) * self._noise(x, 2.0**-40)) if ties else operation()
-            self.decisions.append(result.copy() if is_array(result) else result)
-            return result
-        squares = operation.on(xp.square) if name in _SUMS and not operation.in_place else None
+        precision = self._precisions.of_result(operation)
+        if _decides(operation):
+            result = self._decide(operation)
+        elif operation.name == "widen" and precision is Precision.WIDE:
+            result = self._nudge(operation())
+        else:
+            result = self._round(operation, precision)
+        return self._precisions.mark(result, precision)
+
+    def _decide(self, operation: Operation) -> Any:
+        ties = operation.name in _PICKS and self._strength > 1
+        result = operation.on(lambda x: x + (abs(x) + 1e-200) * self._noise(x) * 2.0**-40) if ties else operation()
+        self.decisions.append(result.copy() if is_array(result) else result)
+        return result
+
+    def _nudge(self, values: Any) -> Any:
+        """Moves a float32 input by its last bit, as another stable formula would. Round numbers stay, for ties."""
+        inexact = rounded(values, DType.BFLOAT16) != values
+        values += self._finite(abs(values) * inexact * 2 * FLOAT32_UNIT) * self._noise(values)
+        return values
+
+    def _round(self, operation: Operation, precision: Precision) -> Any:
+        name = operation.name
+        squares = operation.on(lambda x: x * x) if name in _SUMS and not operation.in_place else None
         result = operation()
         target = operation.operands[0] if name == "add.at" else result
         masked = name in {"mul", "multiply"} and any(is_array(x) and x.dtype == bool for x in operation.operands)
         if name in EXACT or masked or not is_float(target):
             return result
-        size = abs(target)
-        dtype = self._task.dtype
-        reach = xp.zeros_like(size) if self._literal else size * unit(dtype) + (size > 0) * underflow(dtype)
-        if squares is not None:
-            count = terms(operation, target, xp)
-            reach += self.accumulated(size, xp.sqrt(abs(squares) / (count if name == "mean" else 1)), count)
-            if name in PRODUCTS and "tf32" in self._task.allow:
-                reach += _TF32 * (size + xp.sqrt(squares))
-        elif name in {"var", "std", "norm"}:
-            reach += self.accumulated(size, 0, terms(operation, target, xp))
-        move = xp.where(xp.isfinite(reach), reach, 0) * self._noise(target, 1)
+        size, dtype = abs(target), self._task.dtype if precision is Precision.TASK else DType.FLOAT32
+        reach = size * 0 if self._literal else size * unit(dtype) + (size > 0) * underflow(dtype)
+        if precision is Precision.CONSTANT:
+            reach = reach * (rounded(target, dtype) != target)  # so that arithmetic on indices stays exact
+        move = self._finite(reach + self._summing(operation, size, squares)) * self._noise(target)
         if self._literal:
-            lost = _rounded(target, dtype) - target
-            move = move + xp.where(xp.isfinite(lost), lost, 0)
+            move = move + self._finite(rounded(target, dtype) - target)
         if (operation.in_place or name == "add.at") and target.ndim:
             target += move
             return result
         return result + move
 
+    def _summing(self, operation: Operation, size: Any, squares: Any) -> Any:
+        name, first = operation.name, operation.operands[0]
+        count = terms(operation, size, self._module(size))
+        if squares is not None:
+            spread = (abs(squares) / (count if name == "mean" else 1)) ** 0.5
+            in_tf32 = name in PRODUCTS and "tf32" in self._task.allow
+            return self.accumulated(size, spread, count) + in_tf32 * _TF32 * (size + spread)
+        if count <= 1 or not is_float(first):
+            return 0
+        # Any other operation that takes in many values, such as `prod` or `var`.
+        averaged = (float(self._finite(first * first).mean()) / count) ** 0.5 * (name in {"average", "nanmean"})
+        return self.accumulated(size, size + averaged, count)
+
     def accumulated(self, size: Any, spread: Any, count: Any) -> Any:
         """What a float32 sum of `count` terms may lose. `spread` is the root of the sum of their squares."""
-        at_random = _FLOAT32 * count**0.5 * (size + spread) / 2
+        at_random = FLOAT32_UNIT * count**0.5 * (size + spread) / 2
         # A very long sum of one sign drops the low bits of each term, and tensor cores cut off what they add.
-        cut_off = 0 if self._task.dtype is DType.FLOAT32 else _FLOAT32 * count / 8
-        drift = (_FLOAT32 * count) ** 2 / 8 + cut_off
+        cut_off = 0 if self._task.dtype is DType.FLOAT32 else FLOAT32_UNIT * count / 8
+        drift = (FLOAT32_UNIT * count) ** 2 / 8 + cut_off
         return at_random + size * drift / (1 + drift / 0.02)
 
-    def _noise(self, like: Any, reach: float) -> Any:
-        even = self._rng.random(size=like.size, dtype=np.float32).reshape(like.shape)
-        return (even.astype(np.float64) * 2 - 1) * (reach * self._strength)
+    def _noise(self, like: Any) -> Any:
+        even = self._rngs[self._module(like)].random(size=like.size, dtype=np.float32).reshape(like.shape)
+        return (even.astype(np.float64) * 2 - 1) * self._strength
 
+    def _finite(self, values: Any) -> Any:
+        xp = self._module(values)
+        return xp.where(xp.isfinite(values), values, 0)
 
-def _rounded(values: Any, dtype: DType) -> Any:
-    return values.astype(dtype.numpy).astype(np.float64)
+    def _module(self, values: Any) -> Any:
+        """Scalars stay on the host, wherever the tensors are."""
+        return np if isinstance(values, np.generic | np.ndarray) else self._xp
 
 
 class Favouring:
@@ -132,7 +156,7 @@ class Favouring:
         rows, best = xp.arange(result.size), result.reshape(-1)
         answer = xp.clip(self._answer.reshape(-1), 0, table.shape[1] - 1)
         # Values that the task's type holds exactly are inputs, and no rounding has moved them.
-        exact = not is_float(table) or not anywhere(_rounded(table, self._dtype) != table)
+        exact = not is_float(table) or not anywhere(rounded(table, self._dtype) != table)
         slack = 0 if exact else 4 * unit(self._dtype) * xp.where(xp.isfinite(table), abs(table), 0).max(axis=1)
         tied = (table[rows, answer] == table[rows, best]) | (abs(table[rows, answer] - table[rows, best]) <= slack)
         return xp.where(tied, answer, best).reshape(result.shape)
@@ -146,7 +170,7 @@ class Deciding:
 
     def __call__(self, operation: Operation) -> Any:
         result = operation()
-        if operation.name not in _DECISIONS:
+        if not _decides(operation):
             return result
         taken = next(self._decisions, result)
         return taken if getattr(taken, "shape", None) == getattr(result, "shape", None) else result
@@ -173,5 +197,5 @@ class Ranging:
         peak = float(sizes.max())
         if not math.isfinite(peak):
             self.escapes += 1
-            peak = float(self._xp.where(self._xp.isfinite(sizes), sizes, 0).max())
+            peak = float(self._xp.nan_to_num(self._xp.asarray(sizes), posinf=0).max())
         self.escapes += peak > largest / 4 or 0 < peak < tiny * 16

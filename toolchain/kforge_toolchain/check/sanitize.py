@@ -49,7 +49,8 @@ def sanitize(device: Device, folder: Path, job: Sanitize) -> Checked:
         return read_findings(tool, solo.under(command, _SECONDS), job.source)
 
     with ThreadPoolExecutor() as threads:
-        return sum(threads.map(run, plans), Checked())
+        result = sum(threads.map(run, plans), Checked())
+    return result.model_copy(update={"sanitized": not result.notes})
 
 
 def _brief(task: Task, sizes: shapes.Shape) -> shapes.Shape:

@@ -5,14 +5,15 @@ import dataclasses
 import random
 import time
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 from kforge_toolchain.backends.base import Backend, Watch
 from kforge_toolchain.check import shapes
 from kforge_toolchain.check.case import Case, Setting
+from kforge_toolchain.check.cost import reference_cost
 from kforge_toolchain.check.rig import POISONS, Rig, WorkspaceTooLarge
-from kforge_toolchain.check.settings import BLOCK_ELEMENTS, choose_setting
-from kforge_toolchain.check.tiling import find_tiling
+from kforge_toolchain.check.settings import choose_setting, fitting_tiling
 from kforge_toolchain.errors import MachineError
 from kforge_toolchain.jobs import Check
 from kforge_toolchain.outcomes import Checked, Rejected, Unchecked
@@ -24,6 +25,8 @@ from kforge_toolchain.task.reference import ReferenceFailed
 _STRESSES = {"large": (64, 0), "small": (1 / 1024, 0), "shifted": (1, 4), "large negative": (64, -6)}
 _STRENGTHS = (1, 0.5, 0.25)
 _GRID_LIMIT = 65535  # of gridDim.y and gridDim.z
+_GPU_ELEMENTS, _CPU_ELEMENTS, _OPERATIONS = 1 << 28, 1 << 22, 20_000
+_LOOSE = 0.05
 _HUGE_BYTES = 28 << 30
 _HUGE_PATIENCE = 8  # times the deadline of a launch
 _TALL_SECONDS, _HUGE_SECONDS = 3, 10  # of the kernel's own time, for one tall shape and for all the huge ones
@@ -71,6 +74,7 @@ class Checker:
     def _tall(self) -> None:
         """Each dimension past the grid's limit: first with one entry a block, and then with 128."""
         for sizes in shapes.tall_shapes(self._task, self._rng, _GRID_LIMIT):
+            self._last_seconds = 0
             self._try_untimed(sizes, patience=_HUGE_PATIENCE)
             longest = max(sizes, key=sizes.__getitem__)
             taller = fit_shape(self._task, sizes | {longest: 128 * sizes[longest] + 1})
@@ -94,7 +98,9 @@ class Checker:
             if spent > _HUGE_SECONDS:
                 self._note(f"only {', '.join(sorted(passed))} went past 2^31 elements: more would run too long")
                 return
-            if tiling := find_tiling(task, self._folder, sizes, dimension, BLOCK_ELEMENTS):
+            room = (self._backend.free_bytes() - task.nbytes(sizes)) // 2
+            tiling = fitting_tiling(task, self._folder, sizes, dimension, room)
+            if tiling and self._affordable(tiling.block(sizes)):
                 setting = Setting(task, self._folder, sizes, self._backend.xp, tiling)
                 with self._optional(setting):
                     self._try(setting, [Case(setting, Data(self._rng.getrandbits(32)))], _HUGE_PATIENCE)
@@ -104,10 +110,23 @@ class Checker:
 
     def _try_untimed(self, sizes: Sizes, varied: bool = False, patience: float = 1) -> None:
         with self._optional(Setting(self._task, self._folder, sizes)):
+            if not self._affordable(sizes):
+                return
             setting = choose_setting(self._backend, self._task, self._folder, sizes)
-            if not self._backend.device.is_gpu and shapes.work(sizes) > 64 * self._budget:
-                return  # the task's constraints made it large
             self._try(setting, varied_cases(setting, self._rng) if varied else self._usual_cases(setting), patience)
+
+    def _affordable(self, sizes: Sizes) -> bool:
+        """A long dimension makes some references loop for minutes, or hold its square. Constraints can force one."""
+        cost, timed = (partial(reference_cost, self._task, self._folder), self._task.shapes.values())
+        if self._backend.device.is_gpu:
+            elements = max(_GPU_ELEMENTS, *(2 * cost(shape).elements for shape in timed))
+            operations = max(_OPERATIONS, *(2 * cost(shape).operations for shape in timed))
+            fits = cost(sizes).elements <= elements and cost(sizes).operations <= operations
+        else:
+            fits = cost(sizes).elements <= _CPU_ELEMENTS and shapes.work(sizes) <= 64 * self._budget
+        if not fits:
+            self._note("some shapes were left out, since the reference would take too long at them")
+        return fits
 
     @contextlib.contextmanager
     def _optional(self, setting: Setting) -> Iterator[None]:
@@ -141,6 +160,11 @@ class Checker:
                 approved, same = rig.check_outputs(case, poison, approved)
                 repeats = same or order == 0
                 self._result += Checked(launches=1, repeats=repeats)
+            loose = [name for name, error in case.looseness.items() if error > _LOOSE]
+            if loose and case.data.real and case.data.name == "usual":
+                self._note(
+                    f"rounding alone moves `{loose[0]}` by over {_LOOSE:.0%}, so its check is no tighter than that"
+                )
             if self._task.deterministic and not repeats:
                 raise Rejected(f"at {setting}: two launches on the same data differ, and the task is `deterministic`")
 

@@ -30,7 +30,7 @@ _REQUIRED = {
 }
 _KEYS = (
     *("format", "name", "description", "dtype", *_REQUIRED),
-    *("scalars", "constraints", "tolerance", "allow", "deterministic", "baseline"),
+    *("scalars", "constraints", "tolerance", "allow", "deterministic", "flops", "baseline"),
 )
 _ALLOWANCES: tuple[Literal["tf32", "libraries"], ...] = ("tf32", "libraries")
 
@@ -70,6 +70,7 @@ def load_task(path: Path) -> TaskFile:
         tolerance=_tolerance(fields["tolerance"], list(outputs)) if "tolerance" in fields else {},
         allow=_allow(fields["allow"]) if "allow" in fields else (),
         deterministic="deterministic" in fields and fields["deterministic"].flag(),
+        flops=read_formulas([fields["flops"]], shapes)[0][1] if "flops" in fields else None,
     )
     baseline = Path(os.path.realpath(folder / read_path(fields["baseline"], folder))) if "baseline" in fields else None
     for each in inputs.values():

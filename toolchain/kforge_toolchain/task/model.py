@@ -64,6 +64,7 @@ class Task(Frozen):
     tolerance: dict[str, float] = Field(default_factory=dict)
     allow: tuple[Literal["tf32", "libraries"], ...] = ()
     deterministic: bool = False
+    flops: str | None = None
 
     @property
     def dimensions(self) -> tuple[str, ...]:

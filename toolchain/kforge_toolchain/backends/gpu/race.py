@@ -14,7 +14,7 @@ from kforge_toolchain.check.case import Case
 from kforge_toolchain.check.rig import POISONS, Rig
 from kforge_toolchain.check.settings import choose_setting
 from kforge_toolchain.jobs import Time
-from kforge_toolchain.outcomes import Race, Rejected, Times, Unchecked
+from kforge_toolchain.outcomes import Race, Rejected, RivalFailed, Times
 from kforge_toolchain.task.draw import Arrays, Data
 
 _SAMPLES, _FEWEST_SAMPLES, _SECONDS_A_SHAPE = 35, 9, 2.0
@@ -61,7 +61,7 @@ class _Heat:
             try:
                 times[index] = self._sample(index, self._laps % 2, poison)
             except Rejected as fault:
-                raise Unchecked(f"the kernel that it was timed against fails {fault}") if index else fault from None
+                raise RivalFailed(str(fault)) if index else fault from None
         return times
 
     def _sample(self, index: int, turn: int, poison: int) -> float:

@@ -1,0 +1,33 @@
+"""At large shapes the reference and its bounds are worked out with CuPy."""
+
+import numpy as np
+import pytest
+
+from kforge_toolchain.check.case import Case, Setting
+from kforge_toolchain.task import load_task
+from kforge_toolchain.task.draw import Data
+from simulated import TASKS, eagerly, launch, misses
+from support import write_task
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        *((name, "bfloat16") for name in ("recomputed_mask", "scalar_loss", "argmax", "attention")),
+        *((name, "float32") for name in ("rmsnorm_backward", "product_and_average")),
+        ("gelu", "float16"),
+    ],
+)
+def test_a_wrong_output_misses_and_a_right_one_passes(tmp_path, name, dtype):
+    import cupy
+
+    reference, fields = TASKS[name]
+    task = load_task(write_task(tmp_path, reference, dtype=dtype, **fields)).task
+    case = Case(Setting(task, tmp_path, task.shapes["main"], cupy), Data(0), ranged=True)
+    right = launch(case, eagerly(task))
+    wrong = {key: (np.asarray(x, np.float32) * 1.5).astype(x.dtype) for key, x in right.items()}
+    assert misses(case, wrong)
+    assert not misses(case, right)
+    assert name == "argmax" or all(0 < error < 0.2 for error in case.looseness.values())
