@@ -1,8 +1,9 @@
 """The shapes that a kernel is tried at, besides the timed ones. They follow from a seed."""
 
+import itertools
 import math
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from kforge_toolchain.task import Sizes, Task, fit_shape
 
@@ -11,6 +12,7 @@ Shape = dict[str, int]
 # The product of a shape's three largest sizes, which bounds the work of a matrix product.
 EMULATED_WORK = 1 << 20
 SMALL_WORK = 1 << 24
+_RANKINGS = 24  # all those of four dimensions
 
 
 def work(sizes: Sizes) -> int:
@@ -31,9 +33,22 @@ def small_shapes(task: Task, rng: random.Random, budget: int) -> list[Shape]:
         wanted.append(each(10, 40) | {name: 1})
         wanted.append(each(33, 75) | {name: rng.randint(257, 330) | 1})
         wanted.append(each(2, 9) | {name: rng.randint(2100, 4500) | 1})
+    wanted += (each(2, 9) | leaders for leaders in _rankings(names, rng))
     shapes = [shrink(task, shape, budget) for shape in wanted]
     cuts = (shorten(task, shape, rng.randint(130, 300) | 1) for shape in task.shapes.values())
     return sorted(valid(task, [*shapes, *(shape for shape in cuts if work(shape) <= budget)]), key=work)
+
+
+def _rankings(names: Sequence[str], rng: random.Random) -> Iterator[Shape]:
+    """The three largest sizes, in every order: a workspace or a grid that is sized by the wrong one falls short in one.
+
+    The first is a sum long enough to be split. Once for each pair, the second gives its output several tiles.
+    """
+    rankings, pairs = list(itertools.permutations(names, min(len(names), 3))), set()
+    for ranking in rng.sample(rankings, min(len(rankings), _RANKINGS)):
+        second = rng.randint(17, 32) if ranking[:2] in pairs else rng.randint(65, 75)
+        pairs.add(ranking[:2])
+        yield dict(zip(ranking, (rng.randint(513, 527), second, rng.randint(10, 16)), strict=False))
 
 
 def ragged_shape(task: Task, rng: random.Random, budget: int) -> Shape | None:
