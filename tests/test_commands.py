@@ -80,7 +80,7 @@ def test_check(kernel, status, verdict):
         ),
         (["optimize", CASES / "softmax/task.yaml", "--baseline", CASES / "softmax/wrong/writes_zeros.cu"], "is wrong"),
         (["check", "mlp_forward", "."], "Is a directory"),
-        (["check", "mlp_forward", "k.cu", "--seed", "many"], "'many' is not"),
+        (["check", "mlp_forward", "k.cu", "--seed", "many"], "Invalid value for '--seed'"),
         (["resume", "."], "not a run folder"),
     ],
 )

@@ -1,9 +1,12 @@
 """What the times promise. With `-s`, these print the figures in docs/checks.md."""
 
 import contextlib
+import re
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import pynvml
 import pytest
 
 from kforge_toolchain.examiner import Examiner
@@ -75,19 +78,37 @@ def test_a_task_too_large_for_the_card(tmp_path):
     assert "Use a smaller shape or a larger card" in done.stderr
 
 
+@contextlib.contextmanager
+def peak_memory():
+    """Gives a list, which ends up with the bytes in use on the card at each moment."""
+    pynvml.nvmlInit()
+    card, used, done = pynvml.nvmlDeviceGetHandleByUUID(local_device().uuid), [], threading.Event()
+
+    def watch():
+        while not done.wait(0.02):
+            used.append(pynvml.nvmlDeviceGetMemoryInfo(card).used)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield used
+    finally:
+        done.set()
+
+
 def test_the_cost_of_a_candidate_grows_no_faster_than_its_rows(tmp_path):
-    text, seconds = (ROOT / "runs/example/best.cu").read_text(), []
-    parent = Source.read(ROOT / "runs/example/best.cu")
+    winner, costs = Source.read(ROOT / "runs/example/best.cu"), []
     for factor in (1, 10):
         task = (ROOT / "tasks/mlp_backward.yaml").read_text()
-        for rows in (8192, 262144):
-            task = task.replace(f"B: {rows},", f"B: {rows * factor},")
-        (tmp_path / "task.yaml").write_text(task)
+        (tmp_path / "task.yaml").write_text(re.sub(r"B: (\d+)", rf"B: \1 * {factor}", task))
         with examiner_of(tmp_path / "task.yaml") as examiner:
-            examiner.screen(parent)
-            start = time.monotonic()
-            report = examiner.screen(Source.of(f"// {time.time()}\n{text}", parent))
-            seconds.append(time.monotonic() - start)
-        assert report.verdict == "correct", report.reason
-    print("seconds", seconds)
-    assert seconds[1] <= 10 * seconds[0]
+            examiner.screen(winner)
+            fresh, start = Source.of(f"// {time.time()}\n{winner.text}", winner), time.monotonic()
+            examiner.build(fresh)
+            built = time.monotonic()
+            with peak_memory() as used:
+                assert examiner.screen(fresh).verdict == "correct"
+            costs.append((time.monotonic() - built, max(used)))
+        print(
+            f"rows x{factor}: build {built - start:.1f} s, check and time {costs[-1][0]:.1f} s, {max(used) >> 20} MiB"
+        )
+    assert all(large <= 10 * small for small, large in zip(*costs, strict=True))

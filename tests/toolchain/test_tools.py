@@ -1,20 +1,21 @@
 """Reading ncu, compute-sanitizer and NVML, each played here by a stand-in."""
 
+import json
 import types
 
 import pynvml
 import pytest
 
 from kforge_toolchain.backends.gpu.nvml import Monitor
-from kforge_toolchain.check.sanitize import read_findings
+from kforge_toolchain.check.sanitize import read_findings, sanitize
 from kforge_toolchain.device import emulated
-from kforge_toolchain.jobs import Inspect
+from kforge_toolchain.jobs import Inspect, Sanitize
 from kforge_toolchain.outcomes import Rejected
 from kforge_toolchain.process import Finished
 from kforge_toolchain.profile import inspect, read_profile
 from kforge_toolchain.source import Source
 from kforge_toolchain.task import load_task
-from support import write_task
+from support import ROOT, write_task
 
 NCU = """==WARNING== Note: Running with unmodified GPU clocks.
 ==PROF== Connected to process 736 (/usr/bin/python3)
@@ -114,3 +115,20 @@ def test_queries_that_the_card_lacks_are_left_out():
     monitor = Monitor("GPU-0", nvml(GetClockInfo=lambda card, clock: 1980))
     monitor.look()
     assert (monitor.notes, monitor.clock_mhz) == ((), (1980, 1980))
+
+
+def test_a_promotion_meets_both_sanitizers_and_the_audit_at_more_shapes(tmp_path, monkeypatch):
+    script = 'for last; do :; done; cp "$last" "$(dirname "$0")/${1#--tool=}.json"; echo "kforge: done"'
+    (tmp_path / "compute-sanitizer").write_text(f"#!/bin/sh\n{script}\n")
+    (tmp_path / "compute-sanitizer").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:/usr/bin:/bin")
+    task, seen = load_task(ROOT / "tasks/mlp_backward.yaml").task, []
+    for thorough in (False, True):
+        assert sanitize(
+            emulated(), tmp_path, Sanitize(task=task, source=Source(text=""), seed=0, thorough=thorough)
+        ).sanitized
+        seen += [json.loads((tmp_path / f"{tool}.json").read_text())["shapes"] for tool in ("memcheck", "racecheck")]
+    quick_memcheck, quick_racecheck, memcheck, racecheck = seen
+    assert dict.fromkeys("BIHO", 1) in quick_memcheck
+    assert all(sizes in memcheck for sizes in task.shapes.values())
+    assert 1 < len(quick_racecheck) < len(racecheck) == 4

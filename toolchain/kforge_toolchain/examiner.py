@@ -95,7 +95,7 @@ class Examiner:
     def challenge(self, source: Source, rival: Source | None = None, seed: int | None = None) -> Report:
         """Checks and times a kernel. One that would take the lead from `rival` also meets the sanitizers."""
         report = self.screen(source, rival, seed)
-        return self.sanitized(source, report) if report.beats_rival or not rival else report
+        return self._sanitized(source, report, thorough=False) if report.beats_rival or not rival else report
 
     def screen(self, source: Source, rival: Source | None = None, seed: int | None = None) -> Report:
         """Checks and times a kernel, sanitizers aside."""
@@ -103,14 +103,15 @@ class Examiner:
 
     def audit(self, source: Source, rival: Source | None = None, seed: int | None = None) -> Report:
         """Every stage, with a seed of its own and the shapes that only the audit tries."""
-        return self.sanitized(source, self._examine(source, ("small", "timed", "audit"), rival, seed))
+        return self._sanitized(source, self._examine(source, ("small", "timed", "audit"), rival, seed), thorough=True)
 
-    def sanitized(self, source: Source, report: Report) -> Report:
+    def _sanitized(self, source: Source, report: Report, thorough: bool) -> Report:
         if report.verdict != "correct" or not self._pool.device.is_gpu:
             return report
         times_us = report.times.medians if report.times else {}
+        job = Sanitize(task=self._task, source=source, seed=report.seed, thorough=thorough, times_us=times_us)
         try:
-            checked = self._run(Sanitize(task=self._task, source=source, seed=report.seed, times_us=times_us))
+            checked = self._run(job)
         except _Failed as failed:
             return _failed(failed.failure, report.seed, report.built)
         return report.model_copy(update={"checked": report.checked + checked})

@@ -72,11 +72,14 @@ class Time(Job[Race]):
 
 
 class Sanitize(Job[Checked]):
+    """Unless `thorough`, it leaves out the shapes that take longest."""
+
     gives = Checked
     stage: Stage = "sanitizers"
     task: Task
     source: Source
     seed: int
+    thorough: bool = True
     times_us: dict[str, float] = {}
 
 

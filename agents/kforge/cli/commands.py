@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -34,6 +34,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON document, and
 _RUN_STATUS = {"finished": 0, "failed": 1, "stopped": 3, "waiting": 4}
 _VERDICT_STATUS = {"correct": 0, "rejected": 1, "unchecked": 3}
 _INTERRUPTED = 130
+_USAGE_ERROR: Any = typer.BadParameter.__base__  # click's UsageError, which Typer does not export
 
 
 @app.command()
@@ -140,8 +141,8 @@ def main() -> None:
         stream.reconfigure(errors="replace")  # type: ignore[union-attr]
     try:
         sys.exit(app(prog_name="kforge", standalone_mode=False))
-    except typer.TyperException as error:  # a mistake in the arguments
-        error.show()  # type: ignore[attr-defined]
+    except _USAGE_ERROR as error:
+        error.show()
         if "--json" in sys.argv:
-            print(json.dumps({"error": str(error), "exit_status": InputError.exit_status}))
+            print(json.dumps({"error": error.format_message(), "exit_status": InputError.exit_status}))
         sys.exit(InputError.exit_status)

@@ -20,7 +20,6 @@ from kforge_toolchain.task import Signature, Task
 _SECONDS = 300
 _FLAGS = (
     *("-std=c++17", "-O3", "-lineinfo", "--expt-relaxed-constexpr", "--extended-lambda", "--split-compile=0"),
-    "--threads=2",  # preprocesses for the host and for the device at once
     # Launches that name no stream are captured too.
     "--default-stream=per-thread",
     # Without no-gnu-unique, a static in a template would be shared by every library in the worker.

@@ -12,10 +12,9 @@ from kforge_toolchain.jobs import Sanitize
 from kforge_toolchain.outcomes import Checked, Rejected
 from kforge_toolchain.process import Finished, excerpt
 from kforge_toolchain.source import MAIN, Source
-from kforge_toolchain.task import Task
 
 MISSING = "compute-sanitizer is missing, so memcheck and racecheck did not run: pip install nvidia-cuda-sanitizer-api"
-_SECONDS = 90
+_SECONDS, _FEW = 90, 10
 # A timed shape past either of these meets memcheck only with its rows cut. The data is drawn on the host.
 _MEMCHECK_US, _MEMCHECK_BYTES = 5000, 1 << 30
 _RACECHECK_WORK, _RACECHECK_BYTES = 1 << 27, 1 << 23
@@ -30,16 +29,9 @@ def sanitize(device: Device, folder: Path, job: Sanitize) -> Checked:
     if not sanitizer:
         return Checked(notes=(MISSING,))
     task, rng = job.task, random.Random(job.seed)
-    small = shapes.small_shapes(task, rng, shapes.EMULATED_WORK)
-    cut = shapes.shortened_shapes(task, rng, 300)
-    quick = [sizes for name, sizes in task.shapes.items() if job.times_us.get(name, 0) <= _MEMCHECK_US]
-    timed = [sizes for sizes in quick if task.nbytes(sizes) <= _MEMCHECK_BYTES]
-    # Racecheck is a thousand times slower than the kernel. One shape a path is enough, as it needs no bad luck.
-    brief = shapes.valid(task, (_brief(task, sizes) for sizes in task.shapes.values()))
-    ragged = shapes.ragged_shape(task, rng, shapes.EMULATED_WORK)
     plans = {
-        "memcheck": (["--padding=256", "--report-api-errors=no"], [*small, *cut, *timed]),
-        "racecheck": ([], [*([ragged] if ragged else []), *brief]),
+        "memcheck": (["--padding=256", "--report-api-errors=no"], _memcheck_shapes(job, rng)),
+        "racecheck": ([], _racecheck_shapes(job, rng)),
     }
 
     def run(tool: str) -> Checked:
@@ -53,10 +45,24 @@ def sanitize(device: Device, folder: Path, job: Sanitize) -> Checked:
     return result.model_copy(update={"sanitized": not result.notes})
 
 
-def _brief(task: Task, sizes: shapes.Shape) -> shapes.Shape:
-    cuts = [shapes.shorten(task, sizes, rows) for rows in (2048, 1024, 512, 256, 128)]
-    small = (cut for cut in cuts if shapes.work(cut) <= _RACECHECK_WORK and task.nbytes(cut) <= _RACECHECK_BYTES)
-    return next(small, cuts[-1])
+def _memcheck_shapes(job: Sanitize, rng: random.Random) -> list[shapes.Shape]:
+    task = job.task
+    small, cut = shapes.small_shapes(task, rng, shapes.EMULATED_WORK), shapes.shortened_shapes(task, rng, 300)
+    if not job.thorough:
+        return [*small[:: len(small) // _FEW + 1], *cut]
+    quick = [sizes for name, sizes in task.shapes.items() if job.times_us.get(name, 0) <= _MEMCHECK_US]
+    return [*small, *cut, *(sizes for sizes in quick if task.nbytes(sizes) <= _MEMCHECK_BYTES)]
+
+
+def _racecheck_shapes(job: Sanitize, rng: random.Random) -> list[shapes.Shape]:
+    """Racecheck is a thousand times slower than the kernel. One shape a path is enough, as it needs no bad luck."""
+    task, ragged = job.task, shapes.ragged_shape(job.task, rng, shapes.EMULATED_WORK)
+    chosen = [ragged] if ragged else []
+    for sizes in task.shapes.values():
+        cuts = [shapes.shorten(task, sizes, rows) for rows in (2048, 1024, 512, 256, 128)]
+        small = [cut for cut in cuts if shapes.work(cut) <= _RACECHECK_WORK and task.nbytes(cut) <= _RACECHECK_BYTES]
+        chosen += small[:1] or (cuts[-1:] if job.thorough else [])
+    return shapes.valid(task, chosen)
 
 
 def read_findings(tool: str, done: Finished, source: Source) -> Checked:

@@ -84,7 +84,7 @@ def huge_shapes(task: Task, rng: random.Random) -> Iterator[tuple[str, Shape]]:
     found = []
     for shape in task.shapes.values():
         for tensor in task.tensors:
-            for name in shape.keys() & set(tensor.shape):
+            for name in (name for name in shape if name in tensor.shape):
                 size = shape[name] * math.ceil(1.06 * 2**31 / tensor.count(shape)) + 128 * rng.randint(1, 9)
                 grown = fit_shape(task, shape | {name: size}) if size < 2**30 else None
                 if grown and tensor.count(grown) > 2**31:
