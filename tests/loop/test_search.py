@@ -105,6 +105,7 @@ def test_the_winner_is_measured_afresh_with_a_seed_that_no_prompt_saw(tmp_path):
     *earlier, last = (job for job in pool.jobs if isinstance(job, jobs.Time))
     assert [source.text.split()[1] for source in last.sources] == ["25", "100"]
     assert last.seed not in {job.seed for job in earlier}
+    assert [job.stage for job in pool.jobs[-6:]] == ["build", "small", "timed", "timing", "audit", "sanitizers"]
     assert (result.stop_reason, result.speedup, result.baseline_times_us) == ("budget", 4, {"main": 100})
     assert all("C7511" in prompt for prompt in model.prompts)
 

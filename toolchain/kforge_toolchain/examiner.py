@@ -99,11 +99,11 @@ class Examiner:
 
     def screen(self, source: Source, rival: Source | None = None, seed: int | None = None) -> Report:
         """Checks and times a kernel, sanitizers aside."""
-        return self._examine(source, ("small", "timed"), rival, seed)
+        return self._examine(source, rival, seed, audit=False)
 
     def audit(self, source: Source, rival: Source | None = None, seed: int | None = None) -> Report:
         """Every stage, with a seed of its own and the shapes that only the audit tries."""
-        return self._sanitized(source, self._examine(source, ("small", "timed", "audit"), rival, seed), thorough=True)
+        return self._sanitized(source, self._examine(source, rival, seed, audit=True), thorough=True)
 
     def _sanitized(self, source: Source, report: Report, thorough: bool) -> Report:
         if report.verdict != "correct" or not self._pool.device.is_gpu:
@@ -122,23 +122,20 @@ class Examiner:
         outcome = self._pool.run(Inspect(task=self._task, source=source))
         return Profile(missing=outcome.reason) if isinstance(outcome, Failure) else outcome
 
-    def _examine(
-        self,
-        source: Source,
-        stages: tuple[Literal["small", "timed", "audit"], ...],
-        rival: Source | None,
-        seed: int | None,
-    ) -> Report:
-        seed, built, on_gpu = secrets.randbits(32) if seed is None else seed, None, self._pool.device.is_gpu
+    def _examine(self, source: Source, rival: Source | None, seed: int | None, audit: bool) -> Report:
+        seed, built, task = secrets.randbits(32) if seed is None else seed, None, self._task
         try:
-            built, checked = self._run(Build(task=self._task, source=source)), Checked()
-            for stage in stages if on_gpu else stages[:1]:
-                checked += self._run(Check(task=self._task, source=source, seed=seed, stage=stage))
-            if not self.floors:
+            built = self._run(Build(task=task, source=source))
+            checked = self._run(Check(task=task, source=source, seed=seed, stage="small"))
+            if not self._pool.device.is_gpu:
                 return Report(verdict="correct", seed=seed, built=built, checked=checked)
+            checked += self._run(Check(task=task, source=source, seed=seed, stage="timed"))
             race = self._race(source, rival, seed)
             if self._flag(race):
                 race = self._race(source, rival, seed + 1)
+            # After the timing: right after the audit has freed its gigabytes, a memory-bound kernel has read 8% slow.
+            if audit:
+                checked += self._run(Check(task=task, source=source, seed=seed, stage="audit"))
         except _Failed as failed:
             return _failed(failed.failure, seed, built)
         return Report(

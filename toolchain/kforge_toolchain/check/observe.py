@@ -67,7 +67,7 @@ def to_host(values: Any) -> Any:
 
 
 def anywhere(marks: Any) -> bool:
-    """`marks.any()`, by way of `max`, for which CuPy ships a kernel that uses the whole card."""
+    """`marks.any()`, by way of `max`, which CuPy can hand to a CUB kernel that it ships built."""
     return bool(marks.view(np.uint8).max())
 
 

@@ -1,0 +1,37 @@
+"""Runs that a release stored must open, whole, in every later one. The folders in tests/formats never change."""
+
+import json
+import shutil
+
+import pytest
+
+from kforge.record.folder import read_history
+from kforge.record.result import result_of
+from kforge.record.transcript import transcript
+from support import NO_GPU, ROOT, kforge
+
+EXAMPLE = ROOT / "runs/example"
+STORED = sorted((ROOT / "tests/formats").glob("run-*"))
+
+
+@pytest.mark.parametrize("run", [EXAMPLE, *STORED], ids=lambda path: path.name)
+def test_the_log_gives_the_stored_result(run):
+    derived = json.loads(result_of(read_history(run), run.name).model_dump_json())
+    assert json.loads((run / "result.json").read_text()).items() <= derived.items()
+
+
+def test_the_examples_transcript_is_what_its_log_gives():
+    assert (EXAMPLE / "transcript.md").read_text() == transcript(read_history(EXAMPLE))
+
+
+@pytest.mark.parametrize("run", STORED, ids=lambda path: path.name)
+def test_a_stored_run_resumes(run, tmp_path):
+    done = kforge("resume", shutil.copytree(run, tmp_path / "run"), "--max-rounds", 0, "--json", env=NO_GPU)
+    assert (done.returncode, done.document["verdict"]) == (0, "correct")
+    assert (tmp_path / "run/best.cu").read_text() == (run / "best.cu").read_text()
+
+
+def test_a_timed_run_waits_for_a_gpu_and_keeps_its_times(tmp_path):
+    done = kforge("resume", shutil.copytree(EXAMPLE, tmp_path / "run"), "--json", env=NO_GPU)
+    assert (done.returncode, done.document["status"]) == (4, "waiting")
+    assert done.document["times_us"] == json.loads((EXAMPLE / "result.json").read_text())["times_us"]
