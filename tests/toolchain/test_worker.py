@@ -9,6 +9,7 @@ import pytest
 from kforge_toolchain.device import emulated
 from kforge_toolchain.examiner import Examiner
 from kforge_toolchain.pools.local import LocalPool, local_device
+from kforge_toolchain.process import clean_environment
 from kforge_toolchain.source import Source
 from kforge_toolchain.task import load_task
 from support import NO_GPU, command, eventually, examine, kforge, pointwise, processes_with, write_task
@@ -27,6 +28,13 @@ def test_the_worker_sees_no_secret(tmp_path, monkeypatch):
         assert Examiner(pool, loaded.task).screen(Source(text=pointwise())).verdict == "correct"
     assert b"PATH=" in seen.read_bytes()
     assert b"hunter2" not in seen.read_bytes()
+
+
+def test_openblas_settings_reach_the_worker_together(monkeypatch):
+    settings = {"OPENBLAS_CORETYPE": "Haswell", "OPENBLAS_L2_SIZE": "512"}
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+    assert settings.items() <= clean_environment().items()
 
 
 def test_memory_is_limited(tmp_path, monkeypatch):
