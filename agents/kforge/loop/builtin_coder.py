@@ -29,9 +29,7 @@ class BuiltinCoder:
                 f"{shape}: takes the steps of {label(donor)}, which were faster" for shape, donor in donors.items()
             ]
         if new == old or any(_plan(past.candidate) == new for past in brief.past):
-            return Refusal(
-                f"{advice.move} leads to no plan that has not been tried.", ask_again=not brief.attempt.repair
-            )
+            return Refusal(f"{advice.move} leads to no plan that has not been tried.", ask_again=True)
         return Draft(
             source=Source.of(planner.render(new)),
             changes=(*notes, *planner.changes(old, new)),

@@ -79,7 +79,7 @@ class Referee:
         elif candidate == BASELINE and leader is None:  # under the floor or not, it is what the user has
             earned = report.verdict == "correct"
         else:
-            earned = report.beats_rival and evaluation.rival == leader
+            earned = evaluation.rival == leader and report.beats_rival
         if earned:
             self._run.log(ev.Promoted(candidate=candidate))
 

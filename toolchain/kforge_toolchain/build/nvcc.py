@@ -58,14 +58,19 @@ def find_nvcc(arch: str = "sm_90a", driver_major: int | None = None) -> Nvcc:
     raise MachineError(f"no usable nvcc.{''.join(problems)}\nInstall one with: {remedy}")
 
 
+def toolkit_folders() -> list[str]:
+    """Where a CUDA toolkit's programs may be, besides the PATH."""
+    homes = (os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda")
+    return [f"{home}/bin" for home in homes if home]
+
+
 def _candidates() -> Iterator[tuple[Path, str]]:
     choice = os.environ.get("KFORGE_NVCC", "")
     if choice and choice != "pypi":
         yield Path(choice), "system"
         return
     if not choice:
-        homes = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"]
-        paths = [shutil.which("nvcc"), *(f"{home}/bin/nvcc" for home in homes if home)]
+        paths = [shutil.which("nvcc"), *(f"{folder}/nvcc" for folder in toolkit_folders())]
         yield from ((Path(path), "system") for path in dict.fromkeys(paths) if path and Path(path).is_file())
     for package in importlib.metadata.distributions(name="nvidia-cuda-nvcc"):
         yield from ((Path(str(file.locate())), "PyPI") for file in package.files or () if file.name == "nvcc")

@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from kforge_toolchain.build.nvcc import toolkit_folders
 from kforge_toolchain.device import Device
 from kforge_toolchain.frozen import Frozen
 from kforge_toolchain.process import Finished, run_bounded
@@ -36,8 +37,7 @@ class SoloRun(Frozen):
 
 def find_tool(name: str) -> Path | None:
     """On the PATH, in a CUDA toolkit, in Nsight Compute's own folder, or from PyPI."""
-    homes = filter(None, (os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"))
-    folders = [os.environ.get("PATH", ""), *(f"{home}/bin" for home in homes)]
+    folders = [os.environ.get("PATH", ""), *toolkit_folders()]
     folders += map(str, sorted(Path("/opt/nvidia/nsight-compute").glob("*"), reverse=True))
     for package in importlib.metadata.distributions(name="nvidia-cuda-sanitizer-api"):
         folders += (str(Path(str(file.locate())).parent) for file in package.files or () if file.name == name)
