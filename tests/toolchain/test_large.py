@@ -116,3 +116,10 @@ def test_a_reference_with_large_intermediates_is_worked_out_in_parts(tmp_path):
     tiling = choose_setting(card, task, tmp_path, task.shapes["main"]).tiling
     assert tiling.dimension == "H"
     assert 3 <= tiling.period < 24
+
+
+def test_the_cost_of_tensors_that_share_a_line_of_the_reference_is_each_one_s_own():
+    loaded = load_task(ROOT / "tasks/mlp_backward.yaml")
+    reference = "def same(t):\n    return t * 1\nx, w2 = same(x), same(w2)\n" + loaded.task.reference
+    for task in (loaded.task, loaded.task.model_copy(update={"reference": reference})):
+        assert reference_cost(task, loaded.folder, task.shapes["wide"]).elements == pytest.approx(8192 * 4096)

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections import Counter
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ class Cost:
     operations: float = 0
 
 
-_Counts = tuple[Counter[int], Counter[int]]  # both of those, for each place in the reference's text
+_Counts = dict[int, list[int]]  # for each place in the reference's text, the elements of each result that it gave
 
 
 def reference_cost(task: Task, folder: Path, sizes: Sizes) -> Cost:
@@ -33,18 +34,22 @@ def reference_cost(task: Task, folder: Path, sizes: Sizes) -> Cost:
         return Cost()
     base, at_base, grown = probes
 
-    def foretold(which: int) -> list[float]:
-        # Each count is taken to be a product of powers of the sizes.
-        return [
-            count
-            * math.prod(
-                (sizes[name] / base[name]) ** max(0, round(math.log(max(more[which][site], 1) / count, factor)))
-                for name, (factor, more) in grown.items()
-            )
-            for site, count in at_base[which].items()
-        ]
+    def foretold(site: int, measure: Callable[[list[int]], int]) -> float:
+        """The measure is taken to be a product of powers of the sizes."""
+        count = measure(at_base[site])
+        return count * math.prod(
+            (sizes[name] / base[name]) ** max(0, round(math.log(measure(more.get(site, [1])) / count, factor)))
+            for name, (factor, more) in grown.items()
+        )
 
-    return Cost(max(foretold(0), default=0), sum(foretold(1)))
+    def measures(site: int) -> list[Callable[[list[int]], int]]:
+        """One place may serve tensors of different shapes, whose largest grows with every size."""
+        calls = len(at_base[site])
+        fixed = all(len(more.get(site, ())) == calls for _, more in grown.values())
+        return [operator.itemgetter(call) for call in range(calls)] if fixed else [max]
+
+    elements = (foretold(site, measure) for site in at_base for measure in measures(site))
+    return Cost(max(elements, default=0), sum(foretold(site, len) for site in at_base))
 
 
 @functools.lru_cache(maxsize=4)
@@ -66,13 +71,12 @@ def _probes(task_json: str, folder: Path) -> tuple[Sizes, _Counts, dict[str, tup
 
 
 def _count(task: Task, folder: Path, sizes: Sizes) -> _Counts:
-    elements, operations = Counter[int](), Counter[int]()
+    counts: _Counts = {}
 
     def count(operation: Operation) -> Any:
         result = operation()
-        elements[operation.site] = max(elements[operation.site], result.size if is_array(result) else 1, 1)
-        operations[operation.site] += 1
+        counts.setdefault(operation.site, []).append(max(result.size, 1) if is_array(result) else 1)
         return result
 
     evaluate(task, sizes, draw_inputs(task, folder, sizes, Data(0)), np, count)
-    return elements, operations
+    return counts
