@@ -14,8 +14,9 @@ struct FmaGemm {
 
   template <class Kernel, class Context>
   static Product launch(Queue& queue, Kernel kernel, const Context& context, const typename Operands::Left* left,
-                        const typename Operands::Right* right, const Extent& extent, int splits) {
-    const Product job = Product::divide<BM, BN, BK, false>(queue, extent, splits);
+                        const typename Operands::Right* right, const Extent& extent, const Division& division,
+                        const Staging& = {}) {
+    const Product job = Product::divide<BM, BN, BK, false>(queue, extent, division);
     queue.launch(kernel, job.tiles(), THREADS, 0, context, Arguments{left, right, job});
     return job;
   }
@@ -52,6 +53,8 @@ struct FmaGemm {
     const Product& job = arguments.job;
     const Tile tile = job.template tile<BM, BN>(blockIdx.x);
     const int row = threadIdx.x / ACROSS * TM, column = threadIdx.x % ACROSS * SPAN;
+
+    await_earlier();
 
     // Each turn loads the next step while it multiplies this one
     Values<float> sums[TM] = {};

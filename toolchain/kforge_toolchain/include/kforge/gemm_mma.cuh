@@ -82,8 +82,8 @@ struct MmaGemm {
 
   template <class Kernel, class Context>
   static Product launch(Queue& queue, Kernel kernel, const Context& context, const T* left, const T* right,
-                        const Extent& extent, int splits) {
-    const Product job = Product::divide<BM, BN, BK, LEFT_SUMS>(queue, extent, splits);
+                        const Extent& extent, const Division& division, const Staging& = {}) {
+    const Product job = Product::divide<BM, BN, BK, LEFT_SUMS>(queue, extent, division);
     queue.launch(kernel, job.tiles(), THREADS, greatest(RING_BYTES, PATCH_BYTES), context, Arguments{left, right, job});
     return job;
   }
@@ -97,6 +97,8 @@ struct MmaGemm {
     const int warp = threadIdx.x / 32, row = warp / WARPS_N * WM, column = warp % WARPS_N * WN;
     const T* left = arguments.left + tile.batch * job.rows * job.depth;
     const T* right = arguments.right + tile.batch * job.columns * job.depth;
+
+    await_earlier();
 
     // Loads run STAGES - 1 steps ahead, so the first turns only load
     float sums[WM * WN / 32] = {}, left_sums[WM / 16][4] = {};

@@ -5,6 +5,21 @@
 
 namespace kforge {
 
+// Waits for the kernels before this one, and lets the next one start early in its turn. After `Queue::chain`, every
+// kernel must call it before it touches global memory. Elsewhere it does nothing.
+KFORGE_DEVICE void await_earlier() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// `blocks` must be a multiple of `cluster`. Clusters of more than one block need sm_90.
+struct Grid {
+  int64_t blocks;
+  int threads, shared, cluster = 1;
+};
+
 // A queue made without arguments launches nothing and only adds up what is taken from it. So the code that uses the
 // workspace is also the code that sizes it.
 class Queue {
@@ -28,9 +43,33 @@ class Queue {
 
   template <class... Parameters, class... Arguments>
   void launch(void (*kernel)(Parameters...), int64_t blocks, int threads, int shared, const Arguments&... arguments) {
-    if (!live_ || blocks == 0) return;
-    if (shared > 48 * 1024) cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared);
-    kernel<<<unsigned(blocks), threads, shared, stream_>>>(arguments...);
+    launch(kernel, Grid{blocks, threads, shared}, arguments...);
+  }
+
+  template <class... Parameters, class... Arguments>
+  void launch(void (*kernel)(Parameters...), const Grid& grid, const Arguments&... arguments) {
+    if (!live_ || grid.blocks == 0) return;
+    cudaLaunchAttribute attributes[2];
+    const cudaLaunchConfig_t config = configure(kernel, grid, chained_ && follows_kernel_, attributes);
+    cudaLaunchKernelEx(&config, kernel, arguments...);
+    follows_kernel_ = true;
+  }
+
+  // From here on a kernel may start while the one before it still runs, which hides its launch. It needs sm_90.
+  void chain() { chained_ = true; }
+
+  // The blocks that the device holds at once, with `each` on a multiprocessor. A cluster must lie in one group of
+  // multiprocessors, so clusters can leave some unused.
+  template <class... Parameters>
+  int64_t resident(void (*kernel)(Parameters...), const Grid& grid, int each) const {
+    int device = 0, count = 0;
+    cudaGetDevice(&device);
+    cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device);
+    if (grid.cluster == 1) return count * each;
+    cudaLaunchAttribute attributes[2];
+    const cudaLaunchConfig_t config = configure(kernel, grid, false, attributes);
+    cudaOccupancyMaxActiveClusters(&count, kernel, &config);
+    return greatest(count, 1) * grid.cluster;
   }
 
   // ---- Side streams
@@ -44,6 +83,7 @@ class Queue {
   // Later work goes to this lane.
   Queue& on(int lane) {
     if (live_) stream_ = lane ? sides().streams[lane - 1] : main_;
+    follows_kernel_ = false;
     return *this;
   }
 
@@ -57,6 +97,7 @@ class Queue {
 
   void wait(cudaEvent_t mark) {
     if (live_) cudaStreamWaitEvent(stream_, mark, 0);
+    follows_kernel_ = false;
   }
 
   void join() {
@@ -67,6 +108,21 @@ class Queue {
   }
 
  private:
+  template <class Kernel>
+  cudaLaunchConfig_t configure(Kernel kernel, const Grid& grid, bool early, cudaLaunchAttribute (&attributes)[2]) const {
+    if (grid.shared > 48 * 1024) cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared);
+    unsigned count = 0;
+    if (grid.cluster > 1) {
+      attributes[count].id = cudaLaunchAttributeClusterDimension;
+      attributes[count++].val.clusterDim = {unsigned(grid.cluster), 1, 1};
+    }
+    if (early) {
+      attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+      attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+    }
+    return {dim3(unsigned(grid.blocks)), dim3(grid.threads), size_t(grid.shared), stream_, attributes, count};
+  }
+
   struct Sides {
     bool made;
     cudaStream_t streams[LANES - 1];
@@ -87,7 +143,7 @@ class Queue {
     return sides;
   }
 
-  bool live_ = false;
+  bool live_ = false, chained_ = false, follows_kernel_ = false;
   char* workspace_ = nullptr;
   cudaStream_t main_ = nullptr, stream_ = nullptr;
   size_t taken_ = 0;
