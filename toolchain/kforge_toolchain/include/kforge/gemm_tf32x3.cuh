@@ -1,0 +1,230 @@
+// A float32 GEMM on the tensor cores of sm_80 and later that keeps float32's accuracy, at any size and alignment. With
+// LEFT_SUMS it also sums the left operand over the depth.
+//
+// Each element is cut into hi, its nearest TF32 number, and the rest, lo. A term is lo * hi + hi * lo + hi * hi; what
+// that leaves out is about one float32 rounding of the term.
+//
+// At the ends of float32's range it differs from FMAs:
+// - An element that is infinite, or within 2^-12 of FLT_MAX so that its hi is, makes every sum that it enters NaN.
+//   A NaN stays one. Sums of smaller elements overflow as usual.
+// - Below 2^-114 an element loses bits, since its lo is subnormal: it is off by up to 2^-136.
+#pragma once
+
+#include "panel.cuh"
+
+namespace kforge {
+
+// Where the own axis is contiguous, a lane loads WIDTH neighbours at once and deals them to WIDTH slots of eight rows
+// or columns. This is the row or column that stands at `index` of a slot.
+template <int WIDTH>
+KFORGE_DEVICE unsigned dealt(unsigned slot, unsigned index) {
+  return slot / WIDTH * 8 * WIDTH + index * WIDTH + slot % WIDTH;
+}
+
+// TILES times 16 of the own axis, by 8 of the depth, as mma.sync takes them.
+template <bool LEFT, int WIDTH, int TILES, int OWN, int BK, bool K_MAJOR, int THREADS>
+KFORGE_DEVICE void read_floats(uint32_t (&to)[TILES][4], Panel<float, OWN, BK, K_MAJOR, THREADS>& panel, unsigned own,
+                               unsigned k) {
+  if constexpr (K_MAJOR) {
+#pragma unroll
+    for (int tile = 0; tile < TILES; tile++) panel.template read<LEFT>(to[tile], own + tile * 16, k);
+  } else {
+    struct alignas(4 * WIDTH) Neighbours { float values[WIDTH]; };
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+#pragma unroll
+      for (int first = 0; first < 2 * TILES; first += WIDTH) {
+        // Lines four apart share a swizzle, so their addresses differ by a constant
+        const float* top = panel.at(threadIdx.x % 4, own + dealt<WIDTH>(first, threadIdx.x % 32 / 4));
+        const Neighbours loaded = *reinterpret_cast<const Neighbours*>(top + (k + half * 4) * OWN);
+#pragma unroll
+        for (int slot = first; slot < first + WIDTH; slot++)
+          to[slot / 2][LEFT ? half * 2 + slot % 2 : slot % 2 * 2 + half] = __float_as_uint(loaded.values[slot - first]);
+      }
+    }
+  }
+}
+
+// Fragments of 16 of the depth, each cut in two. Tensor cores ignore the low 13 bits, so lo needs no rounding.
+template <bool LEFT, int WIDTH, int TILES>
+struct HiLo {
+  uint32_t hi[2][TILES][4], lo[2][TILES][4];
+
+  template <class Panel>
+  KFORGE_DEVICE HiLo(Panel& panel, unsigned own, unsigned k) {
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      uint32_t whole[TILES][4];
+      read_floats<LEFT, WIDTH>(whole, panel, own, k + half * 8);
+#pragma unroll
+      for (int i = 0; i < TILES * 4; i++) {
+        const uint32_t bits = whole[i / 4][i % 4], nearest = (bits + 0x1000) & 0xffffe000;  // cheaper than cvt.rna
+        hi[half][i / 4][i % 4] = nearest;
+        lo[half][i / 4][i % 4] = __float_as_uint(__uint_as_float(bits) - __uint_as_float(nearest));
+      }
+    }
+  }
+};
+
+template <class Operands, int BM, int BN, int BK, int STAGES, bool LEFT_SUMS = false>
+struct Tf32x3Gemm {
+  using Arguments = PointerArguments<Operands>;
+  static constexpr int WARPS = BM * BN > 8192 ? 8 : 4, THREADS = 32 * WARPS;
+  static constexpr int WARPS_N = BM == 16 ? 4 : BN <= 32 ? 1 : BN / 32, WARPS_M = WARPS / WARPS_N;
+  static constexpr int WM = BM / WARPS_M, WN = BN / WARPS_N;
+  // As registers allow. Wide loads and left sums each hold more of them.
+  static constexpr int LEAN = Operands::LEFT_K && !LEFT_SUMS;
+  static constexpr int BLOCKS = WARPS == 8 ? 1 : WM * WN > 1024 ? 2 + LEAN : WM * WN > 512 ? 3 + LEAN : 4;
+  static_assert(std::is_same_v<typename Operands::Left, float> && std::is_same_v<typename Operands::Right, float>);
+  static_assert((WM == 16 || WM % 32 == 0) && (WN == 16 || WN == 32) && BK % 16 == 0 && STAGES >= 2);
+
+  // A warp takes its rows a band at a time. Wide loads cost a pass over the sums to undo their order, which pays only
+  // if the left operand, with up to two thirds of the loads, gains from them.
+  static constexpr int BAND = WM < 32 ? WM : 32;
+  static constexpr int LEFT_WIDTH = Operands::LEFT_K ? 1 : BAND / 8;
+  static constexpr int RIGHT_WIDTH = Operands::LEFT_K || Operands::RIGHT_K ? 1 : WN / 8;
+
+  struct Stage {
+    Panel<float, BM, BK, Operands::LEFT_K, THREADS> left;
+    Panel<float, BN, BK, Operands::RIGHT_K, THREADS> right;
+  };
+  using Sums = float[WM * WN / 32];
+  using WarpDrain = Drain<WM, WN>;
+  static constexpr int PATCH_FLOATS = WarpDrain::PATCH_FLOATS > BAND * WN ? WarpDrain::PATCH_FLOATS : BAND * WN;
+  static constexpr int RING_BYTES = STAGES * sizeof(Stage), PATCH_BYTES = WARPS * PATCH_FLOATS * sizeof(float);
+
+  template <class Kernel, class Context>
+  static Product launch(Queue& queue, Kernel kernel, const Context& context, const float* left, const float* right,
+                        const Extent& extent, const Division& division, const Staging& = {}) {
+    const Product job = Product::divide<BM, BN, BK, LEFT_SUMS>(queue, extent, division);
+    queue.launch(kernel, job.tiles(), THREADS, greatest(RING_BYTES, PATCH_BYTES), context, Arguments{left, right, job});
+    return job;
+  }
+
+  template <class Epilogue>
+  static KFORGE_DEVICE void run(const Arguments& arguments, const Epilogue& epilogue) {
+    extern __shared__ __align__(128) unsigned char tf32x3_shared[];
+    const Product& job = arguments.job;
+    const Tile tile = job.template tile<BM, BN>(blockIdx.x);
+    const int warp = threadIdx.x / 32, row = warp / WARPS_N * WM, column = warp % WARPS_N * WN;
+    const bool outside = tile.row + row >= job.rows || tile.column + column >= job.columns;  // it only helps to load
+
+    Sums sums = {};
+    float left_sums[WM / 16][2] = {};
+    run_ring<BK, STAGES>(reinterpret_cast<Stage*>(tf32x3_shared), arguments, tile, [&](Stage& stage, int step) {
+      if (outside) return;
+#pragma unroll 1  // unrolled, ptxas reads and cuts so far ahead that it spills
+      for (int k = 0; k < BK; k += 16) multiply(sums, stage, row, column, k);
+      if (LEFT_SUMS && column == 0 && step >= tile.sum_first && step < tile.sum_last) add_left(left_sums, stage, row);
+    });
+    if (outside) return;
+
+    // The patches take over the ring's memory
+    if (LEFT_SUMS && column == 0) store_left(left_sums, job, tile, row);
+    float* patch = reinterpret_cast<float*>(tf32x3_shared) + warp * PATCH_FLOATS;
+    if constexpr (LEFT_WIDTH > 1) restore_order(sums, patch);
+    WarpDrain::template run<false>(sums, patch, job, tile, row, column, epilogue);
+  }
+
+ private:
+  // Tensor cores cut off toward zero what they add, so their errors grow with the sum and all lean one way. Hence they
+  // sum only 16 of the depth, from zero and the small products first, and FADDs, which round, keep the running sums.
+  static KFORGE_DEVICE void multiply(Sums& sums, Stage& stage, int row, int column, int k) {
+    const HiLo<false, RIGHT_WIDTH, WN / 16> b(stage.right, column, k);
+#pragma unroll
+    for (int band = 0; band < WM; band += BAND) {
+      const HiLo<true, LEFT_WIDTH, BAND / 16> a(stage.left, row + band, k);
+#pragma unroll
+      for (int m = 0; m < BAND / 16; m++) {
+        float stretch[WN / 2] = {};
+        const auto add = [&](const auto& lefts, const auto& rights) {
+#pragma unroll
+          for (int half = 0; half < 2; half++) {
+#pragma unroll
+            for (int n = 0; n < WN / 8; n++) {
+              const uint32_t* right = rights[half][n / 2] + n % 2 * 2;
+              mma_tf32(stretch + n * 4, lefts[half][m], right[0], right[1]);
+            }
+          }
+        };
+        add(a.lo, b.hi);
+        add(a.hi, b.lo);
+        add(a.hi, b.hi);
+#pragma unroll
+        for (int i = 0; i < WN / 2; i++) sums[(band / 16 + m) * WN / 2 + i] += stretch[i];
+      }
+    }
+  }
+
+  // Few steps sum the left operand, so they read it again and leave `multiply` free of branches.
+  static KFORGE_DEVICE void add_left(float (&left_sums)[WM / 16][2], Stage& stage, int row) {
+#pragma unroll 1
+    for (int k = 0; k < BK; k += 8) {
+      uint32_t a[WM / 16][4];
+      read_floats<true, 1>(a, stage.left, row, k);
+#pragma unroll
+      for (int i = 0; i < WM / 8; i++)
+        left_sums[i / 2][i % 2] += __uint_as_float(a[i / 2][i % 2]) + __uint_as_float(a[i / 2][i % 2 + 2]);
+    }
+  }
+
+  // Four lanes share the depth of each row.
+  static KFORGE_DEVICE void store_left(const float (&left_sums)[WM / 16][2], const Product& job, const Tile& tile,
+                                       int row) {
+    const auto of_four = [](float sum) {
+      sum += __shfl_xor_sync(~0u, sum, 1);
+      return sum + __shfl_xor_sync(~0u, sum, 2);
+    };
+#pragma unroll
+    for (int m = 0; m < WM / 16; m++) {
+      const float upper = of_four(left_sums[m][0]), lower = of_four(left_sums[m][1]);
+      const float accumulator[4] = {upper, upper, lower, lower};
+      job.store_left_sums(tile, row + m * 16, accumulator);
+    }
+  }
+
+  // Moves each sum from where `dealt` left it to where Drain expects it, through shared memory.
+  static KFORGE_DEVICE void restore_order(Sums& sums, float* patch) {
+    const unsigned down = threadIdx.x % 32 / 4, across = threadIdx.x % 4 * 2;
+    // Chunks of four floats are swizzled, for rows that are written LEFT_WIDTH apart and read one after the other
+    const auto at = [&](unsigned row, unsigned column) {
+      const unsigned swizzle = (row ^ row / 4) % 4 * 2 + row / LEFT_WIDTH % 2;
+      return patch + row * WN + (column / 4 ^ swizzle % (WN / 4)) * 4 + column % 4;
+    };
+    constexpr int RUN = RIGHT_WIDTH == 1 ? 2 : 4;  // a lane's neighbouring columns, as far as one store takes them
+    struct alignas(4 * RUN) Run { float values[RUN]; };
+#pragma unroll
+    for (int band = 0; band < WM; band += BAND) {
+      const auto sum = [&](int slot, int n, int odd) -> float& {
+        return sums[((band / 16 + slot / 2) * WN / 8 + n) * 4 + slot % 2 * 2 + odd];
+      };
+#pragma unroll
+      for (int slot = 0; slot < BAND / 8; slot++) {
+#pragma unroll
+        for (int first = 0; first < WN / 4; first += RUN) {
+          // The lane's i-th column from the left is in this accumulator, and is its even or its odd one
+          const auto n = [](int i) { return RIGHT_WIDTH == 1 ? i / 2 : i % RIGHT_WIDTH; };
+          const auto odd = [](int i) { return i / RIGHT_WIDTH % 2; };
+          Run run;
+#pragma unroll
+          for (int i = 0; i < RUN; i++) run.values[i] = sum(slot, n(first + i), odd(first + i));
+          float* to = at(dealt<LEFT_WIDTH>(slot, down), dealt<RIGHT_WIDTH>(n(first), across + odd(first)));
+          *reinterpret_cast<Run*>(to) = run;
+        }
+      }
+      __syncwarp();
+#pragma unroll
+      for (int slot = 0; slot < BAND / 8; slot++) {
+#pragma unroll
+        for (int n = 0; n < WN / 8; n++) {
+          const float2 pair = *reinterpret_cast<const float2*>(at(slot * 8 + down, n * 8 + across));
+          sum(slot, n, 0) = pair.x;
+          sum(slot, n, 1) = pair.y;
+        }
+      }
+      __syncwarp();
+    }
+  }
+};
+
+}  // namespace kforge
