@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from kforge.codegen import Engine, Move, Plan, Planner, Untraceable
-from kforge.codegen.kinds.gemm_model import Gemm
-from kforge_toolchain.device import emulated
+from kforge.codegen.kinds.gemm_model import Gemm, Problem, gemms
+from kforge_toolchain.device import Rates, emulated
 from kforge_toolchain.task import load_task
 from ops.references import TASKS, make_task
 
@@ -117,9 +117,30 @@ def test_plans_obey_the_device(arch):
     assert engines(plan) == {"sm_75": {Engine.FMA}, "sm_90a": {Engine.MMA, Engine.WGMMA}}.get(arch, {Engine.MMA})
 
 
-def test_float32_products_stay_off_tensor_cores():
+@pytest.mark.parametrize("arch", ["sm_75", "sm_86", "sm_90a"])
+@pytest.mark.parametrize(("dtype", "size"), [("float16", 2), ("float32", 4)])
+def test_no_step_in_the_space_exceeds_shared_memory(arch, dtype, size):
+    device, problem = emulated(arch), Problem(1, 4096, 4096, 4096, size, 0, size, True)
+    found = list(gemms(Engine.MMA if dtype == "float16" else Engine.TF32X3, problem, device))
+    assert max((g.rows + g.columns) * g.depth * size * g.stages for g in found) <= device.shared_bytes_per_block
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+def test_a_t4_has_tensor_cores_only_for_float16(dtype):
+    engine = Engine.MMA if dtype == "float16" else Engine.FMA
+    task = make_task("x[B,I] w[H,I]", "y[B,H]", "y = x @ w.T", dtype)
+    assert engines(Planner(task, emulated("sm_75")).first()) == {engine}
+
+
+@pytest.mark.parametrize(("tensor", "fma", "engine"), [(270e12, 18e12, Engine.TF32X3), (70e12, 30e12, Engine.FMA)])
+def test_float32_takes_tensor_cores_where_they_outrun_fmas(tensor, fma, engine):
+    rates = Rates(bytes_per_s=1e12, tensor_flops_per_s=tensor, float32_flops_per_s=fma, empty_launch_us=4)
+    assert engines(Planner(TASKS["gram"], emulated("sm_80").model_copy(update={"rates": rates})).first()) == {engine}
+
+
+def test_float32_products_fall_back_to_fmas_and_never_take_wgmma():
     planner = Planner(TASKS["gram"], emulated())
-    assert engines(planner.first()) == {Engine.FMA}
+    assert engines(planner.apply(planner.first(), Move.SIMPLIFY)) == {Engine.FMA}
     assert planner.apply(planner.first(), Move.WARPGROUP_MMA) is None
 
 

@@ -5,6 +5,7 @@ import dataclasses
 from kforge.codegen import Move, Plan, Planner
 from kforge.loop.builtin_coder import BuiltinCoder
 from kforge.loop.builtin_judge import BuiltinJudge
+from kforge.loop.findings import findings
 from kforge.loop.profiler import diagnose
 from kforge.loop.roles import Brief, Past, Refusal
 from kforge.record.describe import diagnosis_text
@@ -44,6 +45,16 @@ def brief(matrix, past=(), **metrics):
 
 def advise(brief):
     return BuiltinJudge().advise(brief)[1]
+
+
+def test_float32_is_sent_to_tensor_cores_where_the_card_has_tf32_and_never_to_wgmma():
+    task, t4 = load_task(ROOT / "tasks/mlp_backward_fp32.yaml").task, emulated("sm_75")
+
+    def moves(matrix, device):
+        return {each.move for each in findings(brief(matrix, fma=40, tensor=0, dram=2).diagnosis, task, device)}
+
+    assert Move.TENSOR_CORES in moves(None, DEVICE) - moves(None, t4)
+    assert not {Move.TENSOR_CORES, Move.WARPGROUP_MMA} & moves("mma", DEVICE)
 
 
 def test_the_move_follows_from_the_figures():

@@ -16,6 +16,7 @@ _WIDTH = 120
 _ENGINE_IDEAS = {
     Engine.WGMMA: "large products run in persistent blocks, where TMA feeds wgmma",
     Engine.MMA: "products run on tensor cores, fed by a cp.async pipeline",
+    Engine.TF32X3: "float32 products run on tensor cores, as three TF32 products that keep float32's accuracy",
     Engine.FMA: "products run on tiles of float32 FMAs held in registers",
 }
 _KIND_IDEAS = {

@@ -22,7 +22,7 @@ class Move(StrEnum):
 
 
 _DESCRIPTIONS = {
-    Move.TENSOR_CORES: "Run products as pipelined tiles, on tensor cores for 16-bit types, with fused epilogues.",
+    Move.TENSOR_CORES: "Run products as pipelined tiles, on tensor cores (float32 as 3xTF32), with fused epilogues.",
     Move.WARPGROUP_MMA: "Feed wgmma from TMA in persistent, warp-specialised blocks.",
     Move.MORE_SPLITS: "Split a long sum over more blocks, to fill the GPU.",
     Move.FEWER_SPLITS: "Split a sum over fewer blocks, to write and read fewer partial sums.",

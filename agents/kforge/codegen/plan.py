@@ -10,6 +10,7 @@ class Engine(StrEnum):
 
     FMA = "fma"
     MMA = "mma.sync"
+    TF32X3 = "3xtf32"
     WGMMA = "wgmma"
 
 

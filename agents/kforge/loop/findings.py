@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kforge.codegen import Move
+from kforge.codegen.kinds.gemm_model import tf32x3_pays
 from kforge.record.describe import stalls
 from kforge.record.types import Diagnosis, KernelDiagnosis, ShapeDiagnosis
 from kforge_toolchain.device import Device
@@ -39,6 +40,14 @@ def findings(diagnosis: Diagnosis, task: Task, device: Device) -> Iterator[Findi
         yield from _of_times(diagnosis)
 
 
+def _suits_tensor_cores(task: Task, device: Device) -> bool:
+    return task.dtype is not DType.FLOAT32 or tf32x3_pays(device)
+
+
+def _suits_wgmma(task: Task, device: Device) -> bool:
+    return device.capability == _HOPPER and task.dtype is not DType.FLOAT32
+
+
 def _of_kernel(
     kernel: KernelDiagnosis, shape: ShapeDiagnosis, task: Task, device: Device
 ) -> Iterator[tuple[Move, str, str, float]]:
@@ -52,9 +61,9 @@ def _of_kernel(
     pipes = f"tensor pipe {tensor:.0f}%, FMA pipe {fma:.0f}%, DRAM {dram:.0f}%"
     product = bool(matrix) or (shape.floor.work.flops > 0 and fma > 10 and fma > dram)
 
-    if product and not matrix and task.dtype is not DType.FLOAT32:
+    if product and not matrix and _suits_tensor_cores(task, device):
         yield Move.TENSOR_CORES, "products run on the FMA pipe while the tensor cores idle", pipes, 2
-    if matrix == "mma" and device.capability == _HOPPER:
+    if matrix == "mma" and _suits_wgmma(task, device):
         bottleneck = "threads spend their issue slots on loading operands for mma.sync"
         yield Move.WARPGROUP_MMA, bottleneck, f"{pipes}, L1 {kernel.metrics.get('l1', 0):.0f}%", 0.2 + 0.4 * slack
     if blocks < 0.8 * device.multiprocessors and busy < 60:
@@ -103,7 +112,7 @@ def _of_build(compiled: tuple[KernelStats, ...], task: Task, device: Device) -> 
     kinds = {kernel.matrix for kernel in compiled}
     if (
         kinds == {None}
-        and task.dtype is not DType.FLOAT32
+        and _suits_tensor_cores(task, device)
         and any(op in task.reference for op in ("@", "dot", "matmul"))
     ):
         evidence = f"none of {len(compiled)} compiled kernels holds a tensor-core instruction"
@@ -118,7 +127,7 @@ def _of_build(compiled: tuple[KernelStats, ...], task: Task, device: Device) -> 
         yield Finding(Move.FUSE_REDUCTIONS, "sums make passes of their own over memory", evidence, 0.4)
     if len(compiled) > 2:
         yield Finding(Move.OVERLAP, "independent kernels may run one by one", f"{len(compiled)} kernels", 0.3)
-    if "mma" in kinds and "wgmma" not in kinds and device.capability == _HOPPER:
+    if "mma" in kinds and "wgmma" not in kinds and _suits_wgmma(task, device):
         evidence = f"the products use mma.sync, and {device.arch} has wgmma"
         yield Finding(Move.WARPGROUP_MMA, "mma.sync cannot reach Hopper's tensor rate", evidence, 0.2)
 

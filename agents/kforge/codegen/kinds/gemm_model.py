@@ -22,6 +22,7 @@ _TILES = {
         (16, 128),
         (16, 64),
     ),
+    Engine.TF32X3: ((128, 128), (128, 64), (64, 128), (64, 64), (128, 16), (64, 16), (32, 128), (16, 128), (16, 64)),
     Engine.WGMMA: ((128, 256), (128, 128), (128, 64), (64, 256), (64, 128), (64, 64)),
 }
 
@@ -53,6 +54,8 @@ class Gemm(NamedTuple):
             return 4 * stage + 1024
         if self.engine is Engine.MMA:
             return max(self.stages * stage, min(16384, self.rows * self.columns * 4))
+        if self.engine is Engine.TF32X3:
+            return self.stages * stage * 2
         return self.stages * stage + self.rows * 256 + 2048
 
     def resident(self, device: Device) -> int:
@@ -60,6 +63,8 @@ class Gemm(NamedTuple):
         area, fit = self.rows * self.columns, (device.shared_bytes_per_block + 1024) // (self.shared_bytes + 1024)
         if self.engine is Engine.MMA:
             return min(fit, 2 if area > 8192 else 3 if area > 4096 else 5)
+        if self.engine is Engine.TF32X3:
+            return min(fit, 1 if area > 8192 else 2 if area > 4096 else 3 if area > 2048 else 4)
         return min(fit, 2 if self.engine is Engine.FMA or area <= 8192 else 1)
 
     def tiles(self, problem: Problem) -> int:
@@ -82,6 +87,8 @@ class _Traits(NamedTuple):
 _TRAITS = {
     Engine.FMA: _Traits(1, 26, 0.19, 0.026, 0.037, 0.63, 2.5, 0.44),
     Engine.MMA: _Traits(0.66, 8.3, 0.11, 0.12, 0.14, 0.69, 2.7, 0.49),
+    # Not fitted: MMA's, at a sixth of its rate and with more work for each operand.
+    Engine.TF32X3: _Traits(0.11, 12, 0.11, 0.12, 0.14, 0.69, 2.7, 0.49),
     Engine.WGMMA: _Traits(1.7, 10, 0.042, 0.016, 0.49, 0.69, 1.4, 0.69),
 }
 _L2_BYTES_PER_US = 230000.0  # into one multiprocessor
@@ -90,10 +97,17 @@ _SECOND_STAGE_US = 3.1
 _PARTIALS_TRAFFIC = 5.2  # the bytes of DRAM traffic that a partial sum costs as much as
 
 
+def tf32x3_pays(device: Device) -> bool:
+    """TF32 has half the 16-bit rate, so on a card with small tensor cores three products lose to one of FMAs."""
+    return device.capability >= 80 and _rates(Engine.TF32X3, device)[0] / 6 > _rates(Engine.FMA, device)[0]
+
+
 def gemms(engine: Engine, problem: Problem, device: Device) -> Iterator[Gemm]:
     """Those that fit the device, less those that are far larger than the problem."""
-    depths = {Engine.FMA: (16,), Engine.MMA: (16,) if problem.depth <= 16 else (32, 64), Engine.WGMMA: (64,)}[engine]
-    stages = {Engine.FMA: (2,), Engine.MMA: (2, 3, 4, 6), Engine.WGMMA: (3, 4, 6, 8)}[engine]
+    ring_depths = (16,) if problem.depth <= 16 else (32,) if engine is Engine.TF32X3 else (32, 64)
+    ring_stages = (2, 3, 4, 6) if device.capability >= 80 else (2,)  # without cp.async no load runs ahead
+    depths = {Engine.FMA: (16,), Engine.WGMMA: (64,)}.get(engine, ring_depths)
+    stages = {Engine.FMA: (2,), Engine.WGMMA: (3, 4, 6, 8)}.get(engine, ring_stages)
     for rows, columns in _TILES[engine]:
         too_tall, too_wide = rows > max(2 * problem.rows, 64), columns > max(2 * problem.columns, 64)
         if (too_tall and columns > 16) or (too_wide and rows > 16):

@@ -12,11 +12,12 @@ from kforge.codegen.plan import Engine, Step
 from kforge.ops import Edge, Size
 from kforge.ops.sizes import ONE, count
 from kforge_toolchain.device import Device
-from kforge_toolchain.task import Sizes
+from kforge_toolchain.task import DType, Sizes
 
 _LIBRARY = {
     Engine.FMA: ("FmaGemm", "gemm_fma.cuh"),
     Engine.MMA: ("MmaGemm", "gemm_mma.cuh"),
+    Engine.TF32X3: ("Tf32x3Gemm", "gemm_tf32x3.cuh"),
     Engine.WGMMA: ("WgmmaGemm", "gemm_wgmma.cuh"),
 }
 
@@ -33,7 +34,11 @@ class Product(StepKind):
         halves = self.dtypes[0] is self.dtypes[1] and self.dtypes[0].size == 2
         # Tensor cores cut off the low bits of what they add, which a float32 result of a float32 task would show.
         rounded = program.task.dtype.size == 2 or all(program.buffers[s].dtype.size < 4 for s in program.stores(group))
-        self.portable = Engine.MMA if halves and rounded and device.capability >= 80 else Engine.FMA
+        self.portable = Engine.FMA
+        if halves and rounded and device.capability >= (75 if self.dtypes[0] is DType.FLOAT16 else 80):
+            self.portable = Engine.MMA
+        elif set(self.dtypes) == {DType.FLOAT32} and gemm_model.tf32x3_pays(device):
+            self.portable = Engine.TF32X3
 
     def _is_k_major(self, edge: Edge) -> bool:
         return edge.axes[-1] >= len(self.group.shape)
@@ -85,7 +90,7 @@ class Product(StepKind):
 
     def general(self, timed: Sequence[Step]) -> Step:
         splits = min(max(step.splits for step in timed), 32)
-        depth, stages = (32, 3) if self.portable is Engine.MMA else (16, 2)
+        depth, stages = (16, 2) if self.portable is Engine.FMA else (32, 3 if self.device.capability >= 80 else 2)
         for step in timed:
             all_round = min(step.tile[:2]) >= 64 and (step.engine is Engine.FMA or step.tile[2] >= depth)
             if all_round and step.engine is not Engine.WGMMA and not step.rider:
@@ -139,7 +144,7 @@ class Product(StepKind):
     def call(self, step: Step) -> str:
         assert step.engine is not None
         rows, columns, depth = step.tile
-        own = {Engine.FMA: [], Engine.MMA: [depth, step.stages], Engine.WGMMA: [step.stages]}[step.engine]
+        own = {Engine.FMA: [], Engine.WGMMA: [step.stages]}.get(step.engine, [depth, step.stages])
         parameters = [f"Operands_{self.name}", rows, columns, *own, *["/*LEFT_SUMS=*/true"] * bool(step.rider)]
         gemm = f"kforge::{_LIBRARY[step.engine][0]}<{', '.join(map(str, parameters))}>"
         return f"run_{self.name}<{gemm}>(p, queue, /*splits=*/{step.splits});"

@@ -72,8 +72,12 @@ struct Tf32x3Gemm {
   static constexpr int WARPS = BM * BN > 8192 ? 8 : 4, THREADS = 32 * WARPS;
   static constexpr int WARPS_N = BM == 16 ? 4 : BN <= 32 ? 1 : BN / 32, WARPS_M = WARPS / WARPS_N;
   static constexpr int WM = BM / WARPS_M, WN = BN / WARPS_N;
-  // As registers allow. Wide loads and left sums each hold more of them.
-  static constexpr int LEAN = Operands::LEFT_K && !LEFT_SUMS;
+  // As registers allow. Wide loads, left sums and wide tiles each hold more of them.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1200
+  static constexpr int LEAN = 0;  // ptxas needs more there, and shared memory would not hold the extra block
+#else
+  static constexpr int LEAN = Operands::LEFT_K && !LEFT_SUMS && BN <= 64;
+#endif
   static constexpr int BLOCKS = WARPS == 8 ? 1 : WM * WN > 1024 ? 2 + LEAN : WM * WN > 512 ? 3 + LEAN : 4;
   static_assert(std::is_same_v<typename Operands::Left, float> && std::is_same_v<typename Operands::Right, float>);
   static_assert((WM == 16 || WM % 32 == 0) && (WN == 16 || WN == 32) && BK % 16 == 0 && STAGES >= 2);
