@@ -54,7 +54,7 @@ def examine(task_path, text, how="screen"):
     """One kernel's report, from this machine's GPU or else its CPU."""
     loaded = load_task(task_path)
     with LocalPool(local_device(), loaded.folder) as pool:
-        return getattr(Examiner(pool, loaded.task), how)(Source.of(text), seed=1)
+        return getattr(Examiner(pool, loaded.task), how)(text if isinstance(text, Source) else Source.of(text), seed=1)
 
 
 def command(*arguments):

@@ -14,16 +14,22 @@ _TOLERANCES = {DType.FLOAT32: 2e-5, DType.FLOAT16: 4e-3, DType.BFLOAT16: 3e-2}
 
 def assert_right(task, text, shapes, device=DEVICE, least_scale=1e-6):
     """Errors are measured against each output's largest value, or `least_scale` if that is more."""
-    built = build_emulated(Source.of(text), Signature(task).header, device)
-    assert built.unsupported == ()
-    emulator = Emulator(built.library, device)
-    for order, sizes in enumerate(shapes):
-        inputs = draw(task, sizes, seed=order)
+    calls = [(sizes, draw(task, sizes, seed=order)) for order, sizes in enumerate(shapes)]
+    for (sizes, inputs), outputs in zip(calls, run(task, text, calls, device), strict=True):
         expected = truth(task, sizes, inputs)
-        for name, values in _run(task, emulator, sizes, inputs, order % 2).items():
+        for name, values in outputs.items():
             bound = _TOLERANCES[task.dtype] * max(np.abs(expected[name]).max(), least_scale)
             bound = 0 if values.dtype.kind in "iu" else bound
             assert np.abs(values.astype(np.float64) - expected[name]).max() <= bound, f"{name} at {sizes}"
+
+
+def run(task, text, calls, device=DEVICE):
+    """The outputs for each pair of sizes and inputs. The emulator's two orders take turns."""
+    built = build_emulated(Source.of(text), Signature(task).header, device)
+    assert built.unsupported == ()
+    emulator = Emulator(built.library, device)
+    for order, (sizes, inputs) in enumerate(calls):
+        yield _run(task, emulator, sizes, inputs, order % 2)
 
 
 def _run(task, emulator, sizes, inputs, order):

@@ -8,7 +8,9 @@ from kforge.codegen import Move, Planner
 from kforge_toolchain.build.nvcc import find_nvcc, gencode
 from kforge_toolchain.device import emulated
 from kforge_toolchain.source import Source
+from kforge_toolchain.task import load_task
 from ops.references import TASKS, make_task
+from support import ROOT
 
 EVERY_KIND = make_task(
     "x[B,I] g[B,H] w[I]",
@@ -19,12 +21,17 @@ EVERY_KIND = make_task(
 )
 
 
-def compile_quietly(task, arch, folder):
-    """Returns what nvcc had to say, which includes spills and ptxas's notes on wgmma."""
+def compile_quietly(task, arch, folder, only=None):
+    """Returns what nvcc had to say, which includes spills and ptxas's notes on wgmma.
+
+    With `only`, the file holds just that shape's schedule.
+    """
     planner = Planner(task, emulated(arch))
     plan = planner.first()
     for move in (Move.WARPGROUP_MMA, Move.FUSE_REDUCTIONS, Move.OVERLAP):
         plan = planner.apply(plan, move) or plan
+    if only:
+        plan = plan.model_copy(update={"shapes": {}, "other": plan.shapes[only]})
     main = Source.of(planner.render(plan)).write(folder)
     options = ["-std=c++17", "-O3", gencode(arch), "-Xptxas=--warn-on-spills", "-cubin", "-o", folder / "out"]
     done = subprocess.run([find_nvcc().path, *options, "-I", folder, main], capture_output=True, text=True, check=False)
@@ -34,6 +41,14 @@ def compile_quietly(task, arch, folder):
 @pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_86", "sm_90a", "sm_100a", "sm_120a"])
 def test_every_kind_compiles(arch, tmp_path):
     assert compile_quietly(EVERY_KIND, arch, tmp_path) == (0, "")
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_86", "sm_89", "sm_90a", "sm_100a", "sm_120a"])
+@pytest.mark.parametrize(
+    ("name", "shape"), [("mlp_forward", "wide"), ("hgemm", "4096x4096x4096"), ("mlp_forward_fp32", "mnist")]
+)
+def test_shipped_tasks_compile(name, shape, arch, tmp_path):
+    assert compile_quietly(load_task(ROOT / f"tasks/{name}.yaml").task, arch, tmp_path, only=shape) == (0, "")
 
 
 @pytest.mark.parametrize("name", ["functions", "integers", "cross_entropy"])

@@ -58,7 +58,7 @@ def test_every_tile_and_layout(engine, dtype):
     planner = Planner(task, DEVICE)
     plan = planner.first()
     steps = [
-        step.model_copy(update={"tile": tile, "stages": 2 + i % 3, "splits": 2})
+        step.model_copy(update={"engine": engine, "tile": tile, "stages": 2 + i % 3, "splits": 2})
         for i, (step, tile) in enumerate(zip(plan.other.steps, tiles, strict=True))
     ]
     assert_right(task, planner.render(plan.model_copy(update={"shapes": {}, "other": Schedule(steps=steps)})), shapes)

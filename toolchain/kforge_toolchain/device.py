@@ -21,7 +21,10 @@ class Rates(Frozen):
 
 
 class Device(Frozen):
-    """A GPU, or the CPU standing in for one of the given architecture."""
+    """A GPU, or the CPU standing in for one of the given architecture.
+
+    With `through_ptx`, a newer GPU stands in: kernels are built only as far as PTX, and its driver compiles the rest.
+    """
 
     name: str
     capability: int
@@ -32,6 +35,7 @@ class Device(Frozen):
     uuid: str = ""
     driver_major: int | None = None
     rates: Rates | None = None
+    through_ptx: bool = False
 
     @property
     def is_gpu(self) -> bool:
@@ -40,6 +44,8 @@ class Device(Frozen):
     @property
     def arch(self) -> str:
         """nvcc's target, with the architecture's own features where it has any."""
+        if self.through_ptx:
+            return f"compute_{self.capability}"
         return f"sm_{self.capability}{'a' if self.capability >= 90 else ''}"
 
 

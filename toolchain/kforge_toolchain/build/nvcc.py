@@ -98,7 +98,7 @@ def _try(path: Path, origin: str, arch: str, driver_major: int | None) -> Nvcc:
 
 
 def gencode(arch: str) -> str:
-    return f"-gencode=arch=compute_{arch.removeprefix('sm_')},code={arch}"
+    return f"-gencode=arch=compute_{arch.partition('_')[2]},code={arch}"
 
 
 def _run(*command: str | Path) -> str:
