@@ -12,6 +12,7 @@ from support import NO_GPU, ROOT, kforge
 
 EXAMPLE = ROOT / "runs/example"
 STORED = sorted((ROOT / "tests/formats").glob("run-*"))
+TIMED = [run for run in STORED if run.name.endswith("timed")]
 
 
 @pytest.mark.parametrize("run", [EXAMPLE, *STORED], ids=lambda path: path.name)
@@ -24,14 +25,15 @@ def test_the_examples_transcript_is_what_its_log_gives():
     assert (EXAMPLE / "transcript.md").read_text() == transcript(read_history(EXAMPLE))
 
 
-@pytest.mark.parametrize("run", STORED, ids=lambda path: path.name)
+@pytest.mark.parametrize("run", [run for run in STORED if run not in TIMED], ids=lambda path: path.name)
 def test_a_stored_run_resumes(run, tmp_path):
     done = kforge("resume", shutil.copytree(run, tmp_path / "run"), "--max-rounds", 0, "--json", env=NO_GPU)
     assert (done.returncode, done.document["verdict"]) == (0, "correct")
     assert (tmp_path / "run/best.cu").read_text() == (run / "best.cu").read_text()
 
 
-def test_a_timed_run_waits_for_a_gpu_and_keeps_its_times(tmp_path):
-    done = kforge("resume", shutil.copytree(EXAMPLE, tmp_path / "run"), "--json", env=NO_GPU)
+@pytest.mark.parametrize("run", [EXAMPLE, *TIMED], ids=lambda path: path.name)
+def test_a_timed_run_waits_for_a_gpu_and_keeps_its_times(run, tmp_path):
+    done = kforge("resume", shutil.copytree(run, tmp_path / "run"), "--json", env=NO_GPU)
     assert (done.returncode, done.document["status"]) == (4, "waiting")
-    assert done.document["times_us"] == json.loads((EXAMPLE / "result.json").read_text())["times_us"]
+    assert done.document["times_us"] == json.loads((run / "result.json").read_text())["times_us"]

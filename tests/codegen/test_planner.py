@@ -5,6 +5,7 @@ import pytest
 
 from kforge.codegen import Engine, Move, Plan, Planner, Untraceable
 from kforge.codegen.kinds.gemm_model import Gemm, Problem, gemms
+from kforge.codegen.kinds.wgmma_model import shared_bytes
 from kforge_toolchain.device import Rates, emulated
 from kforge_toolchain.task import load_task
 from ops.references import TASKS, make_task
@@ -62,9 +63,9 @@ def test_moves_go_the_way_that_they_say(planner, more, less, kernel, measure):
     assert before < above > below
 
 
-def test_rows_that_tma_cannot_take_stay_on_mma(planner):
+def test_rows_that_tma_cannot_take_stay_on_tensor_cores(planner):
     plan = planner.apply(planner.first(), Move.WARPGROUP_MMA)
-    assert steps(plan, "mnist")["dh"].engine is steps(plan, "mnist")["dw2"].engine is Engine.MMA
+    assert all(step.engine is Engine.MMA or step.padded for step in map(steps(plan, "mnist").get, ("dh", "dw2")))
     assert {step.engine for step in plan.other.steps} == {Engine.MMA, None}
     assert "if (p.I == 1024 && p.H == 4096 && p.O == 1024) enqueue_wide" in planner.render(plan)
 
@@ -113,7 +114,9 @@ def test_plans_obey_the_device(arch):
     for move in [Move.WARPGROUP_MMA, *[Move.LARGER_TILES, Move.MORE_STAGES] * 3]:
         plan = planner.apply(plan, move) or plan
         for step in (step for schedule in plan.shapes.values() for step in schedule.steps if step.engine):
-            assert Gemm(step.engine, *step.tile, step.stages).shared_bytes <= device.shared_bytes_per_block
+            on_wgmma = step.engine is Engine.WGMMA
+            taken = shared_bytes(step, 1) if on_wgmma else Gemm(step.engine, *step.tile, step.stages).shared_bytes
+            assert taken <= device.shared_bytes_per_block
     assert engines(plan) == {"sm_75": {Engine.FMA}, "sm_90a": {Engine.MMA, Engine.WGMMA}}.get(arch, {Engine.MMA})
 
 

@@ -2,6 +2,8 @@
 
 import dataclasses
 
+import pytest
+
 from kforge.codegen import Move, Plan, Planner
 from kforge.loop.builtin_coder import BuiltinCoder
 from kforge.loop.builtin_judge import BuiltinJudge
@@ -14,7 +16,7 @@ from kforge.record.types import Advice, Candidate
 from kforge_toolchain.device import emulated
 from kforge_toolchain.examiner import Report
 from kforge_toolchain.floor import Floor
-from kforge_toolchain.outcomes import Built, KernelProfile, KernelStats, Profile, Times, Work
+from kforge_toolchain.outcomes import Built, Failure, KernelProfile, KernelStats, Profile, Swept, Times, Work
 from kforge_toolchain.task import load_task
 from support import ROOT
 
@@ -60,26 +62,62 @@ def test_float32_is_sent_to_tensor_cores_where_the_card_has_tf32_and_never_to_wg
 def test_the_move_follows_from_the_figures():
     assert advise(brief(None, fma=40, tensor=0, dram=2)).move == "tensor_cores"
     assert advise(brief("mma", fma=2, tensor=40, dram=10)).move == "warpgroup_mma"
-    assert advise(brief("wgmma", tensor=20, dram=10, blocks=16)).move == "more_splits"
-    assert advise(brief("wgmma", tensor=40, dram=10, l2=80)).move == "larger_tiles"
-    advice = advise(brief("wgmma", tensor=30, dram=30, stall_long_scoreboard=9))
-    assert (advice.move, advice.kernel, advice.targets) == ("more_stages", "product_dx", {"wide": ("product_dx",)})
-    assert "9.0 warps wait on memory" in advice.evidence[0]
+    advice = advise(brief("wgmma", tensor=30, dram=30))
+    assert (advice.move, advice.kernel, advice.targets) == ("tune", "product_dx", {"wide": ("product_dx",)})
 
 
 def test_a_missing_metric_is_not_zero():
     lacking = brief("wgmma", tensor=90)
     assert "| 90% (tensor) | 90% | - | - |" in diagnosis_text(lacking.diagnosis)
-    assert advise(lacking).move == "rewrite"
+    assert {each.move for each in findings(lacking.diagnosis, TASK, DEVICE)} == {Move.TUNE}
 
 
-def test_a_move_that_lost_is_not_advised_again():
+@pytest.mark.parametrize(
+    ("figures", "move"),
+    [({"blocks": 16}, "more_splits"), ({"l2": 80}, "larger_tiles"), ({"stall_long_scoreboard": 9}, "more_stages")],
+)
+def test_figures_point_along_a_scale(figures, move):
+    assert move in {
+        each.move for each in findings(brief("wgmma", tensor=30, dram=10, **figures).diagnosis, TASK, DEVICE)
+    }
+
+
+def test_tuning_follows_the_design_and_settles_every_scale():
     past = []
-    for expected in ("more_splits", "smaller_tiles", "stop"):
-        advice = advise(brief("wgmma", past, tensor=20, dram=10, blocks=16))
+    for expected in ("warpgroup_mma", "tune", "stop"):
+        advice = advise(brief("mma", past, tensor=20, dram=10, blocks=16))
         assert advice.move == expected
         lost = Report(verdict="correct", seed=0, times=times(wide=110), rival_times=times())
         past.append(Past(1, advice, None, candidate(2, PLANNER.first()), lost))
+
+
+TUNE = Advice(bottleneck="", move="tune", advice="", targets={"wide": ("product_dx", "product_dw1")})
+
+
+def test_the_tuner_keeps_each_aimed_step_s_fastest_rival():
+    first, asked = PLANNER.first(), []
+
+    def sweep(source, shape, choices):
+        asked.append(shape)
+        assert f"kforge_choice == {choices - 2}" in source.text
+        return Swept(times_us={0: 100, 1: 99.9, 2: 100 if choices == 4 else 90})  # four are the orderings
+
+    draft = BuiltinCoder(sweep).write(brief("mma"), TUNE)
+    plan, (_, dx, dw1) = Plan.model_validate(draft.plan), PLANNER.trials(first, TUNE.targets)
+    changed = [
+        new for old, new in zip(first.shapes["wide"].steps, plan.shapes["wide"].steps, strict=True) if old != new
+    ]
+    assert changed == [dx.schedules[2].steps[1], dw1.schedules[2].steps[2]]
+    assert asked == ["wide"] * 3
+    assert plan.shapes["mnist"] == first.shapes["mnist"]
+    assert "alternatives were checked and timed" in draft.changes[0]
+
+
+def test_a_trial_that_fails_changes_nothing_and_is_named():
+    fault = Failure(kind="rejected", stage="timing", reason="choice 3 is wrong")
+    refusal = BuiltinCoder(lambda *_: fault).write(brief("mma"), TUNE)
+    assert "choice 3 is wrong" in refusal.reason
+    assert isinstance(BuiltinCoder().write(brief("mma"), TUNE), Refusal)
 
 
 def test_a_gain_at_one_shape_is_kept_though_its_candidate_lost():
@@ -101,3 +139,6 @@ def test_the_coder_declines_a_move_that_changes_nothing():
     assert refusal.ask_again
     older = dataclasses.replace(situation, parent=Candidate(id=1, author="builtin", digest="", plan={"older": "form"}))
     assert BuiltinCoder().write(older, Advice(bottleneck="", move="overlap", advice="")).plan
+    recut = PLANNER.first().model_dump_json().replace('"dh"', '"other_name"')
+    older = dataclasses.replace(situation, parent=candidate(1, Plan.model_validate_json(recut)))
+    assert Plan.model_validate(BuiltinCoder().write(older, TUNE).plan) == PLANNER.first()

@@ -9,8 +9,8 @@ from kforge_toolchain.device import Device
 from kforge_toolchain.errors import InputError, MachineError
 from kforge_toolchain.floor import Floor, floor_of, under_floor
 from kforge_toolchain.frozen import Frozen
-from kforge_toolchain.jobs import Build, Calibrate, Check, Inspect, Job, Result, Sanitize, Time, Weigh
-from kforge_toolchain.outcomes import Built, Checked, Failure, Profile, Race, Stage, Times
+from kforge_toolchain.jobs import Build, Calibrate, Check, Inspect, Job, Result, Sanitize, Sweep, Time, Weigh
+from kforge_toolchain.outcomes import Built, Checked, Failure, Profile, Race, Stage, Swept, Times
 from kforge_toolchain.source import Source
 from kforge_toolchain.task import Task
 from kforge_toolchain.timing import Ratio, speedup
@@ -115,6 +115,14 @@ class Examiner:
         except _Failed as failed:
             return _failed(failed.failure, report.seed, report.built)
         return report.model_copy(update={"checked": report.checked + checked})
+
+    def sweep(self, source: Source, shape: str, choices: int) -> Swept | Failure:
+        """Several threads may call it at once: files are built side by side, and timed one at a time."""
+        try:
+            self._run(Build(task=self._task, source=source))
+            return self._run(Sweep(task=self._task, source=source, shape=shape, choices=choices))
+        except _Failed as failed:
+            return failed.failure
 
     def profile(self, source: Source) -> Profile:
         if not self._pool.device.is_gpu:

@@ -17,6 +17,7 @@ from kforge_toolchain.outcomes import (
     Rejected,
     RivalFailed,
     Stage,
+    Swept,
     Unchecked,
     Workload,
 )
@@ -24,6 +25,7 @@ from kforge_toolchain.source import Source
 from kforge_toolchain.task import Task
 
 Result = TypeVar("Result", bound=Frozen)
+CHOICE = "kforge_choice"
 
 
 class Job(Frozen, Generic[Result]):
@@ -71,6 +73,18 @@ class Time(Job[Race]):
     seed: int
 
 
+class Sweep(Job[Swept]):
+    """Finds the fastest of a file's `choices` at one shape. The file reads which to run from its integer `CHOICE`."""
+
+    gives = Swept
+    kind: Literal["sweep"] = "sweep"
+    stage: Stage = "timing"
+    task: Task
+    source: Source
+    shape: str
+    choices: int
+
+
 class Sanitize(Job[Checked]):
     """Unless `thorough`, it leaves out the shapes that take longest."""
 
@@ -90,7 +104,7 @@ class Inspect(Job[Profile]):
     source: Source
 
 
-WorkerJob = Annotated[Calibrate | Weigh | Check | Time, Field(discriminator="kind")]
+WorkerJob = Annotated[Calibrate | Weigh | Check | Time | Sweep, Field(discriminator="kind")]
 
 
 def failure_of(error: Exception, stage: Stage) -> Failure | None:

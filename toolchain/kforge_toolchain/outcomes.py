@@ -89,6 +89,12 @@ class Times(Frozen):
         return {shape: round(statistics.median(times), 3) for shape, times in self.samples.items()}
 
 
+class Swept(Frozen):
+    """The median µs of choice 0 and of its closest rivals. They serve to choose, and are never reported as a result."""
+
+    times_us: dict[int, float]
+
+
 class Race(Frozen):
     """The contenders' times, in the order given. `notes` name what may have disturbed them."""
 

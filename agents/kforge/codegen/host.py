@@ -10,6 +10,7 @@ from kforge.codegen.kinds import StepKind
 from kforge.codegen.names import Names
 from kforge.codegen.plan import Engine, Plan, Schedule, Step
 from kforge.codegen.templating import fill
+from kforge_toolchain.jobs import CHOICE
 from kforge_toolchain.task import Signature, Task
 
 _WIDTH = 120
@@ -35,32 +36,47 @@ class _Branch(NamedTuple):
 
 
 def render(program: Program, kinds: Mapping[str, StepKind], plan: Plan) -> str:
-    task = program.task
-    steps = [step for schedule in (*plan.shapes.values(), plan.other) for step in schedule.steps]
-    names = Names(["other"])
+    task, names = program.task, Names(["other"])
     branches = [
         _Branch(
             names.claim(shape),
-            ", ".join(f"{name} = {value}" for name, value in task.shapes[shape].items()),
+            "Chosen for " + ", ".join(f"{name} = {value}" for name, value in task.shapes[shape].items()),
             _guard(task, shape, [each for step in schedule.steps for each in kinds[step.name].conditions(step)]),
             _lines(schedule, kinds),
         )
         for shape, schedule in plan.shapes.items()
         if schedule != plan.other
     ]
+    return _file(program, kinds, [*plan.shapes.values(), plan.other], branches)
+
+
+def render_choices(program: Program, kinds: Mapping[str, StepKind], schedules: Sequence[Schedule]) -> str:
+    """A file for the tuner, which runs whichever of one shape's schedules it is told to."""
+    branches = [
+        _Branch(f"choice_{number}", "On trial", f"{CHOICE} == {number}", _lines(schedule, kinds))
+        for number, schedule in enumerate(schedules[:-1])
+    ]
+    return f'extern "C" {{ int {CHOICE}; }}\n' + _file(program, kinds, schedules, branches)
+
+
+def _file(
+    program: Program, kinds: Mapping[str, StepKind], schedules: Sequence[Schedule], branches: list[_Branch]
+) -> str:
+    """The last schedule runs where no branch does."""
+    task, steps = program.task, [step for schedule in schedules for step in schedule.steps]
     signature = Signature(task)
     arguments = [*task.dimensions, *(tensor.name for tensor in task.tensors), *task.scalars]
     return (
         fill(
             "file",
             task=task,
-            idea=textwrap.wrap(_idea(plan, steps), _WIDTH - 3),
+            idea=textwrap.wrap(_idea(schedules, steps), _WIDTH - 3),
             reference=[line.rstrip("\\ \t") for line in task.reference.strip().splitlines()],
             headers=sorted({header for step in steps for header in kinds[step.name].headers(step)}),
             intermediates=[(program.buffers[each], expressions.product(each.shape)) for each in program.intermediates],
             sections=_sections(kinds, steps),
             branches=branches,
-            other=_lines(plan.other, kinds),
+            other=_lines(schedules[-1], kinds),
             launch=_wrap(signature.launch),
             workspace_bytes=_wrap(signature.workspace_bytes),
             call=_wrap(f"  ::enqueue({{{', '.join(arguments)}}}, {{workspace, stream}});"),
@@ -69,12 +85,12 @@ def render(program: Program, kinds: Mapping[str, StepKind], plan: Plan) -> str:
     )
 
 
-def _idea(plan: Plan, steps: Sequence[Step]) -> str:
+def _idea(schedules: Sequence[Schedule], steps: Sequence[Step]) -> str:
     engines = [idea for engine, idea in _ENGINE_IDEAS.items() if any(step.engine is engine for step in steps)]
     kinds = [idea for kind, idea in _KIND_IDEAS.items() if any(step.kind == kind for step in steps)]
     parts = engines[:1] + kinds[:1]
     parts += ["column sums ride in the product that reads the same tensor"] * any(step.rider for step in steps)
-    parts += ["independent steps overlap"] * any(schedule.overlap for schedule in plan.shapes.values())
+    parts += ["independent steps overlap"] * any(schedule.overlap for schedule in schedules)
     return f"The idea: {'; '.join(parts)}."
 
 
@@ -103,11 +119,13 @@ def _guard(task: Task, shape: str, conditions: Sequence[str]) -> str:
 
 
 def _lines(schedule: Schedule, kinds: Mapping[str, StepKind]) -> list[str]:
+    lines = ["queue.chain();"] * schedule.chained
     if not schedule.overlap:
-        return [kinds[step.name].call(step) for step in schedule.steps]
+        return lines + [kinds[step.name].call(step) for step in schedule.steps]
     placed = lanes.place(schedule.steps, {name: kind.group for name, kind in kinds.items()})
     awaited = {name for each in placed for name in each.waits}
-    lines, current = [f"queue.fork({max(each.lane for each in placed) + 1});"], None
+    lines.append(f"queue.fork({max(each.lane for each in placed) + 1});")
+    current = None
     for step, lane, waits in placed:
         lines += [f"queue.on({lane});"] * (lane != current) + [f"queue.wait({name}_done);" for name in waits]
         lines.append(kinds[step.name].call(step))

@@ -14,6 +14,7 @@ class Move(StrEnum):
     FEWER_STAGES = "fewer_stages"
     FUSE_REDUCTIONS = "fuse_reductions"
     OVERLAP = "overlap"
+    TUNE = "tune"
     SIMPLIFY = "simplify"
 
     @property
@@ -32,5 +33,6 @@ _DESCRIPTIONS = {
     Move.FEWER_STAGES: "Shorten the load pipeline, so that more blocks fit on a multiprocessor.",
     Move.FUSE_REDUCTIONS: "Take column sums in the main loop of a product that already reads the tensor.",
     Move.OVERLAP: "Run independent steps at the same time, on side streams.",
+    Move.TUNE: "Measure other tiles, stages, clusters, splits and orders for these kernels, and keep the fastest.",
     Move.SIMPLIFY: "Fall back to plain tiles on one stream, with nothing fused across steps.",
 }

@@ -14,11 +14,23 @@ class Engine(StrEnum):
     WGMMA = "wgmma"
 
 
+class Way(StrEnum):
+    """How a product on wgmma finishes a tile. The device library has a header for each."""
+
+    DIRECT = "direct"
+    STAGED = "staged"
+    POOLED = "pooled"
+
+
 class Step(Frozen):
     """How one group of nodes runs. A kind leaves at their defaults the parameters that it has no use for.
 
     `tile` is rows, columns and depth for a product, and the spans that a thread takes for a row kernel. `splits` is
     an upper bound on the blocks that share one sum. `rider` names a column sum that a product takes on the way.
+    `band` is the rows of tiles that a product goes down before it moves across.
+
+    The rest are for wgmma. `cluster` is its blocks in rows, in columns and in depth. A `padded` product takes operands
+    of any row length, and a `ragged` one such a result.
     """
 
     kind: str
@@ -28,13 +40,27 @@ class Step(Frozen):
     stages: int = 0
     splits: int = 1
     rider: str | None = None
+    band: int = 8
+    way: Way = Way.DIRECT
+    cluster: tuple[int, int, int] = (1, 1, 1)
+    padded: bool = False
+    ragged: bool = False
+
+    @property
+    def code(self) -> tuple[object, ...]:
+        """Equal for steps of one group that share a kernel, and differ only in its arguments."""
+        return self.engine, self.tile, self.stages, self.way, self.padded, self.ragged
 
 
 class Schedule(Frozen):
-    """With `overlap`, steps that do not depend on each other run on different streams."""
+    """With `overlap`, steps that do not depend on each other run on different streams.
+
+    If `chained`, a kernel starts while the one before it ends, and waits only before it reads.
+    """
 
     steps: tuple[Step, ...]
     overlap: bool = False
+    chained: bool = False
 
 
 class Plan(Frozen):

@@ -1,13 +1,14 @@
 """Makes a task's first plan, and turns moves into changes of plan."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from kforge.codegen import host, lanes
+from kforge.codegen import host, lanes, tuning
 from kforge.codegen.fusion import Program
 from kforge.codegen.kinds import KINDS
 from kforge.codegen.kinds.product import Product
 from kforge.codegen.moves import Move
 from kforge.codegen.plan import Plan, Schedule, Step
+from kforge.codegen.tuning import Trial
 from kforge.ops import trace
 from kforge_toolchain.device import Device
 from kforge_toolchain.task import Task
@@ -17,7 +18,7 @@ class Planner:
     """Raises Untraceable for a reference that it cannot follow."""
 
     def __init__(self, task: Task, device: Device) -> None:
-        self.task = task
+        self.task, self._chains = task, device.capability >= 90
         self._program = Program(task, trace(task))
         self._groups = {group.name: group for group in self._program.groups}
         self._kinds = {name: KINDS[group.kind](self._program, group, device) for name, group in self._groups.items()}
@@ -27,7 +28,7 @@ class Planner:
         shapes: dict[str, Schedule] = {}
         for shape, sizes in self.task.shapes.items():
             steps = [kind.first(sizes, _steps_named(name, shapes)) for name, kind in self._kinds.items()]
-            shapes[shape] = Schedule(steps=tuple(steps))
+            shapes[shape] = Schedule(steps=tuple(steps), chained=self._chains)
         return self._plan(shapes)
 
     def apply(self, plan: Plan, move: Move, targets: Mapping[str, Collection[str]] | None = None) -> Plan | None:
@@ -42,12 +43,41 @@ class Planner:
                 shapes[shape] = self._moved(shapes, shape, move, None if targets is None else targets[shape])
         return None if shapes == plan.shapes else self._plan(shapes)
 
+    def trials(self, plan: Plan, targets: Mapping[str, Collection[str]] | None = None) -> list[Trial]:
+        """What is worth measuring in place of the kernels that `targets` names for each shape, or else of all."""
+        found: list[Trial] = []
+        for shape, schedule in plan.shapes.items():
+            if targets is not None and shape not in targets:
+                continue
+            kinds, kernels = [self._kinds[step.name] for step in schedule.steps], targets[shape] if targets else ()
+            aimed = [kind for kind in kinds if not kernels or kind.kernels.intersection(kernels)]
+            found += tuning.trials(shape, schedule, aimed, self.task.shapes[shape], self._orderings(schedule))
+        return found
+
+    def tuned(self, plan: Plan, winners: Iterable[tuple[Trial, Schedule]]) -> Plan:
+        """The plan with what each trial's winner changed."""
+        shapes = dict(plan.shapes)
+        for trial, winner in winners:
+            shapes[trial.shape] = tuning.adopt(shapes[trial.shape], trial.schedules[0], winner)
+        return self._plan(shapes)
+
+    def knows(self, plan: Plan) -> bool:
+        """Whether the plan has this planner's steps. An earlier release may have cut the task in another way."""
+        groups = {name: group.kind for name, group in self._groups.items()}
+        return all(
+            groups == {step.name: step.kind for step in steps} | {step.rider: "columns" for step in steps if step.rider}
+            for steps in (each.steps for each in (*plan.shapes.values(), plan.other))
+        )
+
     def merge(self, plans: Mapping[str, Plan]) -> Plan:
         """Each shape's schedule from the plan that is given for it, or else the first plan's."""
         return self._plan({shape: (plans.get(shape) or self.first()).shapes[shape] for shape in self.task.shapes})
 
     def render(self, plan: Plan) -> str:
         return host.render(self._program, self._kinds, plan)
+
+    def render_trial(self, trial: Trial) -> str:
+        return host.render_choices(self._program, self._kinds, trial.schedules)
 
     def changes(self, old: Plan | None, new: Plan) -> list[str]:
         """A line for each step that is new or different."""
@@ -62,6 +92,8 @@ class Planner:
             if schedule.overlap != before.overlap:
                 streams = "independent steps overlap on side streams" if schedule.overlap else "all on one stream"
                 lines.append(f"{shape}: {streams}")
+            if schedule.chained != before.chained:
+                lines.append(f"{shape}: a kernel starts {'before' if schedule.chained else 'after'} the last has ended")
         return lines
 
     def _plan(self, shapes: dict[str, Schedule]) -> Plan:
@@ -82,8 +114,18 @@ class Planner:
                 kind = self._kinds[step.name]
                 if kernels is None or kind.kernels.intersection(kernels):
                     steps[at] = kind.moved(step, move, sizes, _steps_named(step.name, shapes))
-        overlap = (schedule.overlap or move is Move.OVERLAP) and len(steps) <= lanes.MOST_STEPS
-        return Schedule(steps=tuple(steps), overlap=overlap and any(p.lane for p in lanes.place(steps, self._groups)))
+        overlap = (schedule.overlap or move is Move.OVERLAP) and self._can_overlap(steps)
+        return Schedule(steps=tuple(steps), overlap=overlap, chained=schedule.chained)
+
+    def _can_overlap(self, steps: Sequence[Step]) -> bool:
+        return len(steps) <= lanes.MOST_STEPS and any(each.lane for each in lanes.place(steps, self._groups))
+
+    def _orderings(self, schedule: Schedule) -> list[Schedule]:
+        """The same steps, launched in each way that the device and their order allow."""
+        overlaps, chains = {False, self._can_overlap(schedule.steps)}, {False, self._chains}
+        return [
+            Schedule(steps=schedule.steps, overlap=each, chained=chained) for each in overlaps for chained in chains
+        ]
 
     def _with_riders(self, schedule: Sequence[Step]) -> list[Step]:
         """Moves each column sum into a product that reads the same tensor, where the order of the steps allows."""

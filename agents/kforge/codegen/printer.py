@@ -49,6 +49,11 @@ class Body:
         """What a reduction over this body's loops takes in."""
         return self._value(*reduction.operands[0])
 
+    def span_of(self, each: Node) -> Load | None:
+        """The load of a value that lies in memory as the group's own do."""
+        call = f"at.load({self._address(each, tuple(range(len(each.shape))))})"
+        return next((load for load in self.loads if load.call == call), None)
+
     def store(self, members: Iterable[Node]) -> "Body":
         """Gathers each one's values in an array, to be stored after the loop over `i`."""
         for each in members:

@@ -4,6 +4,7 @@ from pydantic import ValidationError
 
 from kforge.codegen import Move, Plan, Planner
 from kforge.loop.roles import Brief, Draft, Refusal
+from kforge.loop.tuner import Sweeper, tune
 from kforge.record.history import History
 from kforge.record.types import BUILTIN, Advice, Candidate, label
 from kforge_toolchain.source import Source
@@ -11,7 +12,12 @@ from kforge_toolchain.timing import NOISE
 
 
 class BuiltinCoder:
+    """Without `sweep`, which needs a GPU, it cannot tune."""
+
     name = BUILTIN
+
+    def __init__(self, sweep: Sweeper | None = None) -> None:
+        self._sweep = sweep
 
     def refines(self, candidate: Candidate, history: History) -> bool:
         """It cannot edit CUDA. Another's kernel is a parent only until it has a correct one of its own."""
@@ -21,8 +27,13 @@ class BuiltinCoder:
     def write(self, brief: Brief, advice: Advice) -> Draft | Refusal:
         planner, old = Planner(brief.task, brief.device), _plan(brief.parent)
         donors: dict[str, int] = {}
-        if old is None:
-            new, notes = planner.first(), ["Planned from the reference: the built-in Coder does not edit CUDA."]
+        if old is None or not planner.knows(old):
+            old, new = None, planner.first()
+            notes = ["Planned from the reference: the built-in Coder does not edit CUDA."]
+        elif advice.move == Move.TUNE and self._sweep:
+            new, notes = tune(planner, old, advice.targets or None, self._sweep)
+            if new == old:
+                return Refusal(f"nothing that was measured is faster. {'; '.join(notes)}", ask_again=True)
         else:
             new, donors = _moved(planner, old, advice, brief)
             notes = [
@@ -46,7 +57,11 @@ def _moved(planner: Planner, old: Plan, advice: Advice, brief: Brief) -> tuple[P
     timed = [
         (past.candidate.id, plan, past.report.times.medians)
         for past in brief.past
-        if past.candidate and (plan := _plan(past.candidate)) and past.report and past.report.times
+        if past.candidate
+        and (plan := _plan(past.candidate))
+        and planner.knows(plan)
+        and past.report
+        and past.report.times
     ]
     chosen, donors = {}, {}
     for shape, own in brief.report.times.medians.items():

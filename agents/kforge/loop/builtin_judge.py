@@ -5,13 +5,13 @@ from collections import defaultdict
 from kforge.codegen import Move
 from kforge.loop.findings import Finding, findings
 from kforge.loop.roles import Brief, Past
-from kforge.record.types import BUILTIN, STOP, Advice, label
+from kforge.record.types import BASELINE, BUILTIN, STOP, Advice, label
 from kforge_toolchain.timing import NOISE, speedup
 
 REWRITE = "rewrite"
 MERGE = "merge"
-# These are done or not done. The others are steps along a scale.
-_ONCE = {Move.TENSOR_CORES, Move.WARPGROUP_MMA, Move.FUSE_REDUCTIONS, Move.OVERLAP}
+# These change the design, and are done or not done. Tuning follows them, and tries every step along a scale at once.
+_DESIGNS = {Move.TENSOR_CORES, Move.WARPGROUP_MMA, Move.FUSE_REDUCTIONS, Move.OVERLAP}
 _SLIGHT_WORTH = 0.02
 _MOST_EVIDENCE = 6
 
@@ -35,14 +35,15 @@ def _repair(brief: Brief) -> Advice:
 
 
 def _best_move(brief: Brief) -> Advice | None:
-    """The move whose untried findings are worth most together."""
+    """The move whose untried findings are worth most together, of the first sort that has any."""
     by_move: dict[Move, list[Finding]] = defaultdict(list)
     for finding in findings(brief.diagnosis, brief.task, brief.device) if brief.diagnosis else ():
         if not any(_settles(past, finding, brief) for past in brief.past):
             by_move[finding.move].append(finding)
-    best = max(by_move.values(), key=lambda each: sum(finding.worth for finding in each), default=[])
-    if sum(finding.worth for finding in best) < _SLIGHT_WORTH:
+    worth = {move: total for move, each in by_move.items() if (total := sum(f.worth for f in each)) >= _SLIGHT_WORTH}
+    if not worth:
         return None
+    best = by_move[max(worth, key=lambda move: (move in _DESIGNS, move is Move.TUNE, worth[move]))]
     best.sort(key=lambda finding: -finding.worth)
     targets = {
         shape: tuple(dict.fromkeys(finding.kernel for finding in best if finding.shape == shape and finding.kernel))
@@ -61,13 +62,16 @@ def _best_move(brief: Brief) -> Advice | None:
 def _settles(past: Past, finding: Finding, brief: Brief) -> bool:
     """Whether an earlier try has answered this finding. Only a step that won at its shape is worth another."""
     targets = past.advice.targets
-    if past.advice.move != finding.move or (finding.shape and targets and finding.shape not in targets):
+    if past.advice.move == Move.TUNE and past.parent == BASELINE != brief.attempt.parent:
+        return False  # it led to a new kernel, which nothing has tuned
+    tuned = past.advice.move == Move.TUNE and finding.move not in _DESIGNS
+    if not (tuned or past.advice.move == finding.move) or (finding.shape and targets and finding.shape not in targets):
         return False
     kernels = targets.get(finding.shape or "", ())
     if finding.kernel and kernels and finding.kernel not in kernels:
         return False
     report = past.report
-    if finding.move in _ONCE or past.parent == brief.attempt.parent or not finding.shape:
+    if tuned or finding.move in _DESIGNS or past.parent == brief.attempt.parent or not finding.shape:
         return True
     if not (report and report.times and report.rival_times):
         return True

@@ -12,7 +12,7 @@ from kforge_toolchain.outcomes import KernelStats
 from kforge_toolchain.task import DType, Task
 
 _HOPPER = 90
-_SLIGHT_SHARE = 0.03
+_SLIGHT_SHARE, _NEAR_ROOF = 0.03, 97
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,8 @@ def _of_kernel(
     if matrix == "mma" and _suits_wgmma(task, device):
         bottleneck = "threads spend their issue slots on loading operands for mma.sync"
         yield Move.WARPGROUP_MMA, bottleneck, f"{pipes}, L1 {kernel.metrics.get('l1', 0):.0f}%", 0.2 + 0.4 * slack
+    if busy < _NEAR_ROOF:
+        yield Move.TUNE, "no unit runs at its peak, and only an estimate chose the tiles", pipes, 0.05 + 0.1 * slack
     if blocks < 0.8 * device.multiprocessors and busy < 60:
         idle = 1 - blocks / device.multiprocessors
         figures = f"{blocks:.0f} blocks for {device.multiprocessors} multiprocessors; {pipes}"
@@ -138,5 +140,6 @@ def _of_times(diagnosis: Diagnosis) -> Iterator[Finding]:
         gap = 1 - shape.floor.us / shape.time_us
         evidence = f"{name}: {shape.time_us:.1f} µs against a {shape.floor.bound} floor of {shape.floor.us:.1f}"
         move = Move.LARGER_TILES if shape.floor.bound == "compute" else Move.SMALLER_TILES
+        yield Finding(Move.TUNE, "only an estimate chose the tiles", evidence, 0.05, name)
         if gap > 0.2:
             yield Finding(move, f"far from the {shape.floor.bound} floor", evidence, 0.05 * gap, name)

@@ -123,12 +123,13 @@ def _client(settings: Settings, task: Task, device: Device) -> Client | None:
 
 def _work(run: Run, client: Client | None, device: Device) -> Result:
     with LocalPool(device, run.folder) as pool:
-        referee = Referee(run, Examiner(pool, run.history.task), device)
+        examiner = Examiner(pool, run.history.task)
+        referee = Referee(run, examiner, device)
         if client:
             conversation = Conversation(client, run)
             loop = Loop(run, referee, ModelJudge(conversation), ModelCoder(conversation))
         else:
-            loop = Loop(run, referee, BuiltinJudge(), BuiltinCoder())
+            loop = Loop(run, referee, BuiltinJudge(), BuiltinCoder(examiner.sweep if device.is_gpu else None))
         try:
             drive(loop)
             failed = run.history.leader is None

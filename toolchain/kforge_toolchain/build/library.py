@@ -25,7 +25,7 @@ _FLAGS = (
     # Without no-gnu-unique, a static in a template would be shared by every library in the worker.
     *("-Xcompiler=-fPIC,-fno-gnu-unique", "-Xptxas=-v"),
 )
-_EXPORTS = "{ global: launch; workspace_bytes; kforge_last_error; local: *; };"
+_EXPORTS = "{ global: launch; workspace_bytes; kforge_choice; kforge_last_error; local: *; };"
 _WRAPPED = ("cudaGetDriverEntryPointByVersion_ptsz", "cudaGetDriverEntryPoint_ptsz")
 _MACHINE_TROUBLE = re.compile(
     r"No space left on device|Disk quota exceeded|Cannot allocate memory|died due to signal 9"

@@ -21,7 +21,7 @@ from kforge_toolchain.check.stages import Checker
 from kforge_toolchain.device import Device
 from kforge_toolchain.floor import weigh
 from kforge_toolchain.frozen import Frozen
-from kforge_toolchain.jobs import Calibrate, Check, Weigh, WorkerJob, failure_of
+from kforge_toolchain.jobs import Calibrate, Check, Sweep, Weigh, WorkerJob, failure_of
 from kforge_toolchain.outcomes import Failure, Work, Workload
 from kforge_toolchain.process import excerpt
 from kforge_toolchain.task.reference import ReferenceFailed
@@ -62,11 +62,12 @@ class Server:
 
         from kforge_toolchain.backends.gpu.race import race
         from kforge_toolchain.backends.gpu.stopwatch import Stopwatch
+        from kforge_toolchain.backends.gpu.sweep import sweep
 
-        gpu = self._open_gpu()
-        return (
-            Stopwatch(self._device).rates() if isinstance(job, Calibrate) else race(gpu, self._watch, self._folder, job)
-        )
+        place = self._open_gpu(), self._watch, self._folder
+        if isinstance(job, Calibrate):
+            return Stopwatch(self._device).rates()
+        return sweep(*place, job) if isinstance(job, Sweep) else race(*place, job)
 
     def _weigh(self, job: Weigh, sizes: dict[str, int]) -> Work:
         setting = choose_setting(self._backend(), job.task, self._folder, sizes)

@@ -58,8 +58,12 @@ class StepKind(ABC):
 
     def best(self, options: Iterable[Step], sizes: Sizes, others: Sequence[Step]) -> Step:
         """A tie goes to a kernel that another shape has, since each one costs the compiler time."""
-        built = {(other.engine, other.tile, other.stages) for other in others}
-        return min(options, key=lambda s: self.cost(s, sizes) * (1 - _TIE * ((s.engine, s.tile, s.stages) in built)))
+        built = {other.code for other in others}
+        return min(options, key=lambda step: self.cost(step, sizes) * (1 - _TIE * (step.code in built)))
+
+    def rivals(self, step: Step, sizes: Sizes) -> list[Step]:
+        """What could take the place of `step`, the most promising first."""
+        return sorted(self.space(sizes), key=lambda option: self.cost(option, sizes))
 
     def step(self, **parameters: Any) -> Step:
         return Step(kind=self.group.kind, name=self.name, **parameters)
@@ -93,11 +97,17 @@ class StepKind(ABC):
         extent = f"{expressions.size(self.rows)}, {expressions.size(self.columns)}"
         return fill(template, name=self.name, extent=extent, **values)
 
-    def epilogue(self) -> str:
-        """The functor that turns the group's one finished sum into its stored values."""
+    def epilogue(self, source: Node | None = None, staged: bool = False) -> str:
+        """The functor that turns the group's one finished sum into its stored values.
+
+        If `staged`, those and `source`, an input of the same shape, are marked as ones that TMA may move.
+        """
         body = Body(self.program, self.group, {self.group.anchors[0]: "total[i]"}, holder="in.")
+        body.store(self.program.stores(self.group))
+        marked = body.span_of(source) if source and staged else None
+        loads = [load.call.replace("load", "load_source", load is marked) for load in body.loads]
         c_type = expressions.C_TYPES[self.group.anchors[0].number]
-        return self.fill("epilogue", body=body.store(self.program.stores(self.group)), c_type=c_type)
+        return self.fill("epilogue", body=body, loads=loads, staged=staged, c_type=c_type)
 
 
 def operator_of(reduction: Node) -> str:

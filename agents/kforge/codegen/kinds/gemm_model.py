@@ -1,4 +1,4 @@
-"""The GEMMs of the device library: which tiles each has, and about how long they take."""
+"""The device library's GEMMs for any GPU: which tiles each has, and about how long they take."""
 
 import math
 from collections.abc import Iterator
@@ -23,12 +23,14 @@ _TILES = {
         (16, 64),
     ),
     Engine.TF32X3: ((128, 128), (128, 64), (64, 128), (64, 64), (128, 16), (64, 16), (32, 128), (16, 128), (16, 64)),
-    Engine.WGMMA: ((128, 256), (128, 128), (128, 64), (64, 256), (64, 128), (64, 64)),
 }
 
 
 class Problem(NamedTuple):
-    """`epilogue_reads` and `epilogue_writes` are bytes for each element of the result."""
+    """`epilogue_reads` and `epilogue_writes` are bytes for each element of the result.
+
+    `results` counts its outputs if TMA can store them all, and `source` is whether it can fetch one of its inputs.
+    """
 
     batches: int
     rows: int
@@ -38,6 +40,8 @@ class Problem(NamedTuple):
     epilogue_reads: int
     epilogue_writes: int
     aligned: bool
+    results: int = 0
+    source: bool = False
 
 
 class Gemm(NamedTuple):
@@ -54,9 +58,7 @@ class Gemm(NamedTuple):
             return 4 * stage + 1024
         if self.engine is Engine.MMA:
             return max(self.stages * stage, min(16384, self.rows * self.columns * 4))
-        if self.engine is Engine.TF32X3:
-            return self.stages * stage * 2
-        return self.stages * stage + self.rows * 256 + 2048
+        return self.stages * stage * 2
 
     def resident(self, device: Device) -> int:
         """Blocks on one multiprocessor."""
@@ -65,7 +67,7 @@ class Gemm(NamedTuple):
             return min(fit, 2 if area > 8192 else 3 if area > 4096 else 5)
         if self.engine is Engine.TF32X3:
             return min(fit, 1 if area > 8192 else 2 if area > 4096 else 3 if area > 2048 else 4)
-        return min(fit, 2 if self.engine is Engine.FMA or area <= 8192 else 1)
+        return min(fit, 2)
 
     def tiles(self, problem: Problem) -> int:
         return problem.batches * math.ceil(problem.rows / self.rows) * math.ceil(problem.columns / self.columns)
@@ -89,7 +91,6 @@ _TRAITS = {
     Engine.MMA: _Traits(0.66, 8.3, 0.11, 0.12, 0.14, 0.69, 2.7, 0.49),
     # Not fitted: MMA's, at a sixth of its rate and with more work for each operand.
     Engine.TF32X3: _Traits(0.11, 12, 0.11, 0.12, 0.14, 0.69, 2.7, 0.49),
-    Engine.WGMMA: _Traits(1.7, 10, 0.042, 0.016, 0.49, 0.69, 1.4, 0.69),
 }
 _L2_BYTES_PER_US = 230000.0  # into one multiprocessor
 _CROWDING_OUT = 0.04  # the price of taking all the shared memory, which leaves none to L1 or to other kernels
@@ -99,21 +100,20 @@ _PARTIALS_TRAFFIC = 5.2  # the bytes of DRAM traffic that a partial sum costs as
 
 def tf32x3_pays(device: Device) -> bool:
     """TF32 has half the 16-bit rate, so on a card with small tensor cores three products lose to one of FMAs."""
-    return device.capability >= 80 and _rates(Engine.TF32X3, device)[0] / 6 > _rates(Engine.FMA, device)[0]
+    return device.capability >= 80 and rates(Engine.TF32X3, device)[0] / 6 > rates(Engine.FMA, device)[0]
 
 
 def gemms(engine: Engine, problem: Problem, device: Device) -> Iterator[Gemm]:
     """Those that fit the device, less those that are far larger than the problem."""
     ring_depths = (16,) if problem.depth <= 16 else (32,) if engine is Engine.TF32X3 else (32, 64)
     ring_stages = (2, 3, 4, 6) if device.capability >= 80 else (2,)  # without cp.async no load runs ahead
-    depths = {Engine.FMA: (16,), Engine.WGMMA: (64,)}.get(engine, ring_depths)
-    stages = {Engine.FMA: (2,), Engine.WGMMA: (3, 4, 6, 8)}.get(engine, ring_stages)
+    depths, stages = ((16,), (2,)) if engine is Engine.FMA else (ring_depths, ring_stages)
     for rows, columns in _TILES[engine]:
         too_tall, too_wide = rows > max(2 * problem.rows, 64), columns > max(2 * problem.columns, 64)
         if (too_tall and columns > 16) or (too_wide and rows > 16):
             continue
         for gemm in (Gemm(engine, rows, columns, depth, count) for depth in depths for count in stages):
-            useful = engine is Engine.WGMMA or gemm.stages <= math.ceil(problem.depth / gemm.depth) + 1
+            useful = gemm.stages <= math.ceil(problem.depth / gemm.depth) + 1
             if useful and gemm.shared_bytes <= device.shared_bytes_per_block:
                 yield gemm
 
@@ -127,12 +127,11 @@ def splits(gemm: Gemm, problem: Problem, device: Device) -> list[int]:
 
 def microseconds(gemm: Gemm, split: int, problem: Problem, device: Device) -> float:
     traits, multiprocessors = _TRAITS[gemm.engine], device.multiprocessors
-    flops_per_us, bytes_per_us = _rates(gemm.engine, device)
+    flops_per_us, bytes_per_us = rates(gemm.engine, device)
     area, results = gemm.rows * gemm.columns, problem.batches * problem.rows * problem.columns
 
     # One step, and one epilogue
-    rows = 64 if gemm.engine is Engine.WGMMA else gemm.rows  # each warpgroup reads the right operand anew
-    overhead = 1 + traits.edge * (1 / rows + 1 / gemm.columns)
+    overhead = 1 + traits.edge * (1 / gemm.rows + 1 / gemm.columns)
     multiply = 2 * area * gemm.depth * overhead / (traits.peak_share * flops_per_us / multiprocessors)
     loaded = (min(gemm.rows, problem.rows) + min(gemm.columns, problem.columns)) * min(gemm.depth, problem.depth)
     step = traits.issue_us + max(multiply, loaded * problem.element_bytes / _L2_BYTES_PER_US)
@@ -160,11 +159,11 @@ def _slower(first: float, second: float) -> float:
     return math.pow(first**4 + second**4, 1 / 4)
 
 
-def _rates(engine: Engine, device: Device) -> tuple[float, float]:
+def rates(engine: Engine, device: Device) -> tuple[float, float]:
     """Operations and bytes in a microsecond. A card that was not measured is taken as a large one of its time."""
-    if rates := device.rates:
-        flops = rates.float32_flops_per_s if engine is Engine.FMA else rates.tensor_flops_per_s
-        memory = rates.bytes_per_s / 1e6
+    if measured := device.rates:
+        flops = measured.float32_flops_per_s if engine is Engine.FMA else measured.tensor_flops_per_s
+        memory = measured.bytes_per_s / 1e6
         if flops and memory:
             return flops / 1e6, memory
     return device.multiprocessors * (0.4e6 if engine is Engine.FMA else 5.6e6), device.multiprocessors * 24e3

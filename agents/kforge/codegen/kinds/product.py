@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from kforge.codegen import expressions
 from kforge.codegen.fusion import Group, Program
-from kforge.codegen.kinds import gemm_model
+from kforge.codegen.kinds import gemm_model, wgmma_model
 from kforge.codegen.kinds.base import StepKind
 from kforge.codegen.kinds.gemm_model import Gemm, Problem
 from kforge.codegen.moves import Move
-from kforge.codegen.plan import Engine, Step
-from kforge.ops import Edge, Size
+from kforge.codegen.plan import Engine, Step, Way
+from kforge.ops import Edge, Node, Size
 from kforge.ops.sizes import ONE, count
 from kforge_toolchain.device import Device
 from kforge_toolchain.task import DType, Sizes
@@ -20,6 +20,7 @@ _LIBRARY = {
     Engine.TF32X3: ("Tf32x3Gemm", "gemm_tf32x3.cuh"),
     Engine.WGMMA: ("WgmmaGemm", "gemm_wgmma.cuh"),
 }
+_TMA_LIMIT = (1 << 31) - 1024  # its coordinates have 32 bits, and a cluster's tiles reach past the end
 
 
 class Product(StepKind):
@@ -40,6 +41,17 @@ class Product(StepKind):
         elif set(self.dtypes) == {DType.FLOAT32} and gemm_model.tf32x3_pays(device):
             self.portable = Engine.TF32X3
 
+        # What the epilogue reads and writes a whole tile of. TMA takes two results and one source, of 16-bit types.
+        def is_half(each: Node) -> bool:
+            return program.buffers[each].dtype.size == 2
+
+        reads = [read for read in group.reads if read.loops and len(read.loops) == len(group.shape)]
+        stores = program.stores(group)
+        self._tile_reads = {read.node for read in reads}
+        self._source = next((read.node for read in reads if read.is_aligned and is_half(read.node)), None)
+        self._results = stores if len(stores) <= 2 and all(map(is_half, stores)) else []
+        self._problems: dict[tuple[tuple[str, int], ...], Problem] = {}
+
     def _is_k_major(self, edge: Edge) -> bool:
         return edge.axes[-1] >= len(self.group.shape)
 
@@ -52,35 +64,48 @@ class Product(StepKind):
     # ---- Planning
 
     def _problem(self, sizes: Sizes) -> Problem:
-        buffers, shape = self.program.buffers, self.group.shape
-        reads = {read.node for read in self.group.reads if read.loops and len(read.loops) == len(shape)}
-        return Problem(
-            batches=self.batches.at(sizes),
-            rows=self.rows.at(sizes),
-            columns=self.columns.at(sizes),
-            depth=self.depth.at(sizes),
-            element_bytes=max(dtype.size for dtype in self.dtypes),
-            epilogue_reads=sum(buffers[each].dtype.size for each in reads),
-            epilogue_writes=sum(buffers[each].dtype.size for each in self.program.stores(self.group)),
-            aligned=all(length.at(sizes) % 8 == 0 for length in self._lengths),
-        )
+        key = tuple(sizes.items())
+        if key not in self._problems:
+            buffers = self.program.buffers
+            self._problems[key] = Problem(
+                batches=self.batches.at(sizes),
+                rows=self.rows.at(sizes),
+                columns=self.columns.at(sizes),
+                depth=self.depth.at(sizes),
+                element_bytes=max(dtype.size for dtype in self.dtypes),
+                epilogue_reads=sum(buffers[each].dtype.size for each in self._tile_reads),
+                epilogue_writes=sum(buffers[each].dtype.size for each in self.program.stores(self.group)),
+                aligned=all(length.at(sizes) % 8 == 0 for length in self._lengths),
+                results=len(self._results),
+                source=self._source is not None,
+            )
+        return self._problems[key]
 
     def space(self, sizes: Sizes) -> list[Step]:
-        problem, engines = self._problem(sizes), dict.fromkeys([Engine.FMA, self.portable])
-        fits_tma = problem.aligned and problem.columns % 8 == 0 and max(problem.rows, problem.depth) < 1 << 31
-        if self.portable is Engine.MMA and self.device.capability == 90 and self.batches == ONE and fits_tma:
-            engines[Engine.WGMMA] = None
-        return [
+        problem, device = self._problem(sizes), self.device
+        steps = [
             self.step(engine=engine, tile=(gemm.rows, gemm.columns, gemm.depth), stages=gemm.stages, splits=splits)
-            for engine in engines
-            for gemm in gemm_model.gemms(engine, problem, self.device)
-            for splits in gemm_model.splits(gemm, problem, self.device)
+            for engine in dict.fromkeys([Engine.FMA, self.portable])
+            for gemm in gemm_model.gemms(engine, problem, device)
+            for splits in gemm_model.splits(gemm, problem, device)
         ]
+        fits_tma = self.batches == ONE and max(problem.rows, problem.columns, problem.depth) < _TMA_LIMIT
+        if self.portable is Engine.MMA and device.capability == 90 and fits_tma:
+            steps += wgmma_model.steps(self.step, problem, self._is_k_major(self.right), device)
+        return steps
 
     def cost(self, step: Step, sizes: Sizes) -> float:
         assert step.engine is not None
+        if step.engine is Engine.WGMMA:
+            return wgmma_model.microseconds(step, self._problem(sizes), self.device)
         gemm = Gemm(step.engine, step.tile[0], step.tile[1], step.tile[2], step.stages)
         return gemm_model.microseconds(gemm, step.splits, self._problem(sizes), self.device)
+
+    def rivals(self, step: Step, sizes: Sizes) -> list[Step]:
+        options = super().rivals(step, sizes)
+        if not step.rider:
+            return options
+        return [each.model_copy(update={"rider": step.rider}) for each in options if each.engine is not Engine.FMA]
 
     def first(self, sizes: Sizes, others: Sequence[Step] = ()) -> Step:
         return self.best((step for step in self.space(sizes) if step.engine is self.portable), sizes, others)
@@ -127,30 +152,57 @@ class Product(StepKind):
     # ---- Rendering
 
     def headers(self, step: Step) -> set[str]:
-        return {_LIBRARY[step.engine or self.portable][1]}
+        headers = {_LIBRARY[step.engine or self.portable][1]}
+        return headers | {f"{step.way}.cuh", *["padded.cuh"] * step.padded} if step.engine is Engine.WGMMA else headers
 
     def definitions(self, steps: Sequence[Step]) -> str:
         operands = zip(self.dtypes, self.anchor.operands, strict=True)
+        staged = any(step.way is Way.STAGED for step in steps)
+        source, results = self._pointer(self._source), ", ".join(map(self._pointer, self._results))
         return self.fill(
             "product",
-            epilogue=self.epilogue(),
+            epilogue=self.epilogue(self._source, staged),
             operands=[f"{d.c_type}, kforge::Major::{'K' if self._is_k_major(edge) else 'MN'}" for d, edge in operands],
-            pointers=[f"p.{self.program.buffers[edge.node].name}" for edge in self.anchor.operands],
+            pointers=[self._pointer(edge.node) for edge in self.anchor.operands],
             sizes=[expressions.size(size) for size in (self.batches, self.rows, self.columns, self.depth)],
+            staging=f"{{/*source=*/{source}, /*results=*/{{{results}}}}}" if staged else None,
             splits=any(step.splits > 1 for step in steps),
             rider=next((step.rider for step in steps if step.rider), None),
         )
 
+    def _pointer(self, each: Node | None) -> str:
+        return f"p.{self.program.buffers[each].name}" if each else "nullptr"
+
     def call(self, step: Step) -> str:
         assert step.engine is not None
         rows, columns, depth = step.tile
-        own = {Engine.FMA: [], Engine.WGMMA: [step.stages]}.get(step.engine, [depth, step.stages])
-        parameters = [f"Operands_{self.name}", rows, columns, *own, *["/*LEFT_SUMS=*/true"] * bool(step.rider)]
-        gemm = f"kforge::{_LIBRARY[step.engine][0]}<{', '.join(map(str, parameters))}>"
-        return f"run_{self.name}<{gemm}>(p, queue, /*splits=*/{step.splits});"
+        sums = f"/*LEFT_SUMS=*/{str(bool(step.rider)).lower()}"
+        if step.engine is Engine.WGMMA:
+            own: list[object] = [step.stages, sums, self._way(step)]
+        else:
+            own = [] if step.engine is Engine.FMA else [depth, step.stages, *[sums] * bool(step.rider)]
+        parameters = ", ".join(map(str, [f"Operands_{self.name}", rows, columns, *own]))
+        gemm = f"kforge::{_LIBRARY[step.engine][0]}<{parameters}>"
+        gemm = f"kforge::Padded<{gemm}>" if step.padded else gemm
+        if step.engine is not Engine.WGMMA:
+            return f"run_{self.name}<{gemm}>(p, queue, /*splits=*/{step.splits});"
+        cluster = ", ".join(map(str, step.cluster))
+        division = f"{{/*splits=*/{step.splits}, /*band=*/{step.band}, /*cluster=*/{{{cluster}}}}}"
+        return f"run_{self.name}<{gemm}>(\n      p, queue, {division});"
+
+    def _way(self, step: Step) -> str:
+        if step.way is not Way.STAGED:
+            return f"kforge::{step.way.capitalize()}<{'/*WHOLE=*/false' * step.ragged}>"
+        columns = wgmma_model.staged_columns(step, len(self._results))
+        extras = [str(len(self._results)), "/*SOURCE=*/true"][: 2 if self._source else len(self._results) - 1]
+        return f"kforge::Staged<{', '.join([str(columns), *extras])}>"
 
     def describe(self, step: Step) -> str:
         parts = [f"{step.engine} on {'x'.join(map(str, step.tile))} tiles", f"{step.stages} stages"]
+        rows, columns, depth = step.cluster
+        parts += ["operands padded for TMA"] * step.padded + ["stored by TMA"] * (step.way is Way.STAGED)
+        parts += [f"loads shared by {rows}x{columns} blocks"] * (rows * columns > 1)
+        parts += [f"sums pooled by {depth} blocks"] * (depth > 1) + [f"bands of {step.band}"] * (step.band != 8)
         parts += [f"split {step.splits} ways"] * (step.splits > 1) + [f"sums {step.rider} too"] * bool(step.rider)
         return ", ".join(parts)
 
@@ -159,7 +211,8 @@ class Product(StepKind):
             return []
         whole = [
             f"({expressions.size(size)}) % 8 == 0" if size.terms else f"{expressions.size(size)} % 8 == 0"
-            for size in (*self._lengths, self.columns)
+            for size in (*self._lengths * (not step.padded), *[self.columns] * (not step.ragged))
             if not isinstance(size.head, int)
         ]
-        return whole + [f"{expressions.size(size)} <= INT32_MAX" for size in (self.rows, self.depth) if size.terms]
+        sizes = (self.rows, self.columns, self.depth)
+        return whole + [f"{expressions.size(size)} < {_TMA_LIMIT}" for size in sizes if size.terms]

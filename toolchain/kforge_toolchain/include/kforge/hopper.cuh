@@ -4,6 +4,7 @@
 #include <cuda.h>
 
 #include "mma.cuh"
+#include "queue.cuh"
 
 namespace kforge {
 
@@ -112,8 +113,8 @@ KFORGE_DEVICE uint32_t swizzle(uint32_t offset) { return offset ^ (offset / 128 
 
 // A row-major matrix of a 16-bit type whose lines lie `pitch` elements apart, a multiple of 8. It is moved in swizzled
 // boxes, whose lines are 32 or 64 long.
-inline CUtensorMap map_matrix(const void* matrix, int64_t lines, int64_t length, int64_t pitch, unsigned box_lines,
-                              unsigned box_length) {
+KFORGE_HOST inline CUtensorMap map_matrix(const void* matrix, int64_t lines, int64_t length, int64_t pitch,
+                                          unsigned box_lines, unsigned box_length) {
   static void* encode = nullptr;
   if (!encode) cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &encode, 12000, cudaEnableDefault, nullptr);
   const cuuint64_t sizes[] = {cuuint64_t(length), cuuint64_t(lines)}, line_bytes[] = {cuuint64_t(pitch) * 2};
@@ -134,14 +135,16 @@ KFORGE_DEVICE void prefetch_map(const CUtensorMap& map) { asm volatile("prefetch
 
 // What lies beyond the matrix arrives as zeros, and counts towards the barrier's bytes all the same. With a bit for
 // each of several `blocks` of the cluster, the box lands in all of them, and each one's own barrier counts it.
-KFORGE_DEVICE void load_box(void* to, const CUtensorMap& map, int line, int place, Barrier& landed, uint16_t blocks = 0) {
+KFORGE_DEVICE void load_box(void* to, const CUtensorMap& map, int line, int place, Barrier& landed,
+                            uint16_t blocks = 0) {
   if (blocks)
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
                  "[%0], [%1, {%2, %3}], [%4], %5;"
                  ::"r"(shared_address(to)), "l"(&map), "r"(place), "r"(line), "r"(shared_address(&landed)), "h"(blocks)
                  : "memory");
   else
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
+                 "[%0], [%1, {%2, %3}], [%4];"
                  ::"r"(shared_address(to)), "l"(&map), "r"(place), "r"(line), "r"(shared_address(&landed)) : "memory");
 }
 KFORGE_DEVICE void load_box(Box& to, const CUtensorMap& map, int line, int place, Barrier& landed) {

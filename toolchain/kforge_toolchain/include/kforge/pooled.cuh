@@ -74,8 +74,8 @@ struct Pooled {
       shared.landed.wait(0);
 #pragma unroll 1
       for (unsigned slot = warp * depth; slot + deep < PATCHES; slot += WARPS * depth) {
-        const unsigned patch = slot + deep, n = patch % (2 * ACROSS);
-        const Span span = job.span(tile, patch / (2 * ACROSS) * 16 + n % 2 * 8 + lane / 4, n / 2 * 32 + lane % 4 * SPAN);
+        const unsigned sender = (slot + deep) / (2 * ACROSS), n = (slot + deep) % (2 * ACROSS);
+        const Span span = job.span(tile, sender * 16 + n % 2 * 8 + lane / 4, n / 2 * 32 + lane % 4 * SPAN);
         const Span at = WHOLE ? span.as_whole() : span;
         if (!span.count) continue;
         typename Epilogue::Inputs inputs;
@@ -83,7 +83,7 @@ struct Pooled {
         Values<float> total = {};
 #pragma unroll 2
         for (unsigned part = 0; part < depth; part++) {
-          const auto values = *reinterpret_cast<const Packed<float>*>(inbox[slot + part].spans[lane % 4] + lane / 4 * SPAN);
+          const auto values = reinterpret_cast<const Packed<float>*>(inbox[slot + part].spans[lane % 4])[lane / 4];
 #pragma unroll
           for (int i = 0; i < SPAN; i++) total[i] += values[i];
         }

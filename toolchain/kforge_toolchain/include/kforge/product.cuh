@@ -94,16 +94,22 @@ struct Product : Extent {
 
   template <int BM, int BN, int BK, bool LEFT_SUMS>
   static Product divide(Queue& queue, const Extent& extent, const Division& division) {
+    return divide(queue, extent, division, BM, BN, BK, LEFT_SUMS);
+  }
+
+  KFORGE_HOST static Product divide(Queue& queue, const Extent& extent, const Division& division, int bm, int bn,
+                                    int bk, bool left_sums) {
     Product job = {};
     static_cast<Extent&>(job) = extent;
-    job.steps = int(ceil_div(extent.depth, BK));
+    job.steps = int(ceil_div(extent.depth, bk));
     const Cluster cluster = job.cluster = division.cluster;
-    const unsigned down = ceil_div(extent.rows, BM * cluster.rows), across = ceil_div(extent.columns, BN * cluster.columns);
+    const unsigned down = ceil_div(extent.rows, bm * cluster.rows);
+    const unsigned across = ceil_div(extent.columns, bn * cluster.columns);
     const unsigned batches = extent.batches, unsplit = batches * down * across;
     job.row_tiles = down * cluster.rows, job.column_tiles = across * cluster.columns;
     job.splits = limit_splits(division.splits, int64_t(unsplit) * cluster.size(), job.steps / cluster.depth / 2);
     if (job.splits > 1) job.partials = queue.take<float>(job.splits * job.batches * job.rows * job.columns);
-    if (LEFT_SUMS) job.left_sums = queue.take<float>(job.rows * job.sum_parts());
+    if (left_sums) job.left_sums = queue.take<float>(job.rows * job.sum_parts());
 
     const unsigned height = least(greatest(unsigned(division.band / cluster.rows), 1u), down);
     const unsigned shares = job.splits * cluster.depth;

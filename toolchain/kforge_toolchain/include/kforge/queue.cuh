@@ -3,6 +3,9 @@
 
 #include "numbers.cuh"
 
+// Host time does not count, and the time that it takes to compile a launch does.
+#define KFORGE_HOST __attribute__((cold, noinline))
+
 namespace kforge {
 
 // Waits for the kernels before this one, and lets the next one start early in its turn. After `Queue::chain`, every
@@ -50,7 +53,7 @@ class Queue {
   void launch(void (*kernel)(Parameters...), const Grid& grid, const Arguments&... arguments) {
     if (!live_ || grid.blocks == 0) return;
     cudaLaunchAttribute attributes[2];
-    const cudaLaunchConfig_t config = configure(kernel, grid, chained_ && follows_kernel_, attributes);
+    const cudaLaunchConfig_t config = configure((const void*)kernel, grid, chained_ && follows_kernel_, attributes);
     cudaLaunchKernelEx(&config, kernel, arguments...);
     follows_kernel_ = true;
   }
@@ -67,28 +70,28 @@ class Queue {
     cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device);
     if (grid.cluster == 1) return count * each;
     cudaLaunchAttribute attributes[2];
-    const cudaLaunchConfig_t config = configure(kernel, grid, false, attributes);
+    const cudaLaunchConfig_t config = configure((const void*)kernel, grid, false, attributes);
     cudaOccupancyMaxActiveClusters(&count, kernel, &config);
     return greatest(count, 1) * grid.cluster;
   }
 
   // ---- Side streams
 
-  void fork(int lanes) {
+  KFORGE_HOST void fork(int lanes) {
     lanes_ = lanes;
     const cudaEvent_t start = mark();
     for (int lane = 1; lane < lanes_; lane++) on(lane).wait(start);
   }
 
   // Later work goes to this lane.
-  Queue& on(int lane) {
+  KFORGE_HOST Queue& on(int lane) {
     if (live_) stream_ = lane ? sides().streams[lane - 1] : main_;
     follows_kernel_ = false;
     return *this;
   }
 
   // The end of this lane's work so far, for another lane to wait for.
-  cudaEvent_t mark() {
+  KFORGE_HOST cudaEvent_t mark() {
     if (!live_) return nullptr;
     const cudaEvent_t event = sides().events[marks_++ % MARKS];
     cudaEventRecord(event, stream_);
@@ -100,7 +103,7 @@ class Queue {
     follows_kernel_ = false;
   }
 
-  void join() {
+  KFORGE_HOST void join() {
     for (int lane = 1; lane < lanes_; lane++) {
       const cudaEvent_t end = on(lane).mark();
       on(0).wait(end);
@@ -108,8 +111,8 @@ class Queue {
   }
 
  private:
-  template <class Kernel>
-  cudaLaunchConfig_t configure(Kernel kernel, const Grid& grid, bool early, cudaLaunchAttribute (&attributes)[2]) const {
+  KFORGE_HOST cudaLaunchConfig_t configure(const void* kernel, const Grid& grid, bool early,
+                                           cudaLaunchAttribute (&attributes)[2]) const {
     if (grid.shared > 48 * 1024) cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared);
     unsigned count = 0;
     if (grid.cluster > 1) {
@@ -130,7 +133,7 @@ class Queue {
   };
 
   // Streams and events belong to one device.
-  static Sides& sides() {
+  KFORGE_HOST static Sides& sides() {
     static Sides devices[64];
     int device = 0;
     cudaGetDevice(&device);

@@ -22,12 +22,15 @@ struct Fragment {
 
   template <class T>
   KFORGE_DEVICE Packed<T> load(const T* row_start) const {
-    if constexpr (sizeof(T) != 2) return load(row_start, 1);
-    Packed<T> packed = {};
+    if constexpr (sizeof(T) == 2) {
+      Packed<T> packed = {};
 #pragma unroll
-    for (int j = 0; j < 4; j++)
-      if (j < pairs) packed.words.at[j] = reinterpret_cast<const uint32_t*>(row_start + column)[4 * j];
-    return packed;
+      for (int j = 0; j < 4; j++)
+        if (j < pairs) packed.words.at[j] = reinterpret_cast<const uint32_t*>(row_start + column)[4 * j];
+      return packed;
+    } else {
+      return load(row_start, 1);
+    }
   }
 
   template <class T>

@@ -1,0 +1,38 @@
+"""Has the planner's trials measured, and keeps what won."""
+
+import os
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+from kforge.codegen import Plan, Planner
+from kforge_toolchain.outcomes import Failure, Swept
+from kforge_toolchain.source import Source
+
+Sweeper = Callable[[Source, str, int], Swept | Failure]
+
+_LEAST_GAIN = 1.004  # of the whole pass. The plan that comes of it must still earn its promotion.
+
+
+def tune(
+    planner: Planner, plan: Plan, targets: Mapping[str, Collection[str]] | None, sweep: Sweeper
+) -> tuple[Plan, list[str]]:
+    """The tuned plan, and a note for each shape on what was measured."""
+    trials = planner.trials(plan, targets)
+    files = [(Source.of(planner.render_trial(trial)), trial.shape, len(trial.schedules)) for trial in trials]
+    threads = ThreadPoolExecutor(2 * len(os.sched_getaffinity(0)))
+    try:
+        outcomes = list(threads.map(lambda file: sweep(*file), files))
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)  # an interrupt need not wait for the rest
+
+    winners, counts, failures = [], dict.fromkeys((trial.shape for trial in trials), 0), []
+    for trial, outcome in zip(trials, outcomes, strict=True):
+        if isinstance(outcome, Failure):
+            failures.append(f"{trial.shape}: a trial was left out: {outcome.reason[:300]}")
+            continue
+        times, counts[trial.shape] = outcome.times_us, counts[trial.shape] + len(trial.schedules) - 1
+        fastest = min(times, key=times.__getitem__)
+        if times[0] > _LEAST_GAIN * times[fastest]:
+            winners.append((trial, trial.schedules[fastest]))
+    notes = [f"{shape}: {count} alternatives were checked and timed" for shape, count in counts.items()]
+    return planner.tuned(plan, winners), notes + failures

@@ -1,0 +1,96 @@
+"""WgmmaGemm in each of its layouts, ways and clusters. Without Hopper it is only built."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from kforge.codegen import Engine, Move, Planner, Schedule
+from kforge.codegen.plan import Way
+from kforge.codegen.tuning import Trial
+from kforge_toolchain.build.library import build_library
+from kforge_toolchain.device import emulated
+from kforge_toolchain.examiner import Examiner
+from kforge_toolchain.outcomes import Swept
+from kforge_toolchain.pools.local import LocalPool, local_device
+from kforge_toolchain.source import Source
+from kforge_toolchain.task import load_task
+from ops.references import make_task
+from support import ROOT, examine, write_task
+
+WHOLE, ODD = {"M": 1000, "N": 392, "K": 1096}, {"M": 333, "N": 251, "K": 1001}
+SHAPES = {"few tiles": WHOLE, "many": {"M": 5000, "N": 3400, "K": 1160}}
+TASKS = [
+    ("a[M,K] b[N,K] c[N]", "y[M,N] z[M,N]", "z = a @ b.T + c\ny = np.maximum(z, 0)", "float16", SHAPES),
+    ("a[M,K] b[K,N] h[M,N] r[M,N] v[M]", "y[M,N]", "y = (a @ b) * (h > 0) + r * v[:, None]", "bfloat16", SHAPES),
+    ("a[K,M] b[K,N] y[M,N]", "y[M,N] s[M]", "y = y - a.T @ b\ns = a.sum(axis=0)", "bfloat16", SHAPES),
+    ("a[K,M] b[N,K] h[N,M]", "y[M,N]", "y = a.T @ b.T + h.T * (np.arange(N) % 3)", "float16", SHAPES),
+    ("a[M,K] b[N,K]", "y[M,N]:float32", "y = a @ b.T", "float16", {"few tiles": WHOLE}),
+    ("a[K,M] b[N,K] c[N]", "y[M,N] s[M]", "y = a.T @ b.T + c\ns = a.sum(axis=0)", "float16", {"odd": ODD}),
+]
+
+
+def sample(arguments, kernels_a_way):
+    """The task, and a file that chooses among some kernels of each way, each in up to 20 divisions."""
+    task, rng = make_task(*arguments), random.Random(arguments[2])
+    planner = Planner(task, emulated())
+    plan, shape = planner.apply(planner.first(), Move.FUSE_REDUCTIONS) or planner.first(), next(iter(task.shapes))
+    steps, by_kernel = plan.shapes[shape].steps, {}
+    for rival in planner._kinds[steps[0].name].rivals(steps[0], task.shapes[shape]):
+        by_kernel.setdefault(rival.code, []).append(rival)
+    chosen = []
+    for way in Way:
+        kernels = [each for each in by_kernel.values() if each[0].engine is Engine.WGMMA and each[0].way is way]
+        for divisions in rng.sample(kernels, min(len(kernels), kernels_a_way)):
+            chosen += rng.sample(divisions, min(len(divisions), 20))
+    trial = Trial(shape, tuple(Schedule(steps=(step, *steps[1:]), chained=True) for step in chosen))
+    return task, Source.of(planner.render_trial(trial)), len(chosen)
+
+
+@pytest.mark.parametrize("arguments", [TASKS[0], TASKS[2], TASKS[5]])
+def test_each_way_builds_with_no_note_from_ptxas(arguments):
+    task, source, _ = sample(arguments, 1)
+    built = build_library(task, source, emulated()).built
+    assert sum(kernel.matrix == "wgmma" for kernel in built.kernels) >= 2
+    assert built.notes == ()
+
+
+def needs_hopper():
+    if local_device().capability != 90:
+        pytest.skip("needs Hopper")
+
+
+@pytest.mark.gpu
+def test_layouts_ways_and_clusters_meet_the_bound():
+    def sweep(arguments):
+        task, source, choices = sample(arguments, 4)
+        return [Examiner(pool, task).sweep(source, shape, choices) for shape in task.shapes]
+
+    needs_hopper()
+    with LocalPool(local_device(), ROOT) as pool, ThreadPoolExecutor() as threads:
+        outcomes = [each for found in threads.map(sweep, TASKS) for each in found]
+    assert [each for each in outcomes if not isinstance(each, Swept)] == []
+
+
+@pytest.mark.device
+def test_an_epilogue_composes_all_that_it_can(tmp_path):
+    task = write_task(
+        tmp_path,
+        "z = x @ w.T + b\ny = np.maximum(z, 0) + r\nrows, columns = y.sum(axis=1), y.sum(axis=0)",
+        "{x: [M, K], w: {shape: [N, K], scale: 0.05}, b: [N], r: [M, N]}",
+        "{y: [M, N], z: [M, N], rows: [M], columns: [N]}",
+        "{M: 5000, N: 1000, K: 328}",
+        dtype="float16",
+        constraints="[N % 8 == 0, K % 8 == 0]",
+    )
+    if local_device().is_gpu:
+        needs_hopper()
+    report = examine(task, Source.read(Path(__file__).with_name("composed.cu")), "challenge")
+    assert report.verdict == ("correct" if local_device().is_gpu else "unchecked"), report.reason
+
+
+def test_a_kernel_written_for_an_earlier_device_library_still_builds():
+    text = (ROOT / "tests/formats/run-1-timed/best.cu").read_text()
+    built = build_library(load_task(ROOT / "tasks/mlp_backward.yaml").task, Source.of(text), emulated()).built
+    assert {kernel.matrix for kernel in built.kernels} == {None, "mma", "wgmma"}

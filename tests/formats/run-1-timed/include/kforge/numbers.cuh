@@ -1,0 +1,84 @@
+// Scalar arithmetic. Whatever a tensor holds, kernels compute in float or in 64-bit integers.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+#include <stdint.h>
+
+#include <type_traits>
+
+#define KFORGE_DEVICE __device__ __forceinline__
+#define KFORGE_ANYWHERE __host__ __device__ __forceinline__
+
+namespace kforge {
+
+template <class T>
+KFORGE_ANYWHERE constexpr T least(T a, T b) { return b < a ? b : a; }
+template <class T>
+KFORGE_ANYWHERE constexpr T greatest(T a, T b) { return a < b ? b : a; }
+KFORGE_ANYWHERE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// Integer division as in NumPy: it rounds down, and gives 0 where the divisor is 0.
+KFORGE_ANYWHERE int64_t floor_div(int64_t a, int64_t b) { return b ? a / b - (a % b && (a < 0) != (b < 0)) : 0; }
+KFORGE_ANYWHERE int64_t floor_mod(int64_t a, int64_t b) { return b ? a - floor_div(a, b) * b : 0; }
+
+KFORGE_DEVICE float float_mod(float a, float b) {
+  const float rest = fmodf(a, b);
+  return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+KFORGE_DEVICE float log_add_exp(float a, float b) {
+  return fmaxf(a, b) + log1pf(a == b ? 1.0f : expf(-fabsf(a - b)));  // equal infinities have no difference
+}
+KFORGE_DEVICE int64_t magnitude(int64_t a) { return a < 0 ? -a : a; }
+template <class T>
+KFORGE_DEVICE T sign(T a) { return T((a > 0) - (a < 0)); }
+
+// A negative index counts from the end. The clamp keeps lanes beyond a row's end, whose values are unused, in bounds.
+KFORGE_DEVICE int64_t wrap(int64_t index, int64_t size) {
+  return least(greatest(index < 0 ? index + size : index, int64_t(0)), size - 1);
+}
+
+KFORGE_DEVICE float widen(float a) { return a; }
+KFORGE_DEVICE float widen(__half a) { return __half2float(a); }
+KFORGE_DEVICE float widen(__nv_bfloat16 a) { return __bfloat162float(a); }
+template <class T>
+KFORGE_DEVICE int64_t widen(T a) { return a; }
+
+// ---- Reductions
+
+template <class T>
+struct Sum {
+  using Value = T;
+  static KFORGE_DEVICE T identity() { return 0; }
+  static KFORGE_DEVICE T of(T a, T b) { return a + b; }
+};
+
+template <class T>
+struct Prod {
+  using Value = T;
+  static KFORGE_DEVICE T identity() { return 1; }
+  static KFORGE_DEVICE T of(T a, T b) { return a * b; }
+};
+
+template <class T>
+struct Max {
+  using Value = T;
+  static KFORGE_DEVICE T identity() {
+    if constexpr (std::is_integral_v<T>) return INT64_MIN;
+    else return -INFINITY;
+  }
+  static KFORGE_DEVICE T of(T a, T b) { return greatest(a, b); }
+};
+
+template <class T>
+struct Min {
+  using Value = T;
+  static KFORGE_DEVICE T identity() {
+    if constexpr (std::is_integral_v<T>) return INT64_MAX;
+    else return INFINITY;
+  }
+  static KFORGE_DEVICE T of(T a, T b) { return least(a, b); }
+};
+
+}  // namespace kforge
