@@ -24,4 +24,11 @@ reference: |
   db1 = dh.sum(axis=0)
   dw2 = dy.T @ h
   db2 = dy.sum(axis=0)
+peer: |                              # optional; what `kforge bench` times in PyTorch
+  dh = torch.ops.aten.threshold_backward(dy @ w2, h, 0)  # the one kernel that autograd runs for a ReLU
+  dx = dh @ w1
+  dw1 = dh.T @ x
+  db1 = dh.sum(0)
+  dw2 = dy.T @ h
+  db2 = dy.sum(0)
 baseline: ../baselines/mlp_backward.cu   # optional; relative to this file

@@ -17,4 +17,7 @@ outputs:
 reference: |
   h = np.maximum(x @ w1.T + b1, 0)
   y = h @ w2.T + b2
+peer: |
+  h = F.linear(x, w1, b1).relu_()
+  y = F.linear(h, w2, b2)
 baseline: ../baselines/mlp_forward.cu

@@ -17,6 +17,7 @@ from kforge_toolchain.outcomes import (
     Rejected,
     RivalFailed,
     Stage,
+    Standings,
     Unchecked,
     Workload,
 )
@@ -24,6 +25,7 @@ from kforge_toolchain.source import Source
 from kforge_toolchain.task import Task
 
 Result = TypeVar("Result", bound=Frozen)
+Mode = Literal["back-to-back", "idle"]
 
 
 class Job(Frozen, Generic[Result]):
@@ -90,7 +92,32 @@ class Inspect(Job[Profile]):
     source: Source
 
 
-WorkerJob = Annotated[Calibrate | Weigh | Check | Time, Field(discriminator="kind")]
+class Contest(Job[Standings]):
+    """Times kernels and peers at one shape. The first of `sources` is the one on trial."""
+
+    gives = Standings
+    kind: Literal["contest"] = "contest"
+    stage: Stage = "timing"
+    task: Task
+    shape: str
+    sources: dict[str, Source]
+    peers: tuple[str, ...]
+    mode: Mode
+    seed: int
+
+
+class Precompile(Job[Standings]):
+    """Leaves the peers' code for one shape in the cache. It takes the card's lock itself, and only at times."""
+
+    gives = Standings
+    kind: Literal["precompile"] = "precompile"
+    stage: Stage = "build"
+    task: Task
+    shape: str
+    peers: tuple[str, ...]
+
+
+WorkerJob = Annotated[Calibrate | Weigh | Check | Time | Contest | Precompile, Field(discriminator="kind")]
 
 
 def failure_of(error: Exception, stage: Stage) -> Failure | None:

@@ -97,6 +97,27 @@ class Race(Frozen):
     notes: tuple[str, ...] = ()
 
 
+class Entry(Frozen):
+    """One contender at one shape of a bench. `absent` says why it has no samples, and `miss` how it passed its bound.
+
+    `relative_error` is that of its worst output, in the L2 norm and against float64.
+    """
+
+    samples_us: tuple[float, ...] = ()
+    relative_error: float | None = None
+    miss: str | None = None
+    absent: str | None = None
+
+
+class Standings(Frozen):
+    """One race of kernels and peers, by name. `versions` are those of the libraries that took part."""
+
+    entries: dict[str, Entry]
+    clock_mhz: tuple[int, int] | None = None
+    notes: tuple[str, ...] = ()
+    versions: dict[str, str] = {}
+
+
 class KernelProfile(Frozen):
     """One launch of one function. A metric that the profiler lacks is absent, never zero."""
 

@@ -2,11 +2,12 @@
 
 import contextlib
 import json
+import shlex
 import signal
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -14,6 +15,7 @@ from kforge_toolchain.errors import InputError, KforgeError, MachineError
 
 if TYPE_CHECKING:
     from kforge.cli.terminal import Terminal
+    from kforge.record.bench.result import Bench
     from kforge.record.result import Result
 
 app = typer.Typer(
@@ -28,6 +30,7 @@ Task = Annotated[str, typer.Argument(metavar="TASK", help="A task file, or the n
 Model = Annotated[str | None, typer.Option(metavar="NAME", help="The model that plays Coder and Judge, or builtin.")]
 BaseUrl = Annotated[str | None, typer.Option(metavar="URL", help="An endpoint that speaks OpenAI's chat protocol.")]
 MaxRounds = Annotated[int | None, typer.Option(metavar="N", min=0, help="The budget of rounds, from now on.")]
+RunsDir = Annotated[Path, typer.Option(metavar="DIR", help="Where a run's folder is made.")]
 Arch = Annotated[str | None, typer.Option(metavar="SM", help="What to build for without a GPU. [default: sm_90a]")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document, and all else on standard error.")]
 
@@ -44,14 +47,19 @@ def optimize(
     model: Model = None,
     base_url: BaseUrl = None,
     max_rounds: MaxRounds = None,
-    runs_dir: Annotated[Path, typer.Option(metavar="DIR", help="Where the run's folder is made.")] = Path("runs"),
+    runs_dir: RunsDir = Path("runs"),
     arch: Arch = None,
+    peers: Annotated[bool, typer.Option("--peers", help="End by timing the winner beside PyTorch.")] = False,
     as_json: Json = False,
 ) -> None:
     """Refine a kernel for a task, and keep the run in a folder."""
     with _terminal(as_json) as terminal:
         from kforge.workflows.optimize import optimize
 
+        if peers:
+            from kforge.workflows.bench import require_peers
+
+            require_peers()
         result = optimize(
             task,
             baseline=baseline,
@@ -62,7 +70,7 @@ def optimize(
             arch=arch,
             _listener=terminal.follow,
         )
-        _finish(terminal, result)
+        _finish(terminal, result, peers)
 
 
 @app.command()
@@ -100,6 +108,52 @@ def check(
 
 
 @app.command()
+def bench(
+    targets: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[TASK_OR_RUN_OR_FOLDER]...", help="What to time. [default: the shipped tasks]"),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="For bench.json and bench.svg. [default: beside the runs]")
+    ] = None,
+    mode: Annotated[
+        Literal["back-to-back", "idle"], typer.Option(help="Whether the GPU is busy or idle before each launch.")
+    ] = "back-to-back",
+    peers: Annotated[
+        str | None, typer.Option(metavar="LIST", help="Of eager, compile, max-autotune and cublaslt; or none.")
+    ] = None,
+    shapes: Annotated[str | None, typer.Option(metavar="LIST", help="The shapes to time. [default: all]")] = None,
+    no_baseline: Annotated[bool, typer.Option("--no-baseline", help="Leave the baseline out of the race.")] = False,
+    compile_only: Annotated[
+        bool, typer.Option("--compile-only", help="Only fill the cache with torch.compile's code.")
+    ] = False,
+    model: Model = None,
+    base_url: BaseUrl = None,
+    max_rounds: MaxRounds = None,
+    runs_dir: RunsDir = Path("runs"),
+    as_json: Json = False,
+) -> None:
+    """Time the winners of tasks or runs beside PyTorch, torch.compile and cuBLASLt."""
+    with _terminal(as_json) as terminal:
+        from kforge.workflows.bench import compile_peers
+
+        chosen = {"peers": _listed("--peers", peers), "shapes": _listed("--shapes", shapes)}
+        if not compile_only:
+            optimizing = {"model": model, "base_url": base_url, "max_rounds": max_rounds, "runs_dir": runs_dir}
+            result = _bench(
+                terminal, targets or [], out=out, mode=mode, with_baseline=not no_baseline, **chosen, **optimizing
+            )
+            terminal.document(result.model_dump_json())
+            raise typer.Exit(result.exit_status)
+        compiled = []
+        for what, error in compile_peers(targets or [], **chosen):
+            terminal.say(f"{what}: {error or 'compiled'}", "red" if error else "")
+            compiled.append({"what": what, "error": error})
+        terminal.document(json.dumps({"compiled": compiled}))
+        raise typer.Exit(MachineError.exit_status if any(each["error"] for each in compiled) else 0)
+
+
+@app.command()
 def doctor(model: Model = None, base_url: BaseUrl = None, as_json: Json = False) -> None:
     """Try what this machine can do, and name the remedy for what it cannot."""
     with _terminal(as_json) as terminal:
@@ -111,10 +165,34 @@ def doctor(model: Model = None, base_url: BaseUrl = None, as_json: Json = False)
         raise typer.Exit(MachineError.exit_status if any(probe.state == "failed" for probe in probes) else 0)
 
 
-def _finish(terminal: "Terminal", result: "Result") -> None:
+def _finish(terminal: "Terminal", result: "Result", peers: bool = False) -> None:
     terminal.show_result(result)
-    terminal.document(result.model_dump_json(indent=2))
-    raise typer.Exit(_RUN_STATUS[result.status])
+    figures = (
+        _bench(terminal, [result.run], out=result.run)
+        if peers and result.status == "finished" and result.times_us
+        else None
+    )
+    if peers and not figures:
+        terminal.say(f"The peers are left out, as no winner was timed. Later, on a GPU: kforge bench {result.run}")
+    beside = {"peers": figures and json.loads(figures.model_dump_json())} if peers else {}
+    terminal.document(json.dumps(json.loads(result.model_dump_json()) | beside))
+    raise typer.Exit(figures.exit_status if figures else _RUN_STATUS[result.status])
+
+
+def _bench(terminal: "Terminal", targets: list[str], **options: Any) -> "Bench":
+    from kforge.workflows.bench import Progress, bench
+
+    progress = Progress(terminal.follow, terminal.step, terminal.show_task_bench)
+    result = bench(targets, command=shlex.join(["kforge", *sys.argv[1:]]), progress=progress, **options)
+    terminal.show_bench(result)
+    return result
+
+
+def _listed(option: str, text: str | None) -> list[str] | None:
+    names = [name.strip() for name in (text or "").split(",") if name.strip()]
+    if text is not None and not names:
+        raise InputError(f"{option} names nothing; give names with commas between them")
+    return names or None
 
 
 @contextlib.contextmanager

@@ -9,6 +9,8 @@ from rich.table import Table
 from rich.text import Text
 
 from kforge.record import events as ev
+from kforge.record.bench.result import Bench, TaskBench
+from kforge.record.bench.table import closing_lines, heading, task_lines
 from kforge.record.describe import rounds, summary, summary_rows, verdict_line
 from kforge.record.history import History
 from kforge.record.markdown import printable
@@ -112,6 +114,26 @@ class Terminal:
             self.say("Only small shapes were run, and nothing was timed: that takes a GPU.")
         for note in result.notes:
             self.say(f"note: {note}", "yellow")
+
+    def step(self, what: str) -> None:
+        """A spinner on a terminal, and a line in a log."""
+        if self._console.is_terminal:
+            self.busy(printable(what))
+        else:
+            self.say(what)
+
+    def show_task_bench(self, task: TaskBench) -> None:
+        self.busy(None)
+        self.say(f"\n{heading(task)}", "bold")
+        for line in task_lines(task):
+            self.say(line)
+        for note in task.notes:
+            self.say(f"note: {note}", "yellow")
+
+    def show_bench(self, bench: Bench) -> None:
+        self.say("")
+        for line in closing_lines(bench):
+            self.say(line, "bold")
 
     def show_probe(self, probe: "Probe") -> "Probe":
         self.say(f"{probe.state:8}{probe.name:16}{probe.detail}", _COLOURS.get(probe.state, "yellow"))

@@ -63,6 +63,28 @@ def read_history(folder: Path) -> History:
     return history
 
 
+def read_source(folder: Path, candidate: Candidate) -> Source:
+    def read(name: str) -> str:
+        return (folder / name).read_text(encoding="utf-8", errors="replace")
+
+    try:
+        headers = {name: read(_header_path(name, digest)) for name, digest in candidate.headers.items()}
+        source = Source(text=read(source_path(candidate.id)), headers=headers)
+    except OSError as error:
+        raise InputError(f"{error.filename}: this file of the run is missing: {error.strerror}") from None
+    if source.digest != candidate.digest:
+        raise InputError(f"{folder / source_path(candidate.id)} or one of its headers was changed after the run")
+    return source
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Replaces a file in one step, so that a kill never leaves half of one."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.draft")
+    draft.write_text(text, encoding="utf-8", errors="replace")
+    draft.replace(path)
+
+
 class Run:
     """The one writer of a run folder. Safe to use from several threads."""
 
@@ -108,23 +130,10 @@ class Run:
         self.log(ev.Proposed(candidate=Candidate(id=candidate, digest=source.digest, headers=headers, **facts)))
 
     def source(self, candidate: int) -> Source:
-        facts = self.history.candidates[candidate]
-        try:
-            headers = {name: self._read(_header_path(name, digest)) for name, digest in facts.headers.items()}
-            source = Source(text=self._read(source_path(candidate)), headers=headers)
-        except OSError as error:
-            raise InputError(f"{error.filename}: this file of the run is missing: {error.strerror}") from None
-        if source.digest != facts.digest:
-            raise InputError(f"{self.folder / source_path(candidate)} or one of its headers was changed after the run")
-        return source
+        return read_source(self.folder, self.history.candidates[candidate])
 
     def write(self, name: str, text: str) -> None:
-        """Replaces a file in one step, so that a kill never leaves half of one."""
-        path = self.folder / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f".{path.name}.draft")
-        draft.write_text(text, encoding="utf-8", errors="replace")
-        draft.replace(path)
+        write_whole(self.folder / name, text)
 
     @property
     def result(self) -> Result:
@@ -132,9 +141,6 @@ class Run:
 
     def close(self) -> None:
         self._log.close()
-
-    def _read(self, name: str) -> str:
-        return (self.folder / name).read_text(encoding="utf-8", errors="replace")
 
     def _append(self, event: ev.Event) -> None:
         self._log.write(event.model_dump_json().encode() + b"\n")

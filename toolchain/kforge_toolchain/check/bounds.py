@@ -90,6 +90,12 @@ class Bound:
         wavers = self._leeway is not None or self._samples <= 2
         return Miss(values, self.truth, bad, limits, norm / size, allowed / size, wavers and math.isfinite(norm))
 
+    def relative_error(self, values: Any) -> float:
+        """The norm of the error over that of the truth, with nothing forgiven."""
+        with np.errstate(all="ignore"):
+            error = values.reshape(self.truth.shape).astype(np.float64) - self._plain
+        return _norm(error if self._all_ordinary else self._xp.where(self._ordinary, error, 0)) / (self._size or 1.0)
+
     def _error(self, values: Any) -> Any:
         xp, truth = self._xp, self.truth
         error = abs(values - truth)

@@ -90,6 +90,9 @@ class Case:
                     self._sample()
         return None
 
+    def relative_error(self, tensor: Tensor, values: Any) -> float:
+        return self._bounds[tensor.name].relative_error(values)
+
     @property
     def looseness(self) -> dict[str, float]:
         return {name: bound.looseness for name, bound in self._bounds.items()}

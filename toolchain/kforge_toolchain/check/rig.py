@@ -42,7 +42,7 @@ class Rig:
             if needed > backend.free_bytes():
                 raise WorkspaceTooLarge(f"it asks for {needed} bytes of workspace, more than is free")
         self._buffers["workspace"] = backend.allocate(needed, placement)
-        addresses = {name: buffer.address for name, buffer in self._buffers.items()}
+        addresses = self.addresses = {name: buffer.address for name, buffer in self._buffers.items()}
         if "libraries" in task.allow:  # such a kernel also runs once before its capture, so its inputs must be valid
             self.prepare(setting.draw(Data(0)), POISONS[0])
         self.graphs: list[Graph] = []
@@ -101,6 +101,14 @@ class Rig:
                     tiling.cut(tensor, other, 0, part.shape[tensor.shape.index(tiling.dimension)])[...] = part
                     self._judge(case, tensor, other, poison, start)
         return blocks, repeated
+
+    def relative_error(self, case: Case) -> float:
+        """That of the worst output, in its first block."""
+        tiling, errors = self.setting.tiling, []
+        for tensor in self.setting.task.outputs:
+            whole = self._read(tensor)
+            errors.append(case.relative_error(tensor, tiling.cut(tensor, whole, 0, tiling.period) if tiling else whole))
+        return float(np.max(errors))
 
     def _judge(self, case: Case, tensor: Tensor, block: Any, poison: int, start: int) -> None:
         if miss := case.judge(tensor, block):

@@ -2,14 +2,11 @@
 
 import contextlib
 import os
-import tempfile
 import threading
 from collections.abc import Iterator
 from pathlib import Path
 from types import TracebackType
 from typing import Self, cast
-
-from filelock import FileLock
 
 from kforge_toolchain.backends.gpu.driver import find_gpu
 from kforge_toolchain.build.library import build_library
@@ -17,8 +14,9 @@ from kforge_toolchain.check.sanitize import sanitize
 from kforge_toolchain.device import DEFAULT_ARCH, Device, emulated
 from kforge_toolchain.errors import InputError
 from kforge_toolchain.frozen import Frozen
-from kforge_toolchain.jobs import Build, Inspect, Job, Result, Sanitize, failure_of
+from kforge_toolchain.jobs import Build, Inspect, Job, Precompile, Result, Sanitize, failure_of
 from kforge_toolchain.outcomes import Failure
+from kforge_toolchain.pools.card import card_lock
 from kforge_toolchain.pools.worker import Worker
 from kforge_toolchain.profile import inspect
 
@@ -58,7 +56,7 @@ class LocalPool:
             self._started_worker()  # it loads its libraries meanwhile
             with self._builders:
                 return build_library(job.task, job.source, self.device).built
-        with self._card():
+        with self._card(shared=isinstance(job, Precompile)):
             if isinstance(job, Sanitize):
                 return sanitize(self.device, self._folder, job)
             if isinstance(job, Inspect):
@@ -76,10 +74,8 @@ class LocalPool:
             return self._worker
 
     @contextlib.contextmanager
-    def _card(self) -> Iterator[None]:
-        """Also keeps out other kforge processes, of any user: even a check would disturb their times."""
-        lock = Path(tempfile.gettempdir(), f"kforge-{self.device.uuid}.lock")
-        with self._turn, FileLock(lock, mode=0o666) if self.device.is_gpu else contextlib.nullcontext():
+    def _card(self, shared: bool = False) -> Iterator[None]:
+        with self._turn, card_lock(self.device) if self.device.is_gpu and not shared else contextlib.nullcontext():
             yield
 
     def close(self) -> None:

@@ -21,7 +21,7 @@ from kforge_toolchain.check.stages import Checker
 from kforge_toolchain.device import Device
 from kforge_toolchain.floor import weigh
 from kforge_toolchain.frozen import Frozen
-from kforge_toolchain.jobs import Calibrate, Check, Weigh, WorkerJob, failure_of
+from kforge_toolchain.jobs import Calibrate, Check, Contest, Precompile, Weigh, WorkerJob, failure_of
 from kforge_toolchain.outcomes import Failure, Work, Workload
 from kforge_toolchain.process import excerpt
 from kforge_toolchain.task.reference import ReferenceFailed
@@ -59,6 +59,11 @@ class Server:
             return Checker(self._backend(), self._watch, self._folder, job).run()
         if isinstance(job, Weigh):
             return Workload(shapes={name: self._weigh(job, sizes) for name, sizes in job.task.shapes.items()})
+        if isinstance(job, Contest | Precompile):
+            from kforge_toolchain.peers.contest import contest, precompile
+
+            place = self._open_gpu(), self._watch, self._folder
+            return contest(*place, job) if isinstance(job, Contest) else precompile(*place, job)
 
         from kforge_toolchain.backends.gpu.race import race
         from kforge_toolchain.backends.gpu.stopwatch import Stopwatch

@@ -14,6 +14,7 @@ from kforge_toolchain.task.dtypes import DType
 from kforge_toolchain.task.fields import Shapes, describe, read_dtype, read_formulas, read_path
 from kforge_toolchain.task.model import Task
 from kforge_toolchain.task.names import name_problem
+from kforge_toolchain.task.peer import check_peer
 from kforge_toolchain.task.shapes import MAX_SIZE
 from kforge_toolchain.task.tensors import check_file, read_input, read_output
 from kforge_toolchain.task.trial import try_reference
@@ -30,7 +31,7 @@ _REQUIRED = {
 }
 _KEYS = (
     *("format", "name", "description", "dtype", *_REQUIRED),
-    *("scalars", "constraints", "tolerance", "allow", "deterministic", "flops", "baseline"),
+    *("scalars", "constraints", "tolerance", "allow", "deterministic", "flops", "baseline", "peer"),
 )
 _ALLOWANCES: tuple[Literal["tf32", "libraries"], ...] = ("tf32", "libraries")
 
@@ -65,19 +66,26 @@ def load_task(path: Path) -> TaskFile:
         inputs=tuple(each.tensor for each in inputs.values()),
         outputs=tuple(each.tensor for each in outputs.values()),
         scalars=scalars,
-        reference=textwrap.dedent(fields["reference"].text()).rstrip() + "\n",
+        reference=_code(fields["reference"]),
         constraints=_constraints(fields["constraints"], shapes) if "constraints" in fields else (),
         tolerance=_tolerance(fields["tolerance"], list(outputs)) if "tolerance" in fields else {},
         allow=_allow(fields["allow"]) if "allow" in fields else (),
         deterministic="deterministic" in fields and fields["deterministic"].flag(),
         flops=read_formulas([fields["flops"]], shapes)[0][1] if "flops" in fields else None,
+        peer=_code(fields["peer"]) if "peer" in fields else None,
     )
     baseline = Path(os.path.realpath(folder / read_path(fields["baseline"], folder))) if "baseline" in fields else None
     for each in inputs.values():
         if each.tensor.file:
             check_file(task, each, folder)
     try_reference(task, folder, fields["reference"], inputs, outputs)
+    if "peer" in fields:
+        check_peer(task, fields["peer"])
     return TaskFile(task, folder, baseline)
+
+
+def _code(value: Value) -> str:
+    return textwrap.dedent(value.text()).rstrip() + "\n"
 
 
 def _fields(document: Value) -> dict[str, Value]:

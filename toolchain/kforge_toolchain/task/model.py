@@ -49,6 +49,7 @@ class Task(Frozen):
     """A tensor among both `inputs` and `outputs` is updated in place.
 
     `tolerance` maps an output to the relative error that it may have beyond what rounding explains.
+    `peer` is the same work in plain PyTorch, which a bench times; it has no say in what is right.
     """
 
     name: str
@@ -65,6 +66,7 @@ class Task(Frozen):
     allow: tuple[Literal["tf32", "libraries"], ...] = ()
     deterministic: bool = False
     flops: str | None = None
+    peer: str | None = None
 
     @property
     def dimensions(self) -> tuple[str, ...]:

@@ -93,14 +93,20 @@ def try_reference(
         place.fail(f"the task's code runs out of memory at {describe(sizes)}; make its intermediates smaller")
 
 
-def _assignments(task: Task, place: Value) -> dict[str, int]:
-    """The last line of the reference that assigns each name."""
+def parse_code(text: str, key: str, place: Value) -> ast.Module:
+    """The Python under that key of a task file."""
     try:
         with contained():
-            tree = ast.parse(task.reference)
+            compile(text, f"<{key}>", "exec")  # it finds more than the parser does, such as a stray `return`
+            return ast.parse(text)
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-        remedy = "correct this line" if place.is_block else "write `reference: |` and indent its lines below"
-        place.fail(f"the reference is not valid Python: {explain(error, {})}; {remedy}", getattr(error, "lineno", None))
+        remedy = "correct this line" if place.is_block else f"write `{key}: |` and indent its lines below"
+        place.fail(f"the {key} is not valid Python: {explain(error, {})}; {remedy}", getattr(error, "lineno", None))
+
+
+def _assignments(task: Task, place: Value) -> dict[str, int]:
+    """The last line of the reference that assigns each name."""
+    tree = parse_code(task.reference, "reference", place)
     stores = [node for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
     return {node.id: node.lineno for node in sorted(stores, key=lambda node: node.lineno)}
 

@@ -27,19 +27,20 @@ def race(backend: GpuBackend, watch: Watch, folder: Path, job: Time) -> Race:
     samples = {}
     for shape, sizes in job.task.shapes.items():
         rig = Rig(backend, watch, choose_setting(backend, job.task, folder, sizes), kernels)
-        samples[shape] = _Heat(rig, stopwatch, rng).run(monitor.look)
+        samples[shape] = Heat(rig, stopwatch, rng).run(monitor.look)
         del rig
     times = [Times(samples={shape: tuple(each[i]) for shape, each in samples.items()}) for i in range(len(kernels))]
     return Race(times=tuple(times), notes=monitor.notes, clock_mhz=monitor.clock_mhz)
 
 
-class _Heat:
+class Heat:
     """One shape's laps. In a lap every contender runs once, in random order, on other data than in the lap before."""
 
     def __init__(self, rig: Rig, stopwatch: Stopwatch, rng: random.Random) -> None:
         self._rig, self._stopwatch, self._rng, self._laps = rig, stopwatch, rng, 0
         self._cases = [Case(rig.setting, Data(rng.getrandbits(32), "timed", real=True)) for _ in range(2)]
         self._approved: dict[tuple[int, int], Arrays] = {}
+        self._contenders = len(rig.graphs)
 
     def run(self, look: Callable[[], None]) -> list[list[float]]:
         totals, start = [sum(self._lap())], time.monotonic()
@@ -56,7 +57,7 @@ class _Heat:
 
     def _lap(self) -> list[float]:
         self._laps += 1
-        poison, times = self._rng.choice(POISONS), [0.0] * len(self._rig.graphs)
+        poison, times = self._rng.choice(POISONS), [0.0] * self._contenders
         for index in self._rng.sample(range(len(times)), len(times)):
             try:
                 times[index] = self._sample(index, self._laps % 2, poison)

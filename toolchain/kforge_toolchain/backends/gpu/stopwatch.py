@@ -2,6 +2,7 @@
 
 import ctypes
 import statistics
+import time
 from collections.abc import Callable
 
 import cupy
@@ -10,6 +11,8 @@ import numpy as np
 from kforge_toolchain.backends.gpu.backend import STREAM
 from kforge_toolchain.backends.gpu.driver import driver
 from kforge_toolchain.device import Device, Rates
+
+_IDLE_SECONDS = 0.01
 
 _KERNELS = r"""
 // Holds the stream until the host has enqueued a whole sample, so that a slow host adds nothing to it.
@@ -37,7 +40,10 @@ extern "C" __global__ void nothing() {}
 
 
 class Stopwatch:
-    def __init__(self, device: Device) -> None:
+    """A launch follows the flush at once, on a busy card. With `idle`, the card rests between the two."""
+
+    def __init__(self, device: Device, idle: bool = False) -> None:
+        self._idle = idle
         self._device, self._module = device, cupy.RawModule(code=_KERNELS)
         self._hold, self._flush = self._module.get_function("hold"), self._module.get_function("flush")
         self._filler = cupy.zeros(max(256 << 20, 4 * device.l2_bytes), np.uint8)
@@ -49,9 +55,14 @@ class Stopwatch:
     def measure(self, launch: Callable[[], object]) -> float:
         """The µs that the work takes which `launch` enqueues on the per-thread stream. Nothing is subtracted."""
         driver().cuCtxResetPersistingL2Cache()  # lines that a kernel marked evict_last would outlast the flush
+        if self._idle:
+            self._flush_l2()
+            STREAM.synchronize()
+            time.sleep(_IDLE_SECONDS)
         self._hold((1,), (1,), (np.uint64(self._pinned.ptr), np.int32(self._released.value + 1)))
         try:
-            self._flush((8 * self._device.multiprocessors,), (256,), (self._filler, np.int64(self._filler.size // 16)))
+            if not self._idle:
+                self._flush_l2()
             self._start.record(STREAM)
             launch()
             self._end.record(STREAM)
@@ -59,6 +70,9 @@ class Stopwatch:
             self._released.value += 1
         self._end.synchronize()
         return float(cupy.cuda.get_elapsed_time(self._start, self._end)) * 1000
+
+    def _flush_l2(self) -> None:
+        self._flush((8 * self._device.multiprocessors,), (256,), (self._filler, np.int64(self._filler.size // 16)))
 
     def rates(self) -> Rates:
         """What a copy, cuBLAS and an empty kernel reach on this card now, on random data."""

@@ -1,0 +1,121 @@
+"""`bench.json`."""
+
+import statistics
+from collections.abc import Mapping
+from typing import Literal, Self
+
+from kforge_toolchain.frozen import Frozen
+from kforge_toolchain.jobs import Mode
+from kforge_toolchain.outcomes import Entry, Standings, Times
+from kforge_toolchain.peers.lineup import CUBLASLT, PYTORCH
+from kforge_toolchain.peers.marshal import BASELINE, WINNER
+from kforge_toolchain.timing import Ratio, geometric_mean, speedup
+
+FORMAT = 1
+Rival = Literal["pytorch", "cublaslt", "baseline"]
+# A rival is the fastest of these contenders at each shape. A run with TF32 that the task does not allow is never one.
+RIVALS: dict[Rival, tuple[str, ...]] = {"pytorch": PYTORCH, "cublaslt": (CUBLASLT,), "baseline": (BASELINE,)}
+
+
+class Timed(Entry):
+    """`time_us` is the median of the samples."""
+
+    time_us: float | None = None
+
+
+class Speedup(Ratio):
+    """The winner's speedup over the contender `over`."""
+
+    over: str
+
+
+class ShapeBench(Frozen):
+    """One race. Where `error` says why it failed, it has no contenders."""
+
+    sizes: dict[str, int]
+    floor_us: float
+    contenders: dict[str, Timed] = {}
+    speedups: dict[Rival, Speedup] = {}
+    clock_mhz: tuple[int, int] | None = None
+    error: str | None = None
+
+    @classmethod
+    def of(cls, sizes: dict[str, int], floor_us: float, standings: Standings) -> Self:
+        entries, speedups = standings.entries, {}
+        times = {
+            name: round(statistics.median(each.samples_us), 3) for name, each in entries.items() if each.samples_us
+        }
+        for rival, names in RIVALS.items():
+            if best := min((name for name in names if name in times), key=times.__getitem__, default=None):
+                own, other = (Times(samples={"": entries[name].samples_us}) for name in (WINNER, best))
+                speedups[rival] = Speedup(over=best, **speedup(own, other).model_dump())
+        contenders = {name: Timed(time_us=times.get(name), **entry.model_dump()) for name, entry in entries.items()}
+        return cls(
+            sizes=sizes, floor_us=floor_us, contenders=contenders, speedups=speedups, clock_mhz=standings.clock_mhz
+        )
+
+
+class TaskBench(Frozen):
+    """`peer` says where the PyTorch came from. `error` says why nothing was timed. `exit_status` is its first fault's.
+
+    `speedups` are geometric means, for each rival that was timed at every shape.
+    """
+
+    task: str
+    run: str | None = None
+    winner: int | None = None
+    model: str | None = None
+    dtype: str | None = None
+    peer: Literal["stated", "derived"] | None = None
+    shapes: dict[str, ShapeBench] = {}
+    speedups: dict[Rival, Ratio] = {}
+    notes: tuple[str, ...] = ()
+    error: str | None = None
+    exit_status: int = 0
+
+    def with_shapes(self, shapes: Mapping[str, ShapeBench]) -> Self:
+        def times(names: Mapping[str, str]) -> Times:
+            return Times(samples={shape: shapes[shape].contenders[name].samples_us for shape, name in names.items()})
+
+        means = {
+            rival: speedup(
+                times(dict.fromkeys(shapes, WINNER)),
+                times({name: shape.speedups[rival].over for name, shape in shapes.items()}),
+            )
+            for rival in RIVALS
+            if shapes and all(rival in shape.speedups for shape in shapes.values())
+        }
+        return self.model_copy(update={"shapes": dict(shapes), "speedups": means})
+
+
+class Mean(Frozen):
+    """A geometric mean over so many tasks, each with the same weight."""
+
+    value: float
+    tasks: int
+
+
+class Bench(Frozen):
+    """`out` is the folder that it is saved in. It is `finished` once every task has been tried."""
+
+    format: int = FORMAT
+    command: str
+    date: str
+    out: str
+    device: str
+    arch: str
+    mode: Mode
+    versions: dict[str, str]
+    finished: bool = False
+    speedups: dict[Rival, Mean] = {}
+    tasks: tuple[TaskBench, ...] = ()
+
+    def with_task(self, task: TaskBench, versions: Mapping[str, str]) -> Self:
+        tasks = (*self.tasks, task)
+        found = {rival: [each.speedups[rival].value for each in tasks if rival in each.speedups] for rival in RIVALS}
+        means = {rival: Mean(value=round(geometric_mean(v), 4), tasks=len(v)) for rival, v in found.items() if v}
+        return self.model_copy(update={"tasks": tasks, "speedups": means, "versions": {**self.versions, **versions}})
+
+    @property
+    def exit_status(self) -> int:
+        return next((task.exit_status for task in self.tasks if task.exit_status), 0)

@@ -1,0 +1,141 @@
+"""A bench in words and columns. The columns are laid out here, so that a narrow terminal never cuts a figure."""
+
+from collections.abc import Iterator
+
+from rich.cells import cell_len
+
+from kforge.record.bench.result import Bench, Rival, ShapeBench, TaskBench, Timed
+from kforge.record.markdown import printable
+from kforge_toolchain.peers.lineup import CUBLASLT, PYTORCH, TF32
+from kforge_toolchain.peers.marshal import BASELINE, WINNER
+from kforge_toolchain.process import excerpt
+from kforge_toolchain.timing import NOISE, Ratio
+
+RIVAL_NAMES: dict[Rival, str] = {"pytorch": "the fastest PyTorch", "cublaslt": "cuBLASLt", "baseline": "the baseline"}
+_COLUMNS = (WINNER, BASELINE, *PYTORCH, CUBLASLT)
+_HEADS: dict[Rival, str] = {"pytorch": "over PyTorch", "cublaslt": "over cuBLASLt", "baseline": "over baseline"}
+_ORIGINS = {"stated": "PyTorch as the task states it", "derived": "PyTorch derived from the reference"}
+
+
+def is_loss(ratio: Ratio) -> bool:
+    return ratio.high < 1 - NOISE
+
+
+def rivals_of(task: TaskBench) -> list[Rival]:
+    """Those that the table has ratios for: the peers, or without any the baseline."""
+    timed = [rival for rival in RIVAL_NAMES if any(rival in shape.speedups for shape in task.shapes.values())]
+    return [rival for rival in timed if rival != "baseline"] or timed
+
+
+def heading(task: TaskBench) -> str:
+    facts = [each for each in (task.dtype, task.peer and _ORIGINS[task.peer]) if each]
+    return one_line(task.task) + (f" ({'; '.join(facts)})" if facts else "")
+
+
+def task_lines(task: TaskBench) -> list[str]:
+    """The table of one task, what its marks mean, and how the winner fared."""
+    if task.error:
+        return [f"Nothing was timed: {one_line(task.error)}"]
+    remarks: list[str] = []
+    lines = _aligned(list(_time_rows(task, remarks)))
+    if tf32 := list(_tf32_rows(task, remarks)):
+        head = ["shape", "kforge µs", "its error", "PyTorch with TF32 µs", "its error", "its peer"]
+        lines += ["With TF32, which this task does not allow, and no ratio is taken over:", *_aligned([head, *tf32])]
+    lines += [f"[{number}] {remark}" for number, remark in enumerate(remarks, 1)]
+    return [*lines, *(_verdict(task, rival) for rival in rivals_of(task))]
+
+
+def closing_lines(bench: Bench) -> list[str]:
+    lines = [
+        f"Geometric mean over {RIVAL_NAMES[rival]}, across {mean.tasks} of {len(bench.tasks)} tasks: {mean.value:.2f}x"
+        for rival, mean in bench.speedups.items()
+        if mean.tasks > 1 and (rival != "baseline" or len(bench.speedups) == 1)
+    ]
+    if failed := [one_line(task.task) for task in bench.tasks if task.exit_status]:
+        lines.append(f"Failed: {', '.join(failed)}")
+    return [*lines, f"{conditions(bench)}. Saved in {bench.out}: bench.json and bench.svg"]
+
+
+def conditions(bench: Bench) -> str:
+    torch = f", PyTorch {bench.versions['torch']}" if "torch" in bench.versions else ""
+    return f"{bench.device}{torch}, {bench.mode} mode"
+
+
+def one_line(text: str) -> str:
+    return printable(" ".join(excerpt(text, 800).split()))
+
+
+def _time_rows(task: TaskBench, remarks: list[str]) -> Iterator[list[str]]:
+    columns = [name for name in _COLUMNS if any(name in shape.contenders for shape in task.shapes.values())] or [WINNER]
+    rivals = rivals_of(task)
+    yield ["shape", *(f"{name} µs" for name in columns), "floor µs", *(f"{_HEADS[rival]} [95%]" for rival in rivals)]
+    for name, shape in task.shapes.items():
+        cells = [_cell(column, shape.contenders.get(column), remarks) for column in columns]
+        if shape.error:
+            cells[0] = f"failed {_mark(one_line(shape.error), remarks)}"
+        yield [one_line(name), *cells, f"{shape.floor_us:.1f}", *(_ratio(shape.speedups.get(r)) for r in rivals)]
+    if len(task.shapes) > 1 and task.speedups:
+        yield ["geometric mean", *[""] * (len(columns) + 1), *(_ratio(task.speedups.get(rival)) for rival in rivals)]
+
+
+def _cell(name: str, entry: Timed | None, remarks: list[str]) -> str:
+    if entry is None:
+        return "-"
+    if entry.time_us is None:
+        return "none " + _mark(one_line(f"{name}: {entry.absent}"), remarks)
+    if entry.miss:
+        remark = f"{name} misses the bound that kernels are held to, with a relative error of {_error(entry)}"
+        return f"{_mark(remark, remarks)} {entry.time_us:.1f}"
+    return f"{entry.time_us:.1f}"
+
+
+def _mark(remark: str, remarks: list[str]) -> str:
+    if remark not in remarks:
+        remarks.append(remark)
+    return f"[{remarks.index(remark) + 1}]"
+
+
+def _ratio(ratio: Ratio | None) -> str:
+    if ratio is None:
+        return "-"
+    return f"{'slower ' if is_loss(ratio) else '' if ratio.is_gain else 'tie '}{ratio}"
+
+
+def _error(entry: Timed) -> str:
+    return "-" if entry.relative_error is None else f"{entry.relative_error:.1e}"
+
+
+def _tf32_rows(task: TaskBench, remarks: list[str]) -> Iterator[list[str]]:
+    for name, shape in task.shapes.items():
+        if best := _fastest_with_tf32(shape):
+            cells = {peer: _cell(peer, entry, remarks) for peer, entry in shape.contenders.items()}
+            own, other = shape.contenders[WINNER], shape.contenders[best]
+            yield [one_line(name), cells[WINNER], _error(own), cells[best], _error(other), best.removesuffix(TF32)]
+
+
+def _fastest_with_tf32(shape: ShapeBench) -> str | None:
+    times = {name: entry.time_us or float("inf") for name, entry in shape.contenders.items() if name.endswith(TF32)}
+    return min(times, key=times.__getitem__, default=None)
+
+
+def _verdict(task: TaskBench, rival: Rival) -> str:
+    ratios = {one_line(name): shape.speedups[rival] for name, shape in task.shapes.items() if rival in shape.speedups}
+    losses = [f"{name} ({1 / r.value - 1:.0%} more time than {r.over})" for name, r in ratios.items() if is_loss(r)]
+    ties = [name for name, ratio in ratios.items() if not (ratio.is_gain or is_loss(ratio))]
+    if losses:
+        return f"The winner is SLOWER than {RIVAL_NAMES[rival]} at {', '.join(losses)}."
+    if ties:
+        rest = ", and is faster elsewhere" * (len(ties) < len(ratios))
+        return f"The winner ties with {RIVAL_NAMES[rival]} at {', '.join(ties)}{rest}."
+    where = "every shape" if len(ratios) == len(task.shapes) else ", ".join(ratios)
+    return f"The winner is faster than {RIVAL_NAMES[rival]} at {where}."
+
+
+def _aligned(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+
+    def padded(index: int, cell: str) -> str:
+        gap = " " * (widths[index] - cell_len(cell))
+        return gap + cell if index else cell + gap
+
+    return ["  ".join(padded(index, cell) for index, cell in enumerate(row)) for row in rows]

@@ -1,0 +1,72 @@
+"""Turns the arguments of `bench` into tasks and runs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from kforge.record.folder import LOG, read_history
+from kforge.workflows.shipped import PathLike, find_task, shipped_tasks
+from kforge_toolchain.errors import InputError
+from kforge_toolchain.task import Task
+from kforge_toolchain.text import suggest
+
+
+@dataclass(frozen=True)
+class Member:
+    """A task file or a run, with the shapes to time. `folder` has the task's data files."""
+
+    path: Path
+    task: Task
+    folder: Path
+    is_run: bool
+    shapes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """A file or a run that was found in a folder, and is no reason to give the others up."""
+
+    path: Path
+    error: InputError
+
+
+def gather(targets: Sequence[PathLike], shapes: Sequence[str] | None) -> list[Member | Unreadable]:
+    """With no target, the shipped tasks. A task that has none of `shapes` is left out."""
+    found: list[Member | Unreadable] = []
+    for target in map(Path, targets or list(shipped_tasks().values())):
+        if target.is_dir() and not _is_run(target):
+            found += [_tried(path, shapes) for path in _within(target)]
+        else:
+            found.append(_member(target, shapes))
+    known = dict.fromkeys(shape for each in found if isinstance(each, Member) for shape in each.task.shapes)
+    for shape in shapes or ():
+        if shape not in known:
+            raise InputError(f"--shapes names {shape!r}, which none of these tasks has; {suggest(shape, known)}")
+    return [each for each in found if isinstance(each, Unreadable) or each.shapes]
+
+
+def _is_run(path: Path) -> bool:
+    return (path / LOG).is_file()
+
+
+def _within(folder: Path) -> list[Path]:
+    paths = [path for path in sorted(folder.iterdir()) if path.suffix.lower() in (".yaml", ".yml") or _is_run(path)]
+    if not paths:
+        raise InputError(f"{folder}: this folder is no run, and holds no task file and no run")
+    return paths
+
+
+def _member(path: Path, shapes: Sequence[str] | None) -> Member:
+    if is_run := _is_run(path):
+        task, folder = read_history(path).task, path
+    else:
+        loaded = find_task(path)
+        task, folder = loaded.task, loaded.folder
+    return Member(path, task, folder, is_run, tuple(name for name in task.shapes if shapes is None or name in shapes))
+
+
+def _tried(path: Path, shapes: Sequence[str] | None) -> Member | Unreadable:
+    try:
+        return _member(path, shapes)
+    except InputError as error:
+        return Unreadable(path, error)

@@ -1,0 +1,1 @@
+"""What a user would pick instead of a kernel: PyTorch and cuBLASLt. No other package imports PyTorch."""

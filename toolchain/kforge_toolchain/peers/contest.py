@@ -1,0 +1,165 @@
+"""The worker's side of a bench: kernels and peers in one race, and the compiling of peers ahead of it."""
+
+import contextlib
+import importlib.metadata
+import random
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import cupy
+
+from kforge_toolchain.backends.base import Watch
+from kforge_toolchain.backends.gpu.backend import GpuBackend, runtime
+from kforge_toolchain.backends.gpu.nvml import Monitor
+from kforge_toolchain.backends.gpu.race import Heat
+from kforge_toolchain.backends.gpu.stopwatch import Stopwatch
+from kforge_toolchain.check.case import Setting
+from kforge_toolchain.check.rig import POISONS, Rig
+from kforge_toolchain.check.settings import choose_setting
+from kforge_toolchain.jobs import Contest, Precompile
+from kforge_toolchain.outcomes import Entry, Rejected, Standings
+from kforge_toolchain.peers import cublaslt
+from kforge_toolchain.peers.entrant import Entrant
+from kforge_toolchain.peers.lineup import CUBLASLT, TF32, Absent, plain_product
+from kforge_toolchain.peers.marshal import peer_fault
+from kforge_toolchain.peers.settings import load_pytorch
+from kforge_toolchain.pools.card import card_lock
+from kforge_toolchain.process import excerpt
+from kforge_toolchain.task.draw import Arrays, Data
+
+_COMPILE_PATIENCE = 80  # times a launch's deadline, so 20 minutes by default
+
+
+def contest(backend: GpuBackend, watch: Watch, folder: Path, job: Contest) -> Standings:
+    _start_pytorch(job.peers)
+    kernels = [backend.load(job.task, source, watch) for source in job.sources.values()]
+    rig = Rig(backend, watch, choose_setting(backend, job.task, folder, job.task.shapes[job.shape]), kernels)
+    stopwatch, monitor = Stopwatch(backend.device, idle=job.mode == "idle"), Monitor(backend.device.uuid)
+    peers, entries = dict[str, Entrant](), dict[str, Entry]()
+    inputs = rig.setting.draw(Data(job.seed, real=True)) if job.peers else {}
+    for name in job.peers:
+        rig.prepare(inputs, POISONS[0])
+        with _blaming(watch, name, _COMPILE_PATIENCE):
+            try:
+                peers[name] = _enter(name, rig.setting, rig.addresses, stopwatch)
+            except Absent as reason:
+                entries[name] = Entry(absent=str(reason))
+    del inputs
+    heat = _PeerHeat(rig, stopwatch, random.Random(job.seed), watch, peers)
+    for index, (name, samples) in enumerate(zip([*job.sources, *peers], heat.run(monitor.look), strict=True)):
+        entries[name] = Entry(samples_us=tuple(samples), relative_error=heat.errors[index], miss=heat.misses.get(name))
+    return Standings(entries=entries, clock_mhz=monitor.clock_mhz, notes=monitor.notes, versions=_versions(peers))
+
+
+def precompile(backend: GpuBackend, watch: Watch, folder: Path, job: Precompile) -> Standings:
+    """It holds the card only while Inductor times something, so several processes can compile side by side."""
+    _start_pytorch(job.peers)
+    sizes, entries = job.task.shapes[job.shape], {}
+    with card_lock(backend.device):
+        inputs = Setting(job.task, folder, sizes, cupy).draw(Data(0))
+        runtime.deviceSynchronize()
+    addresses = {name: values.data.ptr for name, values in inputs.items()}
+    for name in job.peers:
+        with _blaming(watch, name, _COMPILE_PATIENCE):
+            try:
+                with _as_absence(), load_pytorch().tuning_under(lambda: card_lock(backend.device)):
+                    load_pytorch().Peer(job.task, sizes, addresses, name).warm_up()
+                entries[name] = Entry()
+            except Absent as reason:
+                entries[name] = Entry(absent=str(reason))
+    return Standings(entries=entries)
+
+
+def _start_pytorch(peers: tuple[str, ...]) -> None:
+    """Before CuPy or the cuBLASLt peer loads a cuBLAS, so that PyTorch gets the one that it was built for."""
+    if set(peers) - {CUBLASLT}:
+        with contextlib.suppress(Absent):  # each peer reports it
+            load_pytorch().forget()
+
+
+def _enter(name: str, setting: Setting, addresses: Mapping[str, int], stopwatch: Stopwatch) -> Entrant:
+    task = setting.task
+    if name == CUBLASLT:
+        if not (product := plain_product(task, setting.folder)):
+            raise Absent("the reference is not one plain matrix product of two inputs")
+        return cublaslt.Peer(product, setting.sizes, addresses, "tf32" in task.allow, stopwatch.measure)
+    cupy.get_default_memory_pool().free_all_blocks()
+    with _as_absence():
+        peer = load_pytorch().Peer(task, setting.sizes, addresses, name)
+        peer.warm_up()
+    peer.capture()  # one that fails leaves PyTorch in mid-capture, so that costs the worker
+    entrant: Entrant = peer
+    return entrant
+
+
+@contextlib.contextmanager
+def _as_absence() -> Iterator[None]:
+    """For what may fail and leave the process sound, such as a compiler."""
+    try:
+        yield
+    except Absent:
+        raise
+    except Exception as error:
+        runtime.deviceSynchronize()  # raises if it is not sound
+        raise Absent(f"it fails with {_told(error)}") from None
+
+
+@contextlib.contextmanager
+def _blaming(watch: Watch, name: str, patience: float = 1) -> Iterator[None]:
+    """Any fault in here, a death or a hang too, is that peer's and ends the job."""
+    try:
+        with watch(peer_fault(name), patience):
+            yield
+    except Exception as error:
+        raise Rejected(f"{peer_fault(name)}: it fails with {_told(error)}") from None
+
+
+def _told(error: Exception) -> str:
+    return excerpt(f"{type(error).__name__}: {' '.join(str(error).split())}", 600)
+
+
+def _versions(peers: Mapping[str, Entrant]) -> dict[str, str]:
+    driver = runtime.driverGetVersion()
+    versions = {"cuda_driver": f"{driver // 1000}.{driver % 1000 // 10}", "cupy": cupy.__version__}
+    if torch := sys.modules.get("torch"):
+        versions["torch"] = str(torch.__version__)
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions["triton"] = importlib.metadata.version("triton")
+    return versions | ({CUBLASLT: cublaslt.version()} if CUBLASLT in peers else {})
+
+
+class _PeerHeat(Heat):
+    """The peers take their turns among the kernels. One that misses its bound is marked, and goes on."""
+
+    def __init__(
+        self, rig: Rig, stopwatch: Stopwatch, rng: random.Random, watch: Watch, peers: Mapping[str, Entrant]
+    ) -> None:
+        super().__init__(rig, stopwatch, rng)
+        self._watch, self._peers = watch, dict(enumerate(peers.items(), self._contenders))
+        self._contenders += len(peers)
+        self._passed: dict[tuple[str, int], Arrays] = {}
+        self.errors: dict[int, float] = {}
+        self.misses: dict[str, str] = {}
+
+    def _sample(self, index: int, turn: int, poison: int) -> float:
+        sample = self._peer_sample if index in self._peers else super()._sample
+        time_us = sample(index, turn, poison)
+        if index not in self.errors:  # in the first lap, so on the same data for all
+            self.errors[index] = self._rig.relative_error(self._cases[turn])
+        return time_us
+
+    def _peer_sample(self, index: int, turn: int, poison: int) -> float:
+        (name, peer), rig, case = self._peers[index], self._rig, self._cases[turn]
+        # TF32 is bound to miss, and each miss costs many runs of the reference.
+        judged = name not in self.misses and not name.endswith(TF32)
+        rig.prepare(case.inputs, poison)
+        with _blaming(self._watch, name):
+            time_us = self._stopwatch.measure(peer.launch)
+            peer.deliver()
+        try:
+            if judged:
+                self._passed[name, turn], _ = rig.check_outputs(case, poison, self._passed.get((name, turn)))
+        except Rejected as miss:
+            self.misses[name] = str(miss)
+        return round(time_us, 3)

@@ -1,0 +1,13 @@
+"""What a race needs of a peer."""
+
+from typing import Protocol
+
+
+class Entrant(Protocol):
+    """A peer that is captured at one shape, and reads the inputs of the kernels' rig."""
+
+    def launch(self) -> None:
+        """Enqueues its graph on the per-thread stream."""
+
+    def deliver(self) -> None:
+        """Leaves the outputs of its last launch in the rig, where they are checked. This is not timed."""

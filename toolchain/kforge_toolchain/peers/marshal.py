@@ -1,0 +1,58 @@
+"""The parent's side of a bench: it sends one shape after another to a pool, and survives the peers that fail."""
+
+import secrets
+from collections.abc import Callable, Sequence
+
+from kforge_toolchain.examiner import Pool
+from kforge_toolchain.jobs import Build, Contest, Job, Mode, Precompile
+from kforge_toolchain.outcomes import Entry, Failure, Standings
+from kforge_toolchain.source import Source
+from kforge_toolchain.task import Task
+
+WINNER, BASELINE = "kforge", "baseline"
+
+
+def peer_fault(name: str) -> str:
+    """How the reason of a failure starts that is this peer's."""
+    return f"the peer {name}"
+
+
+def race_shape(
+    pool: Pool, task: Task, shape: str, winner: Source, baseline: Source | None, peers: Sequence[str], mode: Mode
+) -> Standings | Failure:
+    """A failure is the winner's, the task's or the machine's. Any other contender that fails is absent instead."""
+    sources = {WINNER: winner} | ({BASELINE: baseline} if baseline else {})
+    absent = {}
+    if baseline and isinstance(built := pool.run(Build(task=task, source=baseline)), Failure):
+        absent[BASELINE] = built.reason
+
+    def job(left: tuple[str, ...]) -> Contest:
+        kernels = {name: source for name, source in sources.items() if name in left}
+        others = tuple(name for name in left if name not in sources)
+        return Contest(task=task, shape=shape, sources=kernels, peers=others, mode=mode, seed=secrets.randbits(32))
+
+    return _without_failures(pool, job, [*sources, *peers], absent)
+
+
+def compile_shape(pool: Pool, task: Task, shape: str, peers: Sequence[str]) -> Standings | Failure:
+    """Fills the cache with those peers' code, and times nothing."""
+    return _without_failures(pool, lambda left: Precompile(task=task, shape=shape, peers=left), peers, {})
+
+
+def _without_failures(
+    pool: Pool, job: Callable[[tuple[str, ...]], Job[Standings]], names: Sequence[str], absent: dict[str, str]
+) -> Standings | Failure:
+    """Starts again without each contender that takes the worker down, so that all times come from one race."""
+    while True:
+        left = tuple(name for name in names if name not in absent)
+        outcome = pool.run(job(left))
+        if isinstance(outcome, Standings):
+            entries = outcome.entries | {name: Entry(absent=reason) for name, reason in absent.items()}
+            return outcome.model_copy(update={"entries": {name: entries[name] for name in names}})
+        blamed = [name for name in left if outcome.reason.startswith(f"{peer_fault(name)}: ")]
+        if blamed:
+            absent[blamed[0]] = outcome.reason.removeprefix(f"{peer_fault(blamed[0])}: ")
+        elif outcome.kind == "rival" and BASELINE in left:
+            absent[BASELINE] = outcome.reason
+        else:
+            return outcome

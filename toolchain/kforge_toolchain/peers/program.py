@@ -1,0 +1,91 @@
+"""A task's PyTorch peer at one shape, as one graph of PyTorch's own operators."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from kforge_toolchain.peers.functions import Functions, Tensor, is_same_view, shares_memory, torch_dtype
+from kforge_toolchain.peers.fuse import fuse
+from kforge_toolchain.peers.lineup import Absent
+from kforge_toolchain.peers.stand_ins import Array, Numpy, Untranslatable
+from kforge_toolchain.task import Sizes, Task
+from kforge_toolchain.task.reference import ReferenceFailed, run_reference, scope
+
+Program = Callable[..., Sequence[Tensor]]
+
+
+def trace_peer(task: Task, sizes: Sizes, inputs: Sequence[Tensor]) -> Program:
+    """A function from the task's inputs to its outputs: the task's own peer, or else one derived from its reference.
+
+    It is run on `inputs`, and may change them. Raises `Absent` where the task's code cannot be traced.
+    """
+    versions = [tensor._version for tensor in inputs]
+    module = _traced(task, sizes, inputs, set())
+    written = zip(task.inputs, inputs, versions, strict=True)
+    if borrowed := {t.name for t, tensor, version in written if tensor._version != version and not task.writes(t.name)}:
+        module = _traced(task, sizes, inputs, borrowed)
+    if task.peer is None:
+        fuse(module.graph)
+    module.graph.eliminate_dead_code()
+    module.recompile()
+    program: Program = module
+    return program
+
+
+def _traced(task: Task, sizes: Sizes, inputs: Sequence[Tensor], borrowed: set[str]) -> Any:
+    """The code gets copies of the `borrowed` inputs, which it writes to although they are not outputs."""
+
+    def run(*tensors: Tensor) -> list[Tensor]:
+        given = {declared.name: tensor for declared, tensor in zip(task.inputs, tensors, strict=True)}
+        own = {name: tensor.clone() if name in borrowed else tensor for name, tensor in given.items()}
+        results = _derived(task, sizes, own) if task.peer is None else _stated(task, task.peer, sizes, own)
+        return [_output(task, sizes, index, results[t.name], given) for index, t in enumerate(task.outputs)]
+
+    # A stated peer may call autograd, which only the later trace follows. The earlier one keeps `matmul` whole.
+    return make_fx(run, pre_dispatch=task.peer is None)(*inputs)
+
+
+def _stated(task: Task, text: str, sizes: Sizes, tensors: dict[str, Tensor]) -> dict[str, Any]:
+    names = {"torch": torch, "F": torch.nn.functional} | scope(task, sizes, tensors)
+    try:
+        return run_reference(task.model_copy(update={"reference": text}), names)
+    except ReferenceFailed as error:
+        raise Absent(
+            f"the task's `peer` fails{f' at its line {error.line}' if error.line else ''}: {error.cause}"
+        ) from None
+
+
+def _derived(task: Task, sizes: Sizes, tensors: dict[str, Tensor]) -> dict[str, Any]:
+    functions = Functions(task.dtype, next(iter(tensors.values())).device)
+    arrays, np = {name: Array(functions, tensor) for name, tensor in tensors.items()}, Numpy(functions)
+    try:
+        results = run_reference(task, scope(task, sizes, arrays, np, np.erf))
+    except ReferenceFailed as error:
+        if isinstance(error.__cause__, torch.OutOfMemoryError):
+            raise error.__cause__ from None
+        what = error.__cause__ if isinstance(error.__cause__, Untranslatable) else f"the reference ({error.cause})"
+        where = f", at line {error.line} of the reference" if error.line else ""
+        raise Absent(f"no PyTorch is derived for {what}{where}; state it under the task's `peer:` key") from None
+    return {
+        name: value.tensor if isinstance(value, Array) else functions.asarray(value) for name, value in results.items()
+    }
+
+
+def _output(task: Task, sizes: Sizes, index: int, result: Any, inputs: dict[str, Tensor]) -> Tensor:
+    """An output stays where PyTorch put it, in any layout. It is copied only where nothing has been written at all."""
+    declared = task.outputs[index]
+    extent = declared.extent(sizes)
+    if not isinstance(result, torch.Tensor):
+        raise Absent(f"the task's `peer` sets the output {declared.name!r} to a {type(result).__name__}, not a tensor")
+    if [n for n in result.shape if n != 1] != [n for n in extent if n != 1]:
+        raise Absent(f"the task's `peer` gives {declared.name!r} the shape {list(result.shape)}, not {list(extent)}")
+    if result.dtype != torch_dtype(declared.dtype):
+        result = result.to(torch_dtype(declared.dtype))
+    if declared.name in inputs and is_same_view(result, inputs[declared.name]):
+        return result
+    broadcast = any(size > 1 and not stride for size, stride in zip(result.shape, result.stride(), strict=True))
+    if broadcast or any(shares_memory(result, tensor) for tensor in inputs.values()):
+        result = result.clone(memory_format=torch.contiguous_format)
+    return result if result.shape == extent else result.reshape(extent)
