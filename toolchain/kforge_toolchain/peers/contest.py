@@ -75,7 +75,7 @@ def _start_pytorch(peers: tuple[str, ...]) -> None:
     """Before CuPy or the cuBLASLt peer loads a cuBLAS, so that PyTorch gets the one that it was built for."""
     if set(peers) - {CUBLASLT}:
         with contextlib.suppress(Absent):  # each peer reports it
-            load_pytorch().forget()
+            load_pytorch().start_afresh()
 
 
 def _enter(name: str, setting: Setting, addresses: Mapping[str, int], stopwatch: Stopwatch) -> Entrant:

@@ -19,8 +19,9 @@ from kforge_toolchain.task import Sizes, Task
 _MODES = {COMPILE: "default", MAX_AUTOTUNE: "max-autotune-no-cudagraphs"}
 
 
-def forget() -> None:
+def start_afresh() -> None:
     """Makes the next shape a first compile, and gives the memory of the last one back."""
+    torch.cuda.init()
     torch.compiler.reset()
     torch.cuda.empty_cache()
 
