@@ -124,7 +124,7 @@ def test_a_gain_at_one_shape_is_kept_though_its_candidate_lost():
     other = PLANNER.apply(PLANNER.first(), Move.WARPGROUP_MMA)
     mixed = Report(verdict="correct", seed=0, times=times(wide=150, narrow=80), rival_times=times())
     tried = Advice(bottleneck="", move="warpgroup_mma", advice="")
-    situation = brief("wgmma", [Past(1, tried, None, candidate(2, other), mixed)], tensor=90)
+    situation = brief("wgmma", [Past(1, tried, None, candidate(2, other), mixed)], tensor=98)
     advice = advise(situation)
     draft = BuiltinCoder().write(situation, advice)
     shapes = Plan.model_validate(draft.plan).shapes
