@@ -32,7 +32,7 @@ def busy(steps, comment=""):
 
 
 def test_copies_are_never_promoted_and_a_kernel_5_percent_faster_is(tmp_path):
-    incumbent, faster, copies = busy(1060), busy(1000), [busy(1060, f"copy {n}") for n in range(20)]
+    incumbent, faster, copies = busy(1052), busy(1000), [busy(1052, f"copy {n}") for n in range(20)]
     with examiner_of(write_task(tmp_path, "y = 2 * x", shape="{R: 2048, C: 1024}")) as examiner:
         examiner.build_ahead(incumbent, faster, *copies)
         same = [examiner.screen(copy, incumbent) for copy in copies]
@@ -42,7 +42,7 @@ def test_copies_are_never_promoted_and_a_kernel_5_percent_faster_is(tmp_path):
         print(name, sum(report.beats_rival for report in reports), min(ratios), max(ratios), reports[0].times.medians)
     assert not any(report.beats_rival for report in same)
     assert sum(report.beats_rival for report in better) >= 19
-    assert all(1.03 < report.speedup.value < 1.065 for report in better)
+    assert all(1.03 < report.speedup.value < 1.06 for report in better)
 
 
 def test_data_that_fits_l2_is_timed_from_memory_and_a_slow_host_adds_nothing(tmp_path):

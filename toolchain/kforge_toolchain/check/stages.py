@@ -37,7 +37,7 @@ class Checker:
         self._backend, self._watch, self._folder, self._job, self._task = backend, watch, folder, job, job.task
         self._rng = random.Random(f"{job.seed} {job.stage}")
         self._budget = shapes.SMALL_WORK if backend.device.is_gpu else shapes.EMULATED_WORK
-        self._result, self._rigs, self._last_seconds = Checked(), 0, 0.0
+        self._result, self._rigs = Checked(), 0
         self._unrunnable: Unchecked | None = None
         self._kernel = backend.load(job.task, job.source, watch)
 
@@ -74,14 +74,13 @@ class Checker:
     def _tall(self) -> None:
         """Each dimension past the grid's limit: first with one entry a block, and then with 128."""
         for sizes in shapes.tall_shapes(self._task, self._rng, _GRID_LIMIT):
-            self._last_seconds = 0
-            self._try_untimed(sizes, patience=_HUGE_PATIENCE)
+            seconds = self._try_untimed(sizes, slow=True)
             longest = max(sizes, key=sizes.__getitem__)
             taller = fit_shape(self._task, sizes | {longest: 128 * sizes[longest] + 1})
             if not taller or taller[longest] <= sizes[longest]:
                 continue
-            if 128 * self._last_seconds < _TALL_SECONDS:
-                self._try_untimed(taller, patience=_HUGE_PATIENCE)
+            if 128 * seconds < _TALL_SECONDS:
+                self._try_untimed(taller, slow=True)
                 continue
             setting = Setting(self._task, self._folder, taller)
             with self._optional(setting):
@@ -103,17 +102,20 @@ class Checker:
             if tiling and self._affordable(tiling.block(sizes)):
                 setting = Setting(task, self._folder, sizes, self._backend.xp, tiling)
                 with self._optional(setting):
-                    self._try(setting, [Case(setting, Data(self._rng.getrandbits(32)))], _HUGE_PATIENCE)
-                    passed, spent = passed | large, spent + self._last_seconds
+                    spent += self._try(setting, [Case(setting, Data(self._rng.getrandbits(32)))], slow=True)
+                    passed |= large
         if offered and not passed:
             self._note("no tensor past 2^31 elements was tried: the card lacks room, or the reference cannot be split")
 
-    def _try_untimed(self, sizes: Sizes, varied: bool = False, patience: float = 1) -> None:
+    def _try_untimed(self, sizes: Sizes, varied: bool = False, slow: bool = False) -> float:
+        """As `_try`, but 0 for a shape that is left out."""
         with self._optional(Setting(self._task, self._folder, sizes)):
-            if not self._affordable(sizes):
-                return
-            setting = choose_setting(self._backend, self._task, self._folder, sizes)
-            self._try(setting, varied_cases(setting, self._rng) if varied else self._usual_cases(setting), patience)
+            if self._affordable(sizes):
+                setting = choose_setting(self._backend, self._task, self._folder, sizes)
+                return self._try(
+                    setting, varied_cases(setting, self._rng) if varied else self._usual_cases(setting), slow
+                )
+        return 0
 
     def _affordable(self, sizes: Sizes) -> bool:
         """A long dimension makes some references loop for minutes, or hold its square. Constraints can force one."""
@@ -144,18 +146,22 @@ class Checker:
         except Unchecked as error:
             self._unrunnable = error  # other shapes may still show a fault
 
-    def _try(self, setting: Setting, cases: Iterable[Case], patience: float = 1) -> None:
-        """Each case runs twice, with another poison and another order of threads."""
+    def _try(self, setting: Setting, cases: Iterable[Case], slow: bool = False) -> float:
+        """Returns the seconds of a launch. Each case runs twice, with another poison and another order of threads.
+
+        At a `slow` shape it runs once, with a longer deadline.
+        """
         self._rigs += 1
+        patience, poisons, seconds = _HUGE_PATIENCE if slow else 1, POISONS[:1] if slow else POISONS, 0.0
         rig = Rig(self._backend, self._watch, setting, [self._kernel], self._placement(setting), patience)
         for case in cases:
             approved, repeats = None, True
-            for order, poison in enumerate(POISONS[: 1 if patience > 1 else 2]):
+            for order, poison in enumerate(poisons):
                 rig.prepare(case.inputs, poison)
                 with rig.running(case.data.name):
                     start = time.monotonic()
                     rig.graphs[0].run(order)
-                    self._last_seconds = time.monotonic() - start
+                    seconds = time.monotonic() - start
                 rig.check_memory(case)
                 approved, same = rig.check_outputs(case, poison, approved)
                 repeats = same or order == 0
@@ -167,6 +173,7 @@ class Checker:
                 )
             if self._task.deterministic and not repeats:
                 raise Rejected(f"at {setting}: two launches on the same data differ, and the task is `deterministic`")
+        return seconds
 
     def _placement(self, setting: Setting) -> int:
         ends_at_guard = all(size % 4 == 0 for size in setting.sizes.values())
