@@ -19,7 +19,8 @@ from kforge_toolchain.task import Signature, Task
 
 _SECONDS = 300
 _FLAGS = (
-    *("-std=c++17", "-O3", "-lineinfo", "--expt-relaxed-constexpr", "--extended-lambda", "--split-compile=0"),
+    *("-std=c++17", "-O3", "-lineinfo", "--expt-relaxed-constexpr", "--extended-lambda"),
+    *("--split-compile=0", "--threads=2"),
     # Launches that name no stream are captured too.
     "--default-stream=per-thread",
     # Without no-gnu-unique, a static in a template would be shared by every library in the worker.
@@ -83,9 +84,20 @@ def _compile(nvcc: Nvcc, device: Device, folder: Path, signature: Signature) -> 
     return done.output
 
 
+def _shim(nvcc: Nvcc) -> Path:
+    source = _HERE / "shim.cpp"
+
+    def fill(folder: Path) -> None:
+        done = run_bounded(["g++", "-fPIC", "-c", source, f"-I{nvcc.include}", "-o", "shim.o"], folder, _SECONDS)
+        if done.status != 0:
+            raise MachineError(f"g++ cannot use the CUDA toolkit in {nvcc.root}:\n{excerpt(done.output)}")
+
+    return cached_folder("shims", [source.read_text(), str(nvcc.root), nvcc.identity], fill) / "shim.o"
+
+
 def _link(nvcc: Nvcc, folder: Path, vendor: list[str]) -> None:
     command = [
-        *("g++", "-shared", "-fPIC", "-o", "kernel.so", "kernel.o", str(_HERE / "shim.cpp"), f"-I{nvcc.include}"),
+        *("g++", "-shared", "-fPIC", "-o", "kernel.so", "kernel.o", str(_shim(nvcc))),
         *(flag for path in nvcc.libraries for flag in (f"-L{path}", f"-Wl,-rpath,{path}")),
         *(f"-l{name}" for name in vendor),
         *("-lcudart_static", "-ldl", "-lrt", "-lpthread", "-Wl,--version-script=exports,-Bsymbolic"),

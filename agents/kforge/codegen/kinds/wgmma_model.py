@@ -9,9 +9,9 @@ from kforge.codegen.plan import Engine, Step, Way
 from kforge_toolchain.device import Device
 
 _TILES = (
-    *((64, columns) for columns in (32, 64, 96, 128, 192, 256)),
-    *((128, columns) for columns in (64, 96, 128, 160, 192, 224, 256)),
-    *((192, columns) for columns in (128, 192)),
+    *((64, columns) for columns in range(32, 257, 32)),
+    *((128, columns) for columns in range(32, 257, 32)),
+    *((192, columns) for columns in range(64, 193, 32)),
 )
 _BOX, _MOST_STAGES, _LARGEST_CLUSTER = 64, 12, 8
 # Of shared memory, less the barriers: for one block on a multiprocessor, and for each of two.

@@ -32,7 +32,7 @@ struct Pooled {
     static KFORGE_DEVICE void start(const Arguments& given, Shared& shared, const Product& job) {
       unsigned spare = PATCHES;
       const unsigned each = given.depth.take(spare), own = each + (Seat::of(cluster_rank(), job.cluster).deep < spare);
-      shared.landed.init(1 + WARPS);
+      shared.landed.init(1 + 32 * WARPS);
       shared.landed.arrive_and_expect(own * (given.depth.value - 1) * 32 * SPAN * sizeof(float));
     }
 
@@ -67,8 +67,7 @@ struct Pooled {
           else send_pair(to + j * sizeof(patch.spans[0]), pair[0], pair[1], landed);
         }
       }
-      __syncwarp();
-      if (lane == 0) shared.landed.arrive();
+      shared.landed.arrive();
 
       // The parts are added in a fixed order
       shared.landed.wait(0);
