@@ -3,6 +3,8 @@
 Every operation keeps values near 1 and is continuous in computed values, so one tolerance serves all graphs.
 """
 
+import re
+
 from hypothesis import strategies as st
 
 from ops.references import make_task
@@ -76,3 +78,46 @@ def tasks(draw):
 
     dtype = writer.pick(["float16", "float32", "bfloat16"])
     return make_task(declare(writer.inputs), declare(outputs), "\n".join(writer.lines), dtype, {"main": draw(shapes)})
+
+
+_ALONG_ROWS = (
+    "{v} - {reduced}",
+    "{v} / (1 + np.abs({reduced}))",
+    "np.exp({v} - {v}.max(axis=1, keepdims=True)) / np.exp({v} - {v}.max(axis=1, keepdims=True)).mean(1)[:, None] / 4",
+    "np.tanh({v}) * np.tanh({v}).mean(axis=1, keepdims=True)",
+)
+_BY_INDEX = (
+    "({v} + table[ids]) / 2",
+    "({v} - {v}[np.arange(M), ids % N][:, None]) / 2",
+    "np.where(np.arange(N) <= ids[:, None] * 5, {v}, 0.5)",
+    "{v} - (np.arange(N) == ids[:, None] % N)",
+)
+_ROW_INPUTS = {"x": "x[M,N]", "y": "y[M,N]", "z": "z[M,N]:float32", "q": "q[M,N]:int8", "t": "t[N,M]", "w": "w[N]"}
+_ROW_INPUTS |= {"s": "s[M]:float32", "ids": "ids[M]:int32", "table": "table[M+2,N]"}
+
+
+@st.composite
+def row_tasks(draw, shapes):
+    """Graphs that one row kernel can take: a chain of matrices, with results for each row and column on the way."""
+
+    def pick(options):
+        return draw(st.sampled_from(options))
+
+    lines, outputs = ["v0 = x"], []
+    kinds = draw(st.permutations(["rows", "binary", "index", pick(["rows", "unary"]), pick(["binary", "index"])]))
+    for at, kind in enumerate(kinds):
+        last = f"v{at}"
+        patterns = {
+            "rows": pick(_ALONG_ROWS).format(v=last, reduced=pick(_REDUCTIONS).format(last, "axis=1, keepdims=True")),
+            "unary": pick(_UNARY).format(last),
+            "binary": pick(_BINARY).format(pick(["w", "y", "z", "(q / 2)", "t.T", "s[:, None]"]), last),
+            "index": pick(_BY_INDEX).format(v=last),
+        }
+        lines.append(f"v{at + 1} = {patterns[kind]}")
+    for name, axis in [("by_row", 1), *[("first", 0), ("second", 0)][: pick([0, 1, 2])]]:
+        lines.append(f"{name} = " + pick(_REDUCTIONS[:3]).format(f"v{pick(range(len(kinds) + 1))}", f"axis={axis}"))
+        outputs.append(f"{name}[{'NM'[axis]}]")
+    reference = "\n".join(lines)
+    inputs = " ".join(text for name, text in _ROW_INPUTS.items() if re.search(rf"\b{name}\b", reference))
+    dtype = pick(["bfloat16", "float32", "float16"])
+    return make_task(inputs, " ".join([f"v{len(kinds)}[M,N]", *outputs]), reference, dtype, shapes)

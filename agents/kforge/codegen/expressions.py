@@ -51,6 +51,7 @@ _INT_CALLS = {
     "remainder": "kforge::floor_mod({}, {})",
     "floor_divide": "kforge::floor_div({}, {})",
 }
+_FAST_CALLS = {"exp": "kforge::fast_exp({})", "divide": "__fdividef({}, {})"}
 _SIZE_OPS = {"+": "add", "-": "subtract", "*": "multiply", "//": "floor_divide", "%": "remainder"}
 
 
@@ -65,10 +66,12 @@ class Code(NamedTuple):
         return self.text if self.binding >= binding else f"({self.text})"
 
 
-def operation(op: str, number: Number, operands: Sequence[Code]) -> Code:
-    """`number` is the type of the result."""
+def operation(op: str, number: Number, operands: Sequence[Code], fast: bool = False) -> Code:
+    """`number` is the type of the result. A `fast` one may be off by a few float32 roundings."""
     if op == "copy":
         return operands[0]
+    if fast and op in _FAST_CALLS:
+        return Code(_FAST_CALLS[op].format(*operands))
     if op in _INFIX:
         symbol, binding = _INFIX[op]
         return Code(f"{operands[0].bound(max(binding, _SUM))} {symbol} {operands[1].bound(binding + 1)}", binding)

@@ -98,7 +98,7 @@ def _guard(task: Task, shape: str, conditions: Sequence[str]) -> str:
         fixed = sizes
     met = {f"p.{name} % 8 == 0" for name in fixed}
     terms = [f"p.{name} == {value}" for name, value in fixed.items()]
-    return " && ".join(terms + [each for each in dict.fromkeys(conditions) if each not in met])
+    return " && ".join(dict.fromkeys(terms + [each for each in conditions if each not in met]))
 
 
 def _lines(schedule: Schedule, kinds: Mapping[str, StepKind]) -> list[str]:

@@ -1,16 +1,20 @@
 """Prints the loads, statements and stores that compute nodes for one span. Every kind of step uses it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from kforge.codegen import expressions
 from kforge.codegen.expressions import C_TYPES, Code
 from kforge.codegen.fusion import Group, Index, Program
 from kforge.codegen.names import Names
-from kforge.ops import Kind, Node
-from kforge.ops.sizes import Shape
+from kforge.ops import Kind, Node, Number, Size
+from kforge.ops.sizes import ZERO, Shape
 
 _LONGEST_INLINE = 60
+
+# A node, and the loop along which each of its axes runs.
+Place = tuple[Node, Index]
+Evaluate = Callable[[Node, Index], Code]
 
 
 class Load(NamedTuple):
@@ -32,6 +36,8 @@ class Body:
     `known` has the C++ of the reductions that are finished. Loaded spans are read as `holder` + their name.
     """
 
+    _ROW = "at.row"
+
     def __init__(
         self, program: Program, group: Group, known: Mapping[Node, str], holder: str = "", over: Shape = ()
     ) -> None:
@@ -41,9 +47,9 @@ class Body:
         self._program, self._group, self._holder = program, group, holder
         self._loops = group.shape + over
         self._lane = len(group.shape) - 1
-        self._counters = {"at.row": tuple(range(self._lane)), "k": tuple(range(len(group.shape), len(self._loops)))}
+        self._counters = {self._ROW: tuple(range(self._lane)), "k": tuple(range(len(group.shape), len(self._loops)))}
         self._names = Names(known.values())
-        self._values = {(each, _home(each)): Code(text) for each, text in known.items()}
+        self._values = {(each, home(each)): Code(text) for each, text in known.items()}
 
     def term(self, reduction: Node) -> Code:
         """What a reduction over this body's loops takes in."""
@@ -55,48 +61,88 @@ class Body:
             buffer = self._program.buffers[each]
             name = self._names.claim(buffer.name)
             self.lines.append(f"{name}[i] = {self._result(each)};")
-            self._values[each, _home(each)] = Code(f"{name}[i]")
-            self.stores.append(Store(name, C_TYPES[each.number], self._address(each, _home(each))))
-        return self
-
-    def store_by_row(self, members: Iterable[Node]) -> "Body":
-        for each in members:
-            buffer = self._program.buffers[each]
-            self.lines.append(f"p.{buffer.name}[at.row] = {buffer.dtype.c_type}({self._result(each)});")
+            self._values[each, home(each)] = Code(f"{name}[i]")
+            self.stores.append(Store(name, C_TYPES[each.number], self._address(each, home(each))))
         return self
 
     def _result(self, each: Node) -> Code:
-        return self._values.get((each, _home(each))) or self._compute(each, _home(each))
+        return self._values.get((each, home(each))) or self._compute(each, home(each), self._value)
+
+    def _is_loaded(self, each: Node) -> bool:
+        return each in self._program.buffers and each not in self._group.members
 
     def _value(self, each: Node, index: Index) -> Code:
         if (each, index) not in self._values:
-            program = self._program
-            if each in program.buffers and each not in self._group.members:
+            if self._is_loaded(each):
                 code = self._load(each, index)
             else:
-                code = self._compute(each, index)
-                shared = len(program.readers[each]) > 1 or each in program.graph.names
-                if each.operands and (shared or len(code.text) > _LONGEST_INLINE):
-                    name = self._names.claim(program.name_of(each))
-                    self.lines.append(f"const {C_TYPES[each.number]} {name} = {code};")
-                    code = Code(name)
+                code = self._compute(each, index, self._value)
+                if self._deserves_name(each, index, code):
+                    code = self._define(each, index, code)
             self._values[each, index] = code
         return self._values[each, index]
 
-    def _compute(self, each: Node, index: Index) -> Code:
+    def _deserves_name(self, each: Node, index: Index, code: Code) -> bool:
+        shared = len(self._program.readers[each]) > 1 or each in self._program.graph.names
+        return bool(each.operands) and (shared or len(code.text) > _LONGEST_INLINE)
+
+    def _define(self, each: Node, index: Index, code: Code) -> Code:
+        name = self._names.claim(self._program.name_of(each))
+        self.lines.append(f"const {C_TYPES[each.number]} {name} = {code};")
+        return Code(name)
+
+    def _before_loop(self, each: Node, index: Index) -> Code:
+        """A value that is the same all along the span, for use outside the loop over `i`."""
+        return self._load(each, index) if self._is_loaded(each) else self._compute(each, index, self._before_loop)
+
+    def _compute(self, each: Node, index: Index, value: Evaluate) -> Code:
         if each.kind is Kind.CONSTANT:
             return expressions.constant(each)
         if each.kind is Kind.SCALAR:
             return Code(f"p.{each.op}")
         if each.kind is Kind.IOTA:
             return self._coordinate(index[0])
-        edges = each.operands[1:] if each.kind is Kind.GATHER else each.operands
-        operands = [self._value(edge.node, tuple(index[axis] for axis in edge.axes)) for edge in edges]
-        if each.kind is Kind.MAP:
-            return expressions.operation(each.op, each.number, operands)
-        source = each.operands[0].node
-        offset = expressions.total(expressions.product([at, *source.shape[i + 1 :]]) for i, at in enumerate(operands))
-        return Code(f"kforge::widen(p.{self._program.buffers[source].name}[{offset}])")
+        if each.kind is Kind.GATHER:
+            return self._gather(each, index, value)
+        places, program = operands(each, index), self._program
+        if each.op == "divide" and each in program.smooth and self._lane in index and self._lane not in places[1][1]:
+            return expressions.operation("multiply", each.number, [value(*places[0]), self._reciprocal(*places[1])])
+        return expressions.operation(each.op, each.number, [value(*place) for place in places], each in program.fast)
+
+    def _reciprocal(self, each: Node, index: Index) -> Code:
+        """One division serves the whole span: each takes about ten instructions."""
+        one = Code("1.0f")
+        return expressions.operation(
+            "divide", Number.FLOAT, [one, self._value(each, index)], each in self._program.fast
+        )
+
+    def _gather(self, each: Node, index: Index, value: Evaluate) -> Code:
+        source, places = each.operands[0].node, operands(each, index)
+        buffer, start = self._program.buffers[source], self._start_of_run(source, places)
+        if start is None:
+            return Code(f"kforge::widen({self._element(source, [value(*place) for place in places])})")
+        indices = [self._before_loop(*place) for place in places[:-1]] + [expressions.size(start)] * (start != ZERO)
+        address = " + ".join(filter(None, [f"p.{buffer.name}", _flat(indices, source.shape)]))
+        return self._load_span(self._program.name_of(each), buffer.dtype.c_type, address)
+
+    def _element(self, source: Node, indices: list[Code]) -> str:
+        return f"p.{self._program.buffers[source].name}[{_flat(indices, source.shape)}]"
+
+    def _start_of_run(self, source: Node, places: list[Place]) -> Size | None:
+        """Where a gather's first column lies, if it reads neighbours that are aligned as its own are.
+
+        An epilogue also loads for rows past the end, which have no index to look up.
+        """
+        last, index = places[-1]
+        if self._holder or index != (self._lane,) or any(self._lane in other for _, other in places[:-1]):
+            return None
+        start: object = ZERO
+        if last.kind is Kind.MAP and last.op == "add":
+            last, start = last.operands[0].node, last.operands[1].node.value
+        if last.kind is not Kind.IOTA or not isinstance(start, Size):
+            return None
+        columns = self._loops[self._lane]
+        return start if all(size.combine("%", columns) == ZERO for size in (start, source.shape[-1])) else None
 
     def _load(self, each: Node, index: Index) -> Code:
         buffer = self._program.buffers[each]
@@ -104,8 +150,11 @@ class Body:
             return Code(f"kforge::widen(p.{buffer.name}[{self._offset(each, index) or 0}])")
         inner = each.shape[index.index(self._lane) + 1 :]
         stride = f", {expressions.product(inner)}" if inner else ""
-        name = self._names.claim(buffer.name)
-        self.loads.append(Load(name, buffer.dtype.c_type, f"at.load({self._address(each, index)}{stride})"))
+        return self._load_span(buffer.name, buffer.dtype.c_type, self._address(each, index) + stride)
+
+    def _load_span(self, wanted: str, c_type: str, arguments: str) -> Code:
+        name = self._names.claim(wanted)
+        self.loads.append(Load(name, c_type, f"at.load({arguments})"))
         return Code(f"{self._holder}{name}[i]")
 
     def _address(self, each: Node, index: Index) -> str:
@@ -129,5 +178,15 @@ class Body:
         return Code("at.index(i)")
 
 
-def _home(each: Node) -> Index:
+def operands(each: Node, index: Index) -> list[Place]:
+    """All that a value is computed from, but for the source of a gather."""
+    edges = each.operands[1:] if each.kind is Kind.GATHER else each.operands
+    return [(edge.node, tuple(index[axis] for axis in edge.axes)) for edge in edges]
+
+
+def _flat(indices: list[Code], shape: Shape) -> str:
+    return expressions.total(expressions.product([at, *shape[axis + 1 :]]) for axis, at in enumerate(indices))
+
+
+def home(each: Node) -> Index:
     return tuple(range(len(each.shape)))

@@ -2,13 +2,21 @@
 
 from collections.abc import Sequence
 
+from kforge.codegen.fusion import Group, Program
 from kforge.codegen.kinds.base import StepKind
 from kforge.codegen.plan import Step
 from kforge.codegen.printer import Body
+from kforge.ops.sizes import ONE, count
+from kforge_toolchain.device import Device
 from kforge_toolchain.task import Sizes
 
 
 class Pointwise(StepKind):
+    def __init__(self, program: Program, group: Group, device: Device) -> None:
+        super().__init__(program, group, device)
+        if program.is_flat(group):  # as one long row, it is aligned at any size
+            self.rows, self.columns = ONE, count(group.shape)
+
     def space(self, sizes: Sizes) -> list[Step]:
         return [self.step()]
 
