@@ -88,6 +88,7 @@ _ALONG_ROWS = (
 )
 _BY_INDEX = (
     "({v} + table[ids]) / 2",
+    "({v} - t.T) / 2",
     "({v} - {v}[np.arange(M), ids % N][:, None]) / 2",
     "np.where(np.arange(N) <= ids[:, None] * 5, {v}, 0.5)",
     "{v} - (np.arange(N) == ids[:, None] % N)",
@@ -110,7 +111,7 @@ def row_tasks(draw, shapes):
         patterns = {
             "rows": pick(_ALONG_ROWS).format(v=last, reduced=pick(_REDUCTIONS).format(last, "axis=1, keepdims=True")),
             "unary": pick(_UNARY).format(last),
-            "binary": pick(_BINARY).format(pick(["w", "y", "z", "(q / 2)", "t.T", "s[:, None]"]), last),
+            "binary": pick(_BINARY).format(pick(["w", "y", "z", "(q / 2)", "s[:, None]"]), last),
             "index": pick(_BY_INDEX).format(v=last),
         }
         lines.append(f"v{at + 1} = {patterns[kind]}")

@@ -12,8 +12,8 @@ from ops.references import TASKS, make_task
 
 EVERY_KIND = make_task(
     "x[B,I] g[B,H] w[I]",
-    "dw[H,I] db[H] y[B,I] z[I]",
-    "dw = np.tanh(g.T @ x) + w\ndb = g.sum(axis=0)\ny = x - x.max(axis=1, keepdims=True)\nz = w * w",
+    "dw[H,I] db[H] y[B,I] s[I] z[I]",
+    "dw = np.tanh(g.T @ x) + w\ndb = g.sum(axis=0)\ny = x - x.max(axis=1, keepdims=True)\ns = y.sum(0)\nz = w * w",
     "bfloat16",
     {"main": {"B": 8192, "I": 1024, "H": 4096}},
 )

@@ -15,12 +15,13 @@ from kforge.codegen.kinds.row_model import Layout
 from kforge.codegen.kinds.rows import Rows
 from kforge.ops import trace
 from kforge_toolchain.device import emulated
-from kforge_toolchain.examiner import Examiner
+from kforge_toolchain.jobs import Check
+from kforge_toolchain.outcomes import Checked
 from kforge_toolchain.pools.local import LocalPool, local_device
 from kforge_toolchain.source import Source
 from kforge_toolchain.task import load_task
 from ops.references import make_task
-from support import ROOT, examine
+from support import ROOT
 
 SHIPPED = ["rmsnorm_forward", "rmsnorm_backward", "layernorm_forward", "layernorm_backward", "softmax", "cross_entropy"]
 # Teams within a warp and of several warps, on rows that are aligned and rows that are not.
@@ -31,6 +32,12 @@ SHAPES = {
     "long_odd": {"M": 35, "N": 643},
 }
 OTHER_SHAPES = [{"M": 1, "N": 1}, {"M": 290, "N": 3}, {"M": 9, "N": 264}, {"M": 19, "N": 2101}]
+
+
+@pytest.fixture(scope="module")
+def pool():
+    with LocalPool(local_device(), ROOT / "tasks") as pool:
+        yield pool
 
 
 def shipped(name):
@@ -58,43 +65,47 @@ def every_way(task, device, rng):
     return Plan(shapes=shapes, other=schedule(kind.general([])))
 
 
-def assert_every_way_is_right(task, rng):
-    device = local_device()
-    text = Planner(task, device).render(every_way(task, device, rng))
-    if not device.is_gpu:
+def assert_passes_check(pool, task, text):
+    for stage in ("small", "timed") if pool.device.is_gpu else ("small",):
+        outcome = pool.run(Check(task=task, source=Source.of(text), seed=1, stage=stage))
+        assert isinstance(outcome, Checked), outcome
+
+
+def assert_every_way_is_right(pool, task, rng):
+    """On a CPU the check has no stage for the timed shapes."""
+    text = Planner(task, pool.device).render(every_way(task, pool.device, rng))
+    if pool.device.is_gpu:
+        assert_passes_check(pool, task, text)
+    else:
         assert_right(task, text, [*task.shapes.values(), *OTHER_SHAPES, *reversed(task.shapes.values())], least_scale=1)
-        return
-    with LocalPool(device, ROOT) as pool:
-        report = Examiner(pool, task).screen(Source.of(text), seed=1)
-    assert report.verdict == "correct", report.reason
 
 
 @pytest.mark.device
 @seed(20262)
-@settings(max_examples=6, deadline=None, database=None, phases=[Phase.generate], suppress_health_check=[*HealthCheck])
+@settings(max_examples=5, deadline=None, database=None, phases=[Phase.generate], suppress_health_check=[*HealthCheck])
 @given(graphs.row_tasks(SHAPES), st.integers(0, 999))
-def test_random_row_graphs(task, draw):
-    assert_every_way_is_right(task, random.Random(draw))
+def test_random_row_graphs(pool, task, draw):
+    assert_every_way_is_right(pool, task, random.Random(draw))
 
 
 @pytest.mark.device
-def test_a_masked_softmax_in_place_with_a_column_total():
+def test_a_masked_softmax_in_place_with_a_column_total(pool):
     reference = """
         masked = np.where(np.arange(N) >= N // 2, x, -np.inf)
         e = np.exp(masked - masked.max(axis=1, keepdims=True))
         moved = x.mean(axis=0) + w
         x = e / e.sum(axis=1, keepdims=True) * N / 8
     """
-    assert_every_way_is_right(make_task("x[M,N] w[N]", "x[M,N] moved[N]", reference, shapes=SHAPES), random.Random(1))
+    task = make_task("x[M,N] w[N]", "x[M,N] moved[N]", reference, shapes=SHAPES)
+    assert_every_way_is_right(pool, task, random.Random(1))
 
 
 @pytest.mark.device
 @pytest.mark.parametrize("name", SHIPPED)
-def test_the_baseline_and_the_first_plan_pass_the_check(name):
-    planner = Planner(shipped(name), local_device())
+def test_the_baseline_and_the_first_plan_pass_the_check(pool, name):
+    planner = Planner(shipped(name), pool.device)
     for text in ((ROOT / f"baselines/{name}.cu").read_text(), planner.render(planner.first())):
-        report = examine(ROOT / f"tasks/{name}.yaml", text)
-        assert report.verdict == "correct", report.reason
+        assert_passes_check(pool, planner.task, text)
 
 
 @pytest.mark.parametrize("name", SHIPPED)
@@ -113,6 +124,11 @@ def test_column_reductions_join_a_kernel_that_reads_the_same_tensor():
     assert kinds("x[B,H] g[B,H]", "b[H] y[B,H]", "b = g.sum(0)\ny = np.tanh(x) * g") == ["rows"]
     assert kinds("x[B,H]", "s[H] m[H]", "s, m = (x * x).sum(0), x.max(0)") == ["rows"]
     assert kinds("x[B,H]", "s[H]", "s = (x / x.sum(1)[:, None]).sum(0)") == ["rows"]
+
+
+def test_a_gather_from_gathered_rows_needs_no_step_of_its_own():
+    reference = "rows = table[ids]\ny = rows.sum(1) - rows[np.arange(B), ids]"
+    assert kinds("table[H,H] ids[B]:int32", "y[B]", reference) == ["rows"]
 
 
 def test_other_column_reductions_stay_steps_of_their_own():

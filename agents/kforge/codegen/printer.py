@@ -111,10 +111,8 @@ class Body:
 
     def _reciprocal(self, each: Node, index: Index) -> Code:
         """One division serves the whole span: each takes about ten instructions."""
-        one = Code("1.0f")
-        return expressions.operation(
-            "divide", Number.FLOAT, [one, self._value(each, index)], each in self._program.fast
-        )
+        quotient = [Code("1.0f"), self._value(each, index)]
+        return expressions.operation("divide", Number.FLOAT, quotient, each in self._program.fast)
 
     def _gather(self, each: Node, index: Index, value: Evaluate) -> Code:
         source, places = each.operands[0].node, operands(each, index)

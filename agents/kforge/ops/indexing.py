@@ -34,6 +34,9 @@ def gather(view: View, indices: Sequence[View], shape: Shape) -> View:
         if source.kind is Kind.MAP:  # gather first and compute afterwards, so that the map need not be stored
             operands = (read(edge.node, tuple(at[axis] for axis in edge.axes)) for edge in source.operands)
             return apply(source.op, source.number, *operands)
+        if source.kind is Kind.GATHER:  # likewise
+            inner, *edges = source.operands
+            return read(inner.node, tuple(read(edge.node, tuple(at[axis] for axis in edge.axes)) for edge in edges))
         loops = tuple(sorted(set(axes)))
         edges = [Edge(source, ()), *(index.edge(loops) for index in at)]
         return View(node(Kind.GATHER, "", source.number, tuple(shape[axis] for axis in loops), edges), shape, loops)

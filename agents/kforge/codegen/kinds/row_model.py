@@ -39,7 +39,7 @@ class Layout(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """Bytes are for one element, summed over tensors. `rows_in` counts the tensors behind `row_bytes`."""
+    """Bytes are for one element, summed over tensors. Those that a team can hold are `rows_in`, of `row_bytes`."""
 
     rows: int
     columns: int
@@ -65,7 +65,8 @@ class Problem(NamedTuple):
 
 def streamed(problem: Problem) -> Layout:
     """The layout for any size. A thread loads about 64 bytes at once, which covers memory's latency."""
-    batch = 4 if problem.row_bytes <= 2 else 2 if problem.row_bytes <= 8 else 1
+    loaded = problem.row_bytes + problem.other_bytes
+    batch = 4 if loaded <= 2 else 2 if loaded <= 8 else 1
     light = _working_registers(problem, problem.plain) <= 32 and not problem.column_totals
     return Layout(batch, 512, 2 if light else 1)
 
@@ -93,8 +94,8 @@ def _teams(columns: int) -> list[tuple[int, int]]:
     for spans in (1, 2, 3, 4, 6, 8, 12, 16):
         threads = math.ceil(needed / spans)
         threads = 32 * math.ceil(threads / 32) if threads > 32 else 1 << (threads - 1).bit_length()
-        exact = needed % 128 == 0 and threads * math.ceil(needed / threads) != needed
-        if threads <= 1024 and not (exact and spans % 3 == 0):
+        wasteful = needed % 128 == 0 and needed % threads > 0 and spans % 3 == 0  # a power of two leaves no lane idle
+        if threads <= 1024 and not wasteful:
             teams[threads] = math.ceil(needed / threads)
     return [(spans, threads) for threads, spans in teams.items()]
 
@@ -108,12 +109,15 @@ def registers(layout: Layout, problem: Problem) -> int:
     """An estimate from above, since a kernel that is given too few spills."""
     persistent, odd = problem.is_persistent(layout), problem.columns % SPAN > 0
     floats: float = problem.column_totals + layout.keeps * problem.kept
-    if not layout.stages:
+    if not layout.stages and problem.rows_in:  # a kept value mostly takes the place of the one that it came from
         floats += max(problem.rows_in, problem.row_bytes / 4) - 0.5 * layout.keeps
+    floats += problem.other_bytes / 4  # packed, and all in flight at once
     if persistent and (odd or layout.spans <= 2):
         floats += problem.vector_bytes / 2
     floats += 0.25 * problem.column_totals * (layout.spans > 2)  # ptxas keeps more of such a loop in flight
     working = _working_registers(problem, problem.work(layout)) + 20 * persistent + 8 * odd
+    if layout.stages and not persistent and problem.work(layout).functions:
+        working += 2 * layout.spans  # to hide a function's latency, ptxas starts on the next spans
     return max(working + int(SPAN * layout.spans * floats), 32)
 
 
@@ -136,16 +140,14 @@ def _most_threads(device: Device) -> int:
 def microseconds(layout: Layout, problem: Problem, device: Device) -> float:
     """A smooth maximum of three bounds: memory's rate, the rate of instructions, and the rows' trips one by one."""
     persistent, odd = problem.is_persistent(layout), problem.columns % SPAN > 0
-    threads, spans, resident = layout.threads, layout.spans, layout.blocks
+    threads, spans = layout.threads, layout.spans
     if not layout.columns:
         threads = min(threads, 1 << max(problem.columns // (spans * SPAN), 1).bit_length() - 1)
         spans = math.ceil(problem.columns / (threads * SPAN))
     block = layout._replace(threads=threads).block
-    if not layout.columns:
-        resident = layout.blocks * layout.threads // block
     teams = block // threads
     turns = math.ceil(problem.rows / teams / device.multiprocessors)
-    resident = min(resident, turns)
+    resident = min(layout.blocks * layout.block // block, turns)
     read = problem.columns * teams * (problem.row_bytes + problem.other_bytes)
     stored = problem.columns * teams * problem.stored_bytes
 

@@ -41,8 +41,10 @@ class Passes:
         self.kept = self._worth_keeping()
         # For each sum of exp(x - x.max()), that maximum.
         self.online = {anchor: top for anchor in group.anchors if (top := self._rescaled_by(anchor))}
-        loaded = [place for roots in self._roots for place in self._cone(roots) if self._is_loaded(place[0])]
-        self.loaded = list(dict.fromkeys(loaded))
+        places = dict.fromkeys(place for roots in self._roots for place in self._cone(roots))
+        self.loaded = [place for place in places if self._is_loaded(place[0])]
+        computed = (each for each, _ in places if not self._is_loaded(each))
+        self.gather_sources = [each.operands[0].node for each in computed if each.kind is Kind.GATHER]
 
     def is_row(self, place: Place) -> bool:
         """Whether a tensor lies in memory as the kernel's rows do."""

@@ -40,6 +40,7 @@ class Rows(StepKind):
         size = {place: program.buffers[place[0]].dtype.size for place in passes.loaded}
         rows = [size[place] for place in size if passes.is_row(place)]
         vectors = [size[place] for place in size if passes.is_vector(place)]
+        gathered = [program.buffers[source].dtype.size for source in passes.gather_sources]
         shared_levels = sum(all(anchor in passes.online for anchor in anchors) for anchors in passes.levels)
         self._unsized = Problem(
             rows=0,
@@ -47,7 +48,7 @@ class Rows(StepKind):
             rows_in=len(rows),
             row_bytes=sum(rows),
             vector_bytes=sum(vectors),
-            other_bytes=sum(size.values()) - sum(rows) - sum(vectors),
+            other_bytes=sum(size.values()) - sum(rows) - sum(vectors) + sum(gathered),
             stored_bytes=sum(program.buffers[each].dtype.size for each in passes.stores),
             levels=len(passes.levels),
             reductions=len(group.anchors),

@@ -42,9 +42,13 @@ struct RowSpan {
 
   // A number that compares with i as `other` compares with the column of element i.
   KFORGE_DEVICE int place_of(int64_t other) const {
-    // Written with `?:`, the clamp makes the compiler copy the whole pass for each of its outcomes.
-    if constexpr (sizeof(Column) == 4) return int(llmin(llmax(other, -SPAN), 1 << 30)) - column;
-    else return int(llmin(llmax(other, column - 1), column + SPAN) - column);
+    if constexpr (sizeof(Column) == 4) {
+      // In C++, the compiler would copy the whole pass for each outcome of this maximum.
+      asm("max.s64 %0, %0, %1;" : "+l"(other) : "l"(int64_t(-SPAN)));
+      return int(least<int64_t>(other, 1 << 30)) - column;
+    } else {
+      return int(least<int64_t>(greatest<int64_t>(other, column - 1), column + SPAN) - column);
+    }
   }
 
   // From any row of this length, which need not be aligned as the team's own is.
