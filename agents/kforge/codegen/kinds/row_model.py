@@ -8,7 +8,8 @@ from kforge.codegen.kinds.row_passes import Work
 from kforge_toolchain.device import Device
 
 SPAN, _SHARED_BLOCK = 8, 128  # as in span.cuh and team.cuh
-_REGISTERS, _MOST_REGISTERS, _MOST_BLOCKS = 65536, 255, 16
+_REGISTERS, _MOST_BLOCKS = 65536, 16
+_MOST_REGISTERS = 208  # a thread may have 255, and estimates near that have spilled
 _RESERVED_SHARED = 1024  # by the driver, for each block
 _SLOT_BYTES = 512  # for each reduction, in team.cuh
 
@@ -95,7 +96,7 @@ def _teams(columns: int) -> list[tuple[int, int]]:
         threads = math.ceil(needed / spans)
         threads = 32 * math.ceil(threads / 32) if threads > 32 else 1 << (threads - 1).bit_length()
         wasteful = needed % 128 == 0 and needed % threads > 0 and spans % 3 == 0  # a power of two leaves no lane idle
-        if threads <= 1024 and not wasteful:
+        if threads <= 1024 and not wasteful and (threads >= 32 or spans <= 4):
             teams[threads] = math.ceil(needed / threads)
     return [(spans, threads) for threads, spans in teams.items()]
 
