@@ -3,12 +3,14 @@ from pathlib import Path
 
 import pytest
 
-from kforge.codegen import Engine, Move, Plan, Planner, Untraceable
+from kforge.codegen import Engine, Move, Plan, Planner, Schedule, Step, Untraceable
 from kforge.codegen.kinds.gemm_model import Gemm, Problem, gemms
 from kforge.codegen.kinds.wgmma_model import shared_bytes
+from kforge.record.folder import read_history
 from kforge_toolchain.device import Rates, emulated
 from kforge_toolchain.task import load_task
 from ops.references import TASKS, make_task
+from support import ROOT
 
 BACKWARD = load_task(Path(__file__).parents[2] / "tasks" / "mlp_backward.yaml").task
 
@@ -167,3 +169,14 @@ def test_an_untraceable_task_has_no_planner():
 
 def test_every_move_is_described_in_one_line():
     assert all(move.description and "\n" not in move.description for move in Move)
+
+
+def test_plans_of_an_earlier_release_are_taken_up_or_known_to_be_strange(planner):
+    stored = read_history(ROOT / "tests/formats/run-1-timed").candidates[4].plan
+    assert planner.knows(Plan.model_validate(stored))
+    assert "kforge::Direct<>" in planner.render(Plan.model_validate(stored))
+    rows = Planner(TASKS["norms"], emulated())
+    (step,) = rows.first().other.steps
+    older = Schedule(steps=(Step(kind="rows", name=step.name, tile=(4,)),))
+    assert rows.knows(rows.first())
+    assert not rows.knows(Plan(shapes={"main": older}, other=older))

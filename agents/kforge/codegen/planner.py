@@ -63,9 +63,9 @@ class Planner:
 
     def knows(self, plan: Plan) -> bool:
         """Whether the plan has this planner's steps. An earlier release may have cut the task in another way."""
-        groups = {name: group.kind for name, group in self._groups.items()}
         return all(
-            groups == {step.name: step.kind for step in steps} | {step.rider: "columns" for step in steps if step.rider}
+            self._kinds.keys() == {name for step in steps for name in (step.name, step.rider) if name}
+            and all(self._kinds[step.name].knows(step) for step in steps)
             for steps in (each.steps for each in (*plan.shapes.values(), plan.other))
         )
 

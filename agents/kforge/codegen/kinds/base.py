@@ -41,6 +41,10 @@ class StepKind(ABC):
     def general(self, timed: Sequence[Step]) -> Step:
         """A portable step for any size, sharing a kernel with one of `timed` where that suits."""
 
+    def knows(self, step: Step) -> bool:
+        """Whether it can render a stored step, which may be from an earlier release."""
+        return step.kind == self.group.kind
+
     def first(self, sizes: Sizes, others: Sequence[Step] = ()) -> Step:
         """The best portable step. `others` are those of other shapes."""
         return self.best(self.space(sizes), sizes, others)
