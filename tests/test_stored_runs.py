@@ -17,8 +17,9 @@ TIMED = [run for run in STORED if run.name.endswith("timed")]
 
 @pytest.mark.parametrize("run", [EXAMPLE, *STORED], ids=lambda path: path.name)
 def test_the_log_gives_the_stored_result(run):
-    derived = json.loads(result_of(read_history(run), run.name).model_dump_json())
-    assert json.loads((run / "result.json").read_text()).items() <= derived.items()
+    stored = json.loads((run / "result.json").read_text())
+    derived = json.loads(result_of(read_history(run), stored["run"]).model_dump_json())
+    assert stored.items() <= derived.items()
 
 
 def test_the_examples_transcript_is_what_its_log_gives():

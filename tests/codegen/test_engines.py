@@ -64,7 +64,8 @@ def test_tiles_and_layouts_meet_the_bound(arch, dtype, tiles, left, right, produ
         step.model_copy(update={"tile": tile, "stages": 2 + i % 3, "splits": 1 + i % 2})
         for i, (step, tile) in enumerate(zip(products, tiles, strict=True))
     ]
-    text = at_every_size(planner, Schedule(steps=steps + [step for step in schedule.steps if not step.engine]))
+    sums = {step.name for step in schedule.steps if not step.engine}
+    text = at_every_size(planner, Schedule(steps=steps + [step for step in plan.other.steps if step.name in sums]))
     cases = [Case(Setting(task, tmp_path, sizes), Data(seed=1)) for sizes in SHAPES]
     for case, outputs in zip(
         cases, run(task, text, [(c.setting.sizes, c.inputs) for c in cases], emulated(arch)), strict=True
