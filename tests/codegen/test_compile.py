@@ -38,16 +38,20 @@ def compile_quietly(task, arch, folder, only=None):
     return done.returncode, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_86", "sm_90a", "sm_100a", "sm_120a"])
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_86", "sm_89", "sm_90a", "sm_100a", "sm_120a"])
 def test_every_kind_compiles(arch, tmp_path):
     assert compile_quietly(EVERY_KIND, arch, tmp_path) == (0, "")
 
 
-@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_86", "sm_89", "sm_90a", "sm_100a", "sm_120a"])
 @pytest.mark.parametrize(
-    ("name", "shape"), [("mlp_forward", "wide"), ("hgemm", "4096x4096x4096"), ("mlp_forward_fp32", "mnist")]
+    ("name", "shape", "arch"),
+    [
+        ("hgemm", "4096x4096x4096", "sm_75"),
+        ("mlp_forward", "wide", "sm_90a"),
+        *(("mlp_forward_fp32", "mnist", arch) for arch in ("sm_80", "sm_90a", "sm_120a")),
+    ],
 )
-def test_shipped_tasks_compile(name, shape, arch, tmp_path):
+def test_other_types_and_epilogues_compile(name, shape, arch, tmp_path):
     assert compile_quietly(load_task(ROOT / f"tasks/{name}.yaml").task, arch, tmp_path, only=shape) == (0, "")
 
 

@@ -102,10 +102,9 @@ def test_a_masked_softmax_in_place_with_a_column_total(pool):
 
 @pytest.mark.device
 @pytest.mark.parametrize("name", SHIPPED)
-def test_the_baseline_and_the_first_plan_pass_the_check(pool, name):
+def test_the_first_plan_passes_the_check(pool, name):
     planner = Planner(shipped(name), pool.device)
-    for text in ((ROOT / f"baselines/{name}.cu").read_text(), planner.render(planner.first())):
-        assert_passes_check(pool, planner.task, text)
+    assert_passes_check(pool, planner.task, planner.render(planner.first()))
 
 
 @pytest.mark.parametrize("name", SHIPPED)

@@ -11,7 +11,7 @@ from kforge.codegen.plan import Schedule, Step
 from kforge_toolchain.task import Sizes
 
 # A kernel costs the compiler about half a second, and other arguments for it cost only their launches.
-_KERNELS, _OF_ONE_ENGINE, _ARGUMENTS = 8, 6, 10
+_KERNELS, _OF_ONE_ENGINE, _OF_ONE_TILE, _ARGUMENTS = 8, 7, 2, 10
 _WITHIN = 1.6  # times the lowest estimate
 
 
@@ -36,14 +36,15 @@ def trials(
 
 
 def _shortlist(kind: StepKind, step: Step, sizes: Sizes) -> list[Step]:
-    """No engine takes every place, since each has a cost model of its own."""
+    """No engine takes every place, since each has a cost model of its own, and no tile does by its variants."""
     rivals, kernels = kind.rivals(step, sizes), {step.code: [step]}
     limit = _WITHIN * kind.cost(rivals[0], sizes)
     for rival in rivals:
         if kind.cost(rival, sizes) > limit:
             break
-        alike = sum(each[0].engine is rival.engine for each in kernels.values()) if rival.engine else 0
-        if rival.code in kernels or (len(kernels) < _KERNELS and alike < _OF_ONE_ENGINE):
+        tiles = [each[0].tile for each in kernels.values() if rival.engine and each[0].engine is rival.engine]
+        has_room = len(kernels) < _KERNELS and len(tiles) < _OF_ONE_ENGINE and tiles.count(rival.tile) < _OF_ONE_TILE
+        if rival.code in kernels or has_room:
             kernels.setdefault(rival.code, []).append(rival)
     return [each for arguments in kernels.values() for each in arguments[:_ARGUMENTS]]
 

@@ -43,7 +43,8 @@ struct Epilogue_dh {
   KFORGE_DEVICE Inputs load(const At& at) const {
     return {at.load(p.h + at.row * p.H)};
   }
-  KFORGE_DEVICE void apply(const kforge::Span& at, const kforge::Values<float>& total, const Inputs& in) const {
+  template <class At>
+  KFORGE_DEVICE void apply(const At& at, const kforge::Values<float>& total, const Inputs& in) const {
     kforge::Values<float> dh;
     #pragma unroll
     for (int i = 0; i < kforge::SPAN; i++) {
@@ -60,8 +61,8 @@ product_dh(const Pass p, const __grid_constant__ typename Gemm::Arguments argume
 }
 
 template <class Gemm>
-void run_dh(const Pass& p, kforge::Queue& queue, int splits) {
-  Gemm::launch(queue, product_dh<Gemm>, p, p.dy, p.w2, {1, p.B, p.H, p.O}, splits);
+void run_dh(const Pass& p, kforge::Queue& queue, const kforge::Division& division) {
+  Gemm::launch(queue, product_dh<Gemm>, p, p.dy, p.w2, {1, p.B, p.H, p.O}, division);
 }
 
 // ---- dx -------------------------------------------------------------------------------------------------------------
@@ -71,8 +72,10 @@ using Operands_dx = kforge::Operands<__nv_bfloat16, kforge::Major::K, __nv_bfloa
 struct Epilogue_dx {
   const Pass& p;
   struct Inputs {};
-  KFORGE_DEVICE Inputs load(const kforge::Span&) const { return {}; }
-  KFORGE_DEVICE void apply(const kforge::Span& at, const kforge::Values<float>& total, const Inputs&) const {
+  template <class At>
+  KFORGE_DEVICE Inputs load(const At&) const { return {}; }
+  template <class At>
+  KFORGE_DEVICE void apply(const At& at, const kforge::Values<float>& total, const Inputs&) const {
     at.store(p.dx + at.row * p.I, total);
   }
 };
@@ -84,8 +87,8 @@ product_dx(const Pass p, const __grid_constant__ typename Gemm::Arguments argume
 }
 
 template <class Gemm>
-void run_dx(const Pass& p, kforge::Queue& queue, int splits) {
-  Gemm::launch(queue, product_dx<Gemm>, p, p.dh, p.w1, {1, p.B, p.I, p.H}, splits);
+void run_dx(const Pass& p, kforge::Queue& queue, const kforge::Division& division) {
+  Gemm::launch(queue, product_dx<Gemm>, p, p.dh, p.w1, {1, p.B, p.I, p.H}, division);
 }
 
 // ---- dw1 ------------------------------------------------------------------------------------------------------------
@@ -95,8 +98,10 @@ using Operands_dw1 = kforge::Operands<__nv_bfloat16, kforge::Major::MN, __nv_bfl
 struct Epilogue_dw1 {
   const Pass& p;
   struct Inputs {};
-  KFORGE_DEVICE Inputs load(const kforge::Span&) const { return {}; }
-  KFORGE_DEVICE void apply(const kforge::Span& at, const kforge::Values<float>& total, const Inputs&) const {
+  template <class At>
+  KFORGE_DEVICE Inputs load(const At&) const { return {}; }
+  template <class At>
+  KFORGE_DEVICE void apply(const At& at, const kforge::Values<float>& total, const Inputs&) const {
     at.store(p.dw1 + at.row * p.I, total);
   }
 };
@@ -108,12 +113,13 @@ product_dw1(const Pass p, const __grid_constant__ typename Gemm::Arguments argum
 }
 
 __global__ void __launch_bounds__(kforge::Columns::THREADS) finish_dw1(const Pass p, const kforge::Columns rest) {
+  kforge::await_earlier();
   kforge::reduce_partials<kforge::Sum<float>>(rest, blockIdx.x, Epilogue_dw1{p});
 }
 
 template <class Gemm>
-void run_dw1(const Pass& p, kforge::Queue& queue, int splits) {
-  const auto job = Gemm::launch(queue, product_dw1<Gemm>, p, p.dh, p.x, {1, p.H, p.I, p.B}, splits);
+void run_dw1(const Pass& p, kforge::Queue& queue, const kforge::Division& division) {
+  const auto job = Gemm::launch(queue, product_dw1<Gemm>, p, p.dh, p.x, {1, p.H, p.I, p.B}, division);
   const kforge::Columns rest = job.second_stage();
   queue.launch(finish_dw1, rest.blocks(), rest.THREADS, 0, p, rest);
 }
@@ -123,13 +129,16 @@ void run_dw1(const Pass& p, kforge::Queue& queue, int splits) {
 struct Epilogue_db1 {
   const Pass& p;
   struct Inputs {};
-  KFORGE_DEVICE Inputs load(const kforge::Span&) const { return {}; }
-  KFORGE_DEVICE void apply(const kforge::Span& at, const kforge::Values<float>& total, const Inputs&) const {
+  template <class At>
+  KFORGE_DEVICE Inputs load(const At&) const { return {}; }
+  template <class At>
+  KFORGE_DEVICE void apply(const At& at, const kforge::Values<float>& total, const Inputs&) const {
     at.store(p.db1, total);
   }
 };
 
 __global__ void __launch_bounds__(kforge::Columns::THREADS) columns_db1(const Pass p, const kforge::Columns job) {
+  kforge::await_earlier();
   const auto term = [&](const kforge::Span& at, int64_t k) {
     return at.load(p.dh + k * p.H);
   };
@@ -137,6 +146,7 @@ __global__ void __launch_bounds__(kforge::Columns::THREADS) columns_db1(const Pa
 }
 
 __global__ void __launch_bounds__(kforge::Columns::THREADS) finish_db1(const Pass p, const kforge::Columns job) {
+  kforge::await_earlier();
   kforge::reduce_partials<kforge::Sum<float>>(job, blockIdx.x, Epilogue_db1{p});
 }
 
@@ -153,8 +163,10 @@ using Operands_dw2 = kforge::Operands<__nv_bfloat16, kforge::Major::MN, __nv_bfl
 struct Epilogue_dw2 {
   const Pass& p;
   struct Inputs {};
-  KFORGE_DEVICE Inputs load(const kforge::Span&) const { return {}; }
-  KFORGE_DEVICE void apply(const kforge::Span& at, const kforge::Values<float>& total, const Inputs&) const {
+  template <class At>
+  KFORGE_DEVICE Inputs load(const At&) const { return {}; }
+  template <class At>
+  KFORGE_DEVICE void apply(const At& at, const kforge::Values<float>& total, const Inputs&) const {
     at.store(p.dw2 + at.row * p.H, total);
   }
 };
@@ -166,12 +178,13 @@ product_dw2(const Pass p, const __grid_constant__ typename Gemm::Arguments argum
 }
 
 __global__ void __launch_bounds__(kforge::Columns::THREADS) finish_dw2(const Pass p, const kforge::Columns rest) {
+  kforge::await_earlier();
   kforge::reduce_partials<kforge::Sum<float>>(rest, blockIdx.x, Epilogue_dw2{p});
 }
 
 template <class Gemm>
-void run_dw2(const Pass& p, kforge::Queue& queue, int splits) {
-  const auto job = Gemm::launch(queue, product_dw2<Gemm>, p, p.dy, p.h, {1, p.O, p.H, p.B}, splits);
+void run_dw2(const Pass& p, kforge::Queue& queue, const kforge::Division& division) {
+  const auto job = Gemm::launch(queue, product_dw2<Gemm>, p, p.dy, p.h, {1, p.O, p.H, p.B}, division);
   const kforge::Columns rest = job.second_stage();
   queue.launch(finish_dw2, rest.blocks(), rest.THREADS, 0, p, rest);
 }
@@ -181,13 +194,16 @@ void run_dw2(const Pass& p, kforge::Queue& queue, int splits) {
 struct Epilogue_db2 {
   const Pass& p;
   struct Inputs {};
-  KFORGE_DEVICE Inputs load(const kforge::Span&) const { return {}; }
-  KFORGE_DEVICE void apply(const kforge::Span& at, const kforge::Values<float>& total, const Inputs&) const {
+  template <class At>
+  KFORGE_DEVICE Inputs load(const At&) const { return {}; }
+  template <class At>
+  KFORGE_DEVICE void apply(const At& at, const kforge::Values<float>& total, const Inputs&) const {
     at.store(p.db2, total);
   }
 };
 
 __global__ void __launch_bounds__(kforge::Columns::THREADS) columns_db2(const Pass p, const kforge::Columns job) {
+  kforge::await_earlier();
   const auto term = [&](const kforge::Span& at, int64_t k) {
     return at.load(p.dy + k * p.O);
   };
@@ -195,6 +211,7 @@ __global__ void __launch_bounds__(kforge::Columns::THREADS) columns_db2(const Pa
 }
 
 __global__ void __launch_bounds__(kforge::Columns::THREADS) finish_db2(const Pass p, const kforge::Columns job) {
+  kforge::await_earlier();
   kforge::reduce_partials<kforge::Sum<float>>(job, blockIdx.x, Epilogue_db2{p});
 }
 
@@ -208,6 +225,7 @@ void run_db2(const Pass& p, kforge::Queue& queue, int splits) {
 
 // Chosen for B = 8192, I = 1024, H = 4096, O = 1024.
 void enqueue_wide(const Pass& p, kforge::Queue& queue) {
+  queue.chain();
   run_dh<kforge::MmaGemm<Operands_dh, 128, 128, 64, 3>>(p, queue, /*splits=*/1);
   run_dx<kforge::MmaGemm<Operands_dx, 128, 128, 64, 2>>(p, queue, /*splits=*/1);
   run_dw1<kforge::MmaGemm<Operands_dw1, 128, 128, 64, 2>>(p, queue, /*splits=*/1);
@@ -218,6 +236,7 @@ void enqueue_wide(const Pass& p, kforge::Queue& queue) {
 
 // Chosen for B = 8192, I = 784, H = 256, O = 10.
 void enqueue_mnist(const Pass& p, kforge::Queue& queue) {
+  queue.chain();
   run_dh<kforge::MmaGemm<Operands_dh, 64, 64, 16, 2>>(p, queue, /*splits=*/1);
   run_dx<kforge::MmaGemm<Operands_dx, 128, 128, 64, 3>>(p, queue, /*splits=*/1);
   run_dw1<kforge::MmaGemm<Operands_dw1, 128, 64, 64, 4>>(p, queue, /*splits=*/10);
@@ -228,6 +247,7 @@ void enqueue_mnist(const Pass& p, kforge::Queue& queue) {
 
 // Chosen for B = 262144, I = 64, H = 128, O = 16.
 void enqueue_narrow(const Pass& p, kforge::Queue& queue) {
+  queue.chain();
   run_dh<kforge::MmaGemm<Operands_dh, 64, 64, 16, 2>>(p, queue, /*splits=*/1);
   run_dx<kforge::MmaGemm<Operands_dx, 64, 64, 64, 3>>(p, queue, /*splits=*/1);
   run_dw1<kforge::MmaGemm<Operands_dw1, 128, 64, 64, 4>>(p, queue, /*splits=*/132);

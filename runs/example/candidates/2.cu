@@ -13,6 +13,8 @@
 #include "kforge/columns.cuh"
 #include "kforge/gemm_mma.cuh"
 #include "kforge/gemm_wgmma.cuh"
+#include "kforge/pooled.cuh"
+#include "kforge/staged.cuh"
 
 namespace {
 
@@ -42,15 +44,16 @@ struct Epilogue_dh {
   };
   template <class At>
   KFORGE_DEVICE Inputs load(const At& at) const {
-    return {at.load(p.h + at.row * p.H)};
+    return {at.load_source(p.h + at.row * p.H)};
   }
-  KFORGE_DEVICE void apply(const kforge::Span& at, const kforge::Values<float>& total, const Inputs& in) const {
+  template <class At>
+  KFORGE_DEVICE void apply(const At& at, const kforge::Values<float>& total, const Inputs& in) const {
     kforge::Values<float> dh;
     #pragma unroll
     for (int i = 0; i < kforge::SPAN; i++) {
       dh[i] = total[i] * float(in.h[i] > 0.0f);
     }
-    at.store(p.dh + at.row * p.H, dh);
+    at.store_result(0, p.dh + at.row * p.H, dh);
   }
 };
 
@@ -61,8 +64,9 @@ product_dh(const Pass p, const __grid_constant__ typename Gemm::Arguments argume
 }
 
 template <class Gemm>
-void run_dh(const Pass& p, kforge::Queue& queue, int splits) {
-  Gemm::launch(queue, product_dh<Gemm>, p, p.dy, p.w2, {1, p.B, p.H, p.O}, splits);
+void run_dh(const Pass& p, kforge::Queue& queue, const kforge::Division& division) {
+  Gemm::launch(queue, product_dh<Gemm>, p, p.dy, p.w2, {1, p.B, p.H, p.O}, division,
+               {/*source=*/p.h, /*results=*/{p.dh}});
 }
 
 // ---- dx -------------------------------------------------------------------------------------------------------------
@@ -72,9 +76,11 @@ using Operands_dx = kforge::Operands<__nv_bfloat16, kforge::Major::K, __nv_bfloa
 struct Epilogue_dx {
   const Pass& p;
   struct Inputs {};
-  KFORGE_DEVICE Inputs load(const kforge::Span&) const { return {}; }
-  KFORGE_DEVICE void apply(const kforge::Span& at, const kforge::Values<float>& total, const Inputs&) const {
-    at.store(p.dx + at.row * p.I, total);
+  template <class At>
+  KFORGE_DEVICE Inputs load(const At&) const { return {}; }
+  template <class At>
+  KFORGE_DEVICE void apply(const At& at, const kforge::Values<float>& total, const Inputs&) const {
+    at.store_result(0, p.dx + at.row * p.I, total);
   }
 };
 
@@ -85,8 +91,9 @@ product_dx(const Pass p, const __grid_constant__ typename Gemm::Arguments argume
 }
 
 template <class Gemm>
-void run_dx(const Pass& p, kforge::Queue& queue, int splits) {
-  Gemm::launch(queue, product_dx<Gemm>, p, p.dh, p.w1, {1, p.B, p.I, p.H}, splits);
+void run_dx(const Pass& p, kforge::Queue& queue, const kforge::Division& division) {
+  Gemm::launch(queue, product_dx<Gemm>, p, p.dh, p.w1, {1, p.B, p.I, p.H}, division,
+               {/*source=*/nullptr, /*results=*/{p.dx}});
 }
 
 // ---- dw1 ------------------------------------------------------------------------------------------------------------
@@ -96,9 +103,11 @@ using Operands_dw1 = kforge::Operands<__nv_bfloat16, kforge::Major::MN, __nv_bfl
 struct Epilogue_dw1 {
   const Pass& p;
   struct Inputs {};
-  KFORGE_DEVICE Inputs load(const kforge::Span&) const { return {}; }
-  KFORGE_DEVICE void apply(const kforge::Span& at, const kforge::Values<float>& total, const Inputs&) const {
-    at.store(p.dw1 + at.row * p.I, total);
+  template <class At>
+  KFORGE_DEVICE Inputs load(const At&) const { return {}; }
+  template <class At>
+  KFORGE_DEVICE void apply(const At& at, const kforge::Values<float>& total, const Inputs&) const {
+    at.store_result(0, p.dw1 + at.row * p.I, total);
   }
 };
 
@@ -109,12 +118,14 @@ product_dw1(const Pass p, const __grid_constant__ typename Gemm::Arguments argum
 }
 
 __global__ void __launch_bounds__(kforge::Columns::THREADS) finish_dw1(const Pass p, const kforge::Columns rest) {
+  kforge::await_earlier();
   kforge::reduce_partials<kforge::Sum<float>>(rest, blockIdx.x, Epilogue_dw1{p});
 }
 
 template <class Gemm>
-void run_dw1(const Pass& p, kforge::Queue& queue, int splits) {
-  const auto job = Gemm::launch(queue, product_dw1<Gemm>, p, p.dh, p.x, {1, p.H, p.I, p.B}, splits);
+void run_dw1(const Pass& p, kforge::Queue& queue, const kforge::Division& division) {
+  const auto job = Gemm::launch(queue, product_dw1<Gemm>, p, p.dh, p.x, {1, p.H, p.I, p.B}, division,
+                                {/*source=*/nullptr, /*results=*/{p.dw1}});
   const kforge::Columns rest = job.second_stage();
   queue.launch(finish_dw1, rest.blocks(), rest.THREADS, 0, p, rest);
 }
@@ -124,13 +135,16 @@ void run_dw1(const Pass& p, kforge::Queue& queue, int splits) {
 struct Epilogue_db1 {
   const Pass& p;
   struct Inputs {};
-  KFORGE_DEVICE Inputs load(const kforge::Span&) const { return {}; }
-  KFORGE_DEVICE void apply(const kforge::Span& at, const kforge::Values<float>& total, const Inputs&) const {
+  template <class At>
+  KFORGE_DEVICE Inputs load(const At&) const { return {}; }
+  template <class At>
+  KFORGE_DEVICE void apply(const At& at, const kforge::Values<float>& total, const Inputs&) const {
     at.store(p.db1, total);
   }
 };
 
 __global__ void __launch_bounds__(kforge::Columns::THREADS) columns_db1(const Pass p, const kforge::Columns job) {
+  kforge::await_earlier();
   const auto term = [&](const kforge::Span& at, int64_t k) {
     return at.load(p.dh + k * p.H);
   };
@@ -138,6 +152,7 @@ __global__ void __launch_bounds__(kforge::Columns::THREADS) columns_db1(const Pa
 }
 
 __global__ void __launch_bounds__(kforge::Columns::THREADS) finish_db1(const Pass p, const kforge::Columns job) {
+  kforge::await_earlier();
   kforge::reduce_partials<kforge::Sum<float>>(job, blockIdx.x, Epilogue_db1{p});
 }
 
@@ -154,9 +169,11 @@ using Operands_dw2 = kforge::Operands<__nv_bfloat16, kforge::Major::MN, __nv_bfl
 struct Epilogue_dw2 {
   const Pass& p;
   struct Inputs {};
-  KFORGE_DEVICE Inputs load(const kforge::Span&) const { return {}; }
-  KFORGE_DEVICE void apply(const kforge::Span& at, const kforge::Values<float>& total, const Inputs&) const {
-    at.store(p.dw2 + at.row * p.H, total);
+  template <class At>
+  KFORGE_DEVICE Inputs load(const At&) const { return {}; }
+  template <class At>
+  KFORGE_DEVICE void apply(const At& at, const kforge::Values<float>& total, const Inputs&) const {
+    at.store_result(0, p.dw2 + at.row * p.H, total);
   }
 };
 
@@ -167,12 +184,14 @@ product_dw2(const Pass p, const __grid_constant__ typename Gemm::Arguments argum
 }
 
 __global__ void __launch_bounds__(kforge::Columns::THREADS) finish_dw2(const Pass p, const kforge::Columns rest) {
+  kforge::await_earlier();
   kforge::reduce_partials<kforge::Sum<float>>(rest, blockIdx.x, Epilogue_dw2{p});
 }
 
 template <class Gemm>
-void run_dw2(const Pass& p, kforge::Queue& queue, int splits) {
-  const auto job = Gemm::launch(queue, product_dw2<Gemm>, p, p.dy, p.h, {1, p.O, p.H, p.B}, splits);
+void run_dw2(const Pass& p, kforge::Queue& queue, const kforge::Division& division) {
+  const auto job = Gemm::launch(queue, product_dw2<Gemm>, p, p.dy, p.h, {1, p.O, p.H, p.B}, division,
+                                {/*source=*/nullptr, /*results=*/{p.dw2}});
   const kforge::Columns rest = job.second_stage();
   queue.launch(finish_dw2, rest.blocks(), rest.THREADS, 0, p, rest);
 }
@@ -182,13 +201,16 @@ void run_dw2(const Pass& p, kforge::Queue& queue, int splits) {
 struct Epilogue_db2 {
   const Pass& p;
   struct Inputs {};
-  KFORGE_DEVICE Inputs load(const kforge::Span&) const { return {}; }
-  KFORGE_DEVICE void apply(const kforge::Span& at, const kforge::Values<float>& total, const Inputs&) const {
+  template <class At>
+  KFORGE_DEVICE Inputs load(const At&) const { return {}; }
+  template <class At>
+  KFORGE_DEVICE void apply(const At& at, const kforge::Values<float>& total, const Inputs&) const {
     at.store(p.db2, total);
   }
 };
 
 __global__ void __launch_bounds__(kforge::Columns::THREADS) columns_db2(const Pass p, const kforge::Columns job) {
+  kforge::await_earlier();
   const auto term = [&](const kforge::Span& at, int64_t k) {
     return at.load(p.dy + k * p.O);
   };
@@ -196,6 +218,7 @@ __global__ void __launch_bounds__(kforge::Columns::THREADS) columns_db2(const Pa
 }
 
 __global__ void __launch_bounds__(kforge::Columns::THREADS) finish_db2(const Pass p, const kforge::Columns job) {
+  kforge::await_earlier();
   kforge::reduce_partials<kforge::Sum<float>>(job, blockIdx.x, Epilogue_db2{p});
 }
 
@@ -209,19 +232,27 @@ void run_db2(const Pass& p, kforge::Queue& queue, int splits) {
 
 // Chosen for B = 8192, I = 1024, H = 4096, O = 1024.
 void enqueue_wide(const Pass& p, kforge::Queue& queue) {
-  run_dh<kforge::WgmmaGemm<Operands_dh, 128, 256, 4>>(p, queue, /*splits=*/1);
-  run_dx<kforge::WgmmaGemm<Operands_dx, 128, 256, 4>>(p, queue, /*splits=*/1);
-  run_dw1<kforge::WgmmaGemm<Operands_dw1, 128, 256, 4>>(p, queue, /*splits=*/1);
+  queue.chain();
+  run_dh<kforge::WgmmaGemm<Operands_dh, 128, 256, 3, /*LEFT_SUMS=*/false, kforge::Staged<256, 1, /*SOURCE=*/true>>>(
+      p, queue, {/*splits=*/1, /*band=*/8, /*cluster=*/{2, 1, 1}});
+  run_dx<kforge::WgmmaGemm<Operands_dx, 128, 256, 4, /*LEFT_SUMS=*/false, kforge::Staged<128>>>(
+      p, queue, {/*splits=*/1, /*band=*/8, /*cluster=*/{2, 1, 1}});
+  run_dw1<kforge::WgmmaGemm<Operands_dw1, 128, 256, 4, /*LEFT_SUMS=*/false, kforge::Staged<128>>>(
+      p, queue, {/*splits=*/1, /*band=*/8, /*cluster=*/{2, 1, 1}});
   run_db1(p, queue, /*splits=*/16);
-  run_dw2<kforge::WgmmaGemm<Operands_dw2, 128, 256, 4>>(p, queue, /*splits=*/1);
+  run_dw2<kforge::WgmmaGemm<Operands_dw2, 128, 256, 4, /*LEFT_SUMS=*/false, kforge::Staged<128>>>(
+      p, queue, {/*splits=*/1, /*band=*/8, /*cluster=*/{2, 1, 1}});
   run_db2(p, queue, /*splits=*/64);
 }
 
 // Chosen for B = 8192, I = 784, H = 256, O = 10.
 void enqueue_mnist(const Pass& p, kforge::Queue& queue) {
+  queue.chain();
   run_dh<kforge::MmaGemm<Operands_dh, 64, 64, 16, 2>>(p, queue, /*splits=*/1);
-  run_dx<kforge::WgmmaGemm<Operands_dx, 128, 256, 4>>(p, queue, /*splits=*/1);
-  run_dw1<kforge::WgmmaGemm<Operands_dw1, 128, 64, 8>>(p, queue, /*splits=*/5);
+  run_dx<kforge::WgmmaGemm<Operands_dx, 128, 256, 4, /*LEFT_SUMS=*/false, kforge::Staged<128>>>(
+      p, queue, {/*splits=*/1, /*band=*/8, /*cluster=*/{1, 1, 1}});
+  run_dw1<kforge::WgmmaGemm<Operands_dw1, 64, 128, 7, /*LEFT_SUMS=*/false, kforge::Pooled<>>>(
+      p, queue, {/*splits=*/1, /*band=*/8, /*cluster=*/{2, 1, 4}});
   run_db1(p, queue, /*splits=*/64);
   run_dw2<kforge::MmaGemm<Operands_dw2, 16, 64, 64, 4>>(p, queue, /*splits=*/64);
   run_db2(p, queue, /*splits=*/64);
@@ -229,11 +260,14 @@ void enqueue_mnist(const Pass& p, kforge::Queue& queue) {
 
 // Chosen for B = 262144, I = 64, H = 128, O = 16.
 void enqueue_narrow(const Pass& p, kforge::Queue& queue) {
-  run_dh<kforge::WgmmaGemm<Operands_dh, 64, 128, 3>>(p, queue, /*splits=*/1);
-  run_dx<kforge::WgmmaGemm<Operands_dx, 128, 64, 3>>(p, queue, /*splits=*/1);
-  run_dw1<kforge::WgmmaGemm<Operands_dw1, 128, 64, 8>>(p, queue, /*splits=*/66);
+  queue.chain();
+  run_dh<kforge::WgmmaGemm<Operands_dh, 64, 128, 4, /*LEFT_SUMS=*/false, kforge::Staged<128, 1, /*SOURCE=*/true>>>(
+      p, queue, {/*splits=*/1, /*band=*/8, /*cluster=*/{1, 1, 1}});
+  run_dx<kforge::WgmmaGemm<Operands_dx, 64, 64, 6, /*LEFT_SUMS=*/false, kforge::Staged<64>>>(
+      p, queue, {/*splits=*/1, /*band=*/8, /*cluster=*/{1, 1, 1}});
+  run_dw1<kforge::MmaGemm<Operands_dw1, 128, 64, 64, 4>>(p, queue, /*splits=*/132);
   run_db1(p, queue, /*splits=*/128);
-  run_dw2<kforge::WgmmaGemm<Operands_dw2, 64, 64, 6>>(p, queue, /*splits=*/66);
+  run_dw2<kforge::MmaGemm<Operands_dw2, 16, 64, 64, 4>>(p, queue, /*splits=*/198);
   run_db2(p, queue, /*splits=*/512);
 }
 
@@ -241,7 +275,7 @@ void enqueue_narrow(const Pass& p, kforge::Queue& queue) {
 void enqueue_other(const Pass& p, kforge::Queue& queue) {
   run_dh<kforge::MmaGemm<Operands_dh, 64, 64, 32, 3>>(p, queue, /*splits=*/1);
   run_dx<kforge::MmaGemm<Operands_dx, 64, 64, 32, 3>>(p, queue, /*splits=*/1);
-  run_dw1<kforge::MmaGemm<Operands_dw1, 64, 64, 32, 3>>(p, queue, /*splits=*/32);
+  run_dw1<kforge::MmaGemm<Operands_dw1, 128, 64, 64, 4>>(p, queue, /*splits=*/32);
   run_db1(p, queue, /*splits=*/64);
   run_dw2<kforge::MmaGemm<Operands_dw2, 64, 64, 32, 3>>(p, queue, /*splits=*/32);
   run_db2(p, queue, /*splits=*/64);

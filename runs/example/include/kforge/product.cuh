@@ -3,7 +3,7 @@
 //
 //   THREADS, BLOCKS                                   its launch bounds
 //   Arguments                                         its kernel's argument
-//   static Product launch(queue, kernel, context, left, right, Extent, splits)
+//   static Product launch(queue, kernel, context, left, right, Extent, Division, Staging)
 //   static __device__ void run(arguments, epilogue)   the kernel's body; columns.cuh describes epilogues
 #pragma once
 
@@ -24,6 +24,40 @@ struct Operands {
 // An epilogue's rows count on through the batches.
 struct Extent { int64_t batches, rows, columns, depth; };
 
+// Blocks that run as one cluster, at most 8. Those of `rows` x `columns` neighbouring tiles, each count 1, 2 or 4,
+// share their loads; `depth` blocks share each tile's sum. Only WgmmaGemm has clusters.
+struct Cluster {
+  int rows = 1, columns = 1, depth = 1;
+  KFORGE_ANYWHERE int sharers() const { return rows * columns; }
+  KFORGE_ANYWHERE int size() const { return sharers() * depth; }
+};
+
+// How a product is dealt out. At most `splits` clusters share a sum through the workspace. Tiles go down bands of
+// `band` rows of tiles, so that those in flight share rows and columns of the operands in L2.
+struct Division {
+  int splits, band;
+  Cluster cluster;
+  Division(int splits = 1, int band = 8, Cluster cluster = {}) : splits(splits), band(band), cluster(cluster) {}
+};
+
+// Divides numbers under 2^31 by a multiplication. The GPU has no divider, and a small product would feel the detour.
+struct Divisor {
+  unsigned value, factor, shift;
+
+  static Divisor of(unsigned value) {
+    unsigned shift = 31;
+    while (uint64_t(1) << (shift - 31) < value) shift++;
+    return {value, unsigned(((uint64_t(1) << shift) + value - 1) / value), shift};
+  }
+
+  // Returns the quotient, and leaves the remainder in `number`.
+  KFORGE_DEVICE unsigned take(unsigned& number) const {
+    const unsigned quotient = unsigned(uint64_t(number) * factor >> shift);
+    number -= quotient * value;
+    return quotient;
+  }
+};
+
 // One block's work at one time: the steps [first, last) of the depth, for one tile of the result.
 struct Tile {
   int64_t batch, row, column;
@@ -31,44 +65,92 @@ struct Tile {
   int sum_part, sum_first, sum_last;  // its share of the left operand's sums
 };
 
+// A block's place in its cluster.
+struct Seat {
+  unsigned down, across, deep;
+
+  static KFORGE_DEVICE Seat of(unsigned rank, const Cluster& cluster) {
+    const unsigned rows = cluster.rows, columns = cluster.columns;
+    const unsigned rest = rank >> rows / 2;  // of 1, 2 and 4, the half is the logarithm
+    return {rank & (rows - 1), rest & (columns - 1), rest >> columns / 2};
+  }
+};
+
+// A unit is one cluster's work at one time.
 struct Product : Extent {
-  unsigned row_tiles, column_tiles;
+  unsigned row_tiles, column_tiles;  // rounded up to whole clusters
   int steps, splits;
-  float* partials;   // [splits][batches * rows][columns], where there is more than one split
-  float* left_sums;  // [splits * column_tiles][rows]: parts of the left operand's sums over the depth, where asked for
+  Cluster cluster;
+  struct Order {
+    Divisor band, height, last_height;  // units in a band, and down one
+    unsigned full_bands, across, units;
+    unsigned each, spare;  // a share of the depth has `each` steps, and the first `spare` shares have one more
+    Divisor matrix, batches;
+  } order;
+  float* partials;     // [splits][batches * rows][columns], where there is more than one split
+  float* left_sums;    // [sum_parts()][rows]: parts of the left operand's sums over the depth, where asked for
+  float* row_sums;     // [column_tiles][rows] and
+  float* column_sums;  // [rows / 16][columns]: parts of the sums of what the epilogue returns, where asked for
 
   template <int BM, int BN, int BK, bool LEFT_SUMS>
-  static Product divide(Queue& queue, const Extent& extent, int splits) {
-    Product job = {extent, unsigned(ceil_div(extent.rows, BM)), unsigned(ceil_div(extent.columns, BN)),
-                   int(ceil_div(extent.depth, BK)), 1, nullptr, nullptr};
-    job.splits = limit_splits(splits, job.tiles(), job.steps / 2);
+  static Product divide(Queue& queue, const Extent& extent, const Division& division) {
+    return divide(queue, extent, division, BM, BN, BK, LEFT_SUMS);
+  }
+
+  KFORGE_HOST static Product divide(Queue& queue, const Extent& extent, const Division& division, int bm, int bn,
+                                    int bk, bool left_sums) {
+    Product job = {};
+    static_cast<Extent&>(job) = extent;
+    job.steps = int(ceil_div(extent.depth, bk));
+    const Cluster cluster = job.cluster = division.cluster;
+    const unsigned down = ceil_div(extent.rows, bm * cluster.rows);
+    const unsigned across = ceil_div(extent.columns, bn * cluster.columns);
+    const unsigned batches = extent.batches, unsplit = batches * down * across;
+    job.row_tiles = down * cluster.rows, job.column_tiles = across * cluster.columns;
+    job.splits = limit_splits(division.splits, int64_t(unsplit) * cluster.size(), job.steps / cluster.depth / 2);
     if (job.splits > 1) job.partials = queue.take<float>(job.splits * job.batches * job.rows * job.columns);
-    if (LEFT_SUMS) job.left_sums = queue.take<float>(job.rows * job.splits * job.column_tiles);
+    if (left_sums) job.left_sums = queue.take<float>(job.rows * job.sum_parts());
+
+    const unsigned height = least(greatest(unsigned(division.band / cluster.rows), 1u), down);
+    const unsigned shares = job.splits * cluster.depth;
+    job.order = {Divisor::of(height * across), Divisor::of(height), Divisor::of((down - 1) % height + 1),
+                 down / height, across, unsplit * job.splits, job.steps / shares, job.steps % shares,
+                 Divisor::of(down * across), Divisor::of(batches)};
     return job;
   }
 
-  KFORGE_ANYWHERE unsigned tiles() const { return unsigned(batches) * row_tiles * column_tiles * splits; }
+  // The blocks of a grid that is not persistent.
+  KFORGE_ANYWHERE unsigned tiles() const { return order.units * cluster.size(); }
+  int64_t sum_parts() const { return int64_t(splits) * cluster.depth * column_tiles; }
 
   // What is left for `reduce_partials`.
   Columns second_stage() const {
     return Columns::of_partials(partials, batches * rows, columns, splits > 1 ? splits : 0);
   }
-  Columns left_sums_stage() const {
-    return Columns::of_partials(left_sums, 1, rows, left_sums ? int64_t(splits) * column_tiles : 0);
+  Columns left_sums_stage() const { return Columns::of_partials(left_sums, 1, rows, left_sums ? sum_parts() : 0); }
+  Columns row_sums_stage() const { return Columns::of_partials(row_sums, 1, rows, row_sums ? column_tiles : 0); }
+  Columns column_sums_stage() const {
+    return Columns::of_partials(column_sums, 1, columns, column_sums ? ceil_div(rows, 16) : 0);
   }
 
-  // Tiles go down bands of eight, so that those in flight share rows and columns of the operands in L2.
-  template <int BM, int BN>
-  KFORGE_DEVICE Tile tile(unsigned index) const {
-    const unsigned in_matrix = row_tiles * column_tiles, matrix = index / in_matrix, within = index % in_matrix;
-    const unsigned band = within / (8 * column_tiles), in_band = within % (8 * column_tiles);
-    const unsigned height = least(8u, row_tiles - band * 8), across = in_band / height;
-    const int split = matrix / unsigned(batches);
-    const int first = share(steps, split, splits), last = share(steps, split + 1, splits);
+  // The first load waits for this, so a GEMM that has no batches or no splits says so.
+  template <int BM, int BN, bool BATCHES = true, bool SPLITS = true>
+  KFORGE_DEVICE Tile tile(unsigned unit, const Seat& seat = {}) const {
+    unsigned down = unit, batch = BATCHES || SPLITS ? order.matrix.take(down) : 0;
+    const unsigned split = BATCHES ? order.batches.take(batch) : batch, band = order.band.take(down);
+    Divisor height = order.height;
+    if (band >= order.full_bands) height = order.last_height;
+    unsigned across = height.take(down);
+    if (band % 2) across = order.across - 1 - across;  // a band begins with the columns that the last one left in L2
+    down = (band * order.height.value + down) * cluster.rows + seat.down;
+    across = across * cluster.columns + seat.across;
+
+    const unsigned part = SPLITS ? split * cluster.depth + seat.deep : 0;
+    const int first = part * order.each + least(part, order.spare), count = order.each + (SPLITS && part < order.spare);
     // The tiles of one row all load the same left operand, and each sums a share of it.
-    return {matrix % unsigned(batches), int64_t(band * 8 + in_band % height) * BM, int64_t(across) * BN,
-            split, first, last, int(split * column_tiles + across),
-            first + share(last - first, across, column_tiles), first + share(last - first, across + 1, column_tiles)};
+    return {BATCHES ? batch : 0, int64_t(down) * BM, int64_t(across) * BN, int(split), first, first + count,
+            int(part * column_tiles + across),
+            first + share(count, across, column_tiles), first + share(count, across + 1, column_tiles)};
   }
 
   KFORGE_DEVICE Span span(const Tile& tile, int row, int column) const {
@@ -94,6 +176,12 @@ struct Product : Extent {
   static KFORGE_DEVICE int share(unsigned total, unsigned part, unsigned parts) {
     return total / parts * part + least(part, total % parts);
   }
+};
+
+// The tensors that an epilogue reads with `load_source` and writes with `store_result`. Only staged.cuh needs them.
+struct Staging {
+  const void* source;
+  void* results[2];
 };
 
 template <class Operands>

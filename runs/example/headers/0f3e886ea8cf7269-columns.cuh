@@ -49,7 +49,7 @@ struct Columns {
 
  private:
   // Narrow blocks are many and have short loops. Under four spans they would read memory in pieces too small.
-  static Columns shaped(int64_t rows, int64_t columns, int64_t depth, int splits) {
+  KFORGE_HOST static Columns shaped(int64_t rows, int64_t columns, int64_t depth, int splits) {
     Columns job = {rows, columns, depth, THREADS, splits, nullptr};
     const auto starved = [&] { return job.blocks() < 512 && depth / splits > 4 * THREADS / job.across; };
     while (job.across / 2 >= count_spans(rows, columns) || (job.across > 4 && starved())) job.across /= 2;

@@ -30,6 +30,12 @@ KFORGE_DEVICE float float_mod(float a, float b) {
 KFORGE_DEVICE float log_add_exp(float a, float b) {
   return fmaxf(a, b) + log1pf(a == b ? 1.0f : expf(-fabsf(a - b)));  // equal infinities have no difference
 }
+// Two instructions where expf takes about ten. It is off by some |a| roundings, and flushes tiny results to zero.
+KFORGE_DEVICE float fast_exp(float a) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(a * 1.44269504f));
+  return power;
+}
 KFORGE_DEVICE int64_t magnitude(int64_t a) { return a < 0 ? -a : a; }
 template <class T>
 KFORGE_DEVICE T sign(T a) { return T((a > 0) - (a < 0)); }
@@ -68,7 +74,10 @@ struct Max {
     if constexpr (std::is_integral_v<T>) return INT64_MIN;
     else return -INFINITY;
   }
-  static KFORGE_DEVICE T of(T a, T b) { return greatest(a, b); }
+  static KFORGE_DEVICE T of(T a, T b) {
+    if constexpr (std::is_same_v<T, float>) return fmaxf(a, b);  // one instruction, not a comparison and a choice
+    else return greatest(a, b);
+  }
 };
 
 template <class T>
@@ -78,7 +87,10 @@ struct Min {
     if constexpr (std::is_integral_v<T>) return INT64_MAX;
     else return INFINITY;
   }
-  static KFORGE_DEVICE T of(T a, T b) { return least(a, b); }
+  static KFORGE_DEVICE T of(T a, T b) {
+    if constexpr (std::is_same_v<T, float>) return fminf(a, b);
+    else return least(a, b);
+  }
 };
 
 }  // namespace kforge

@@ -103,6 +103,12 @@ struct Span {
     for (int i = 0; i < SPAN; i++)
       if (i < count) first[i] = packed.bits(i);
   }
+
+  // An epilogue marks with these the tensors that a GEMM may move through shared memory instead; see staged.cuh.
+  template <class T>
+  KFORGE_DEVICE Packed<T> load_source(const T* row_start) const { return load(row_start); }
+  template <class T, class V>
+  KFORGE_DEVICE void store_result(int, T* row_start, const Values<V>& values) const { store(row_start, values); }
 };
 
 // Spans are numbered row by row.
