@@ -70,7 +70,8 @@ def test_the_table_says_losses_misses_and_failures():
         "wide 10.0 2.0e-07 2.0 4.0e-04 compile",
         "[1] max-autotune: it fails with OSError",
         "[2] eager misses the bound that kernels are held to, with a relative error of 2.5e-01",
-        "The winner is SLOWER than the fastest PyTorch at narrow (100% more time than eager).",
+        "The winner is SLOWER than the fastest PyTorch that was timed (not max-autotune) at narrow "
+        "(100% more time than eager).",
     ]
     assert words(product)[1:] == [
         "square 100.0 200.0 99.0 5.0 2.00x [2.00, 2.00] tie 0.99x [0.99, 0.99]",

@@ -142,3 +142,9 @@ def test_the_coder_declines_a_move_that_changes_nothing():
     recut = PLANNER.first().model_dump_json().replace('"dh"', '"other_name"')
     older = dataclasses.replace(situation, parent=candidate(1, Plan.model_validate_json(recut)))
     assert Plan.model_validate(BuiltinCoder().write(older, TUNE).plan) == PLANNER.first()
+
+
+def test_a_run_that_moves_to_another_card_is_tuned_again():
+    tuned = Past(1, TUNE, "nothing is faster", None, None)
+    assert advise(brief("wgmma", [tuned], tensor=30)).move != "tune"
+    assert advise(brief("wgmma", [dataclasses.replace(tuned, elsewhere=True)], tensor=30)).move == "tune"

@@ -207,7 +207,7 @@ def _terminal(as_json: bool) -> Iterator["Terminal"]:
         terminal.fail(str(error), status)
         raise typer.Exit(status) from None
     except KeyboardInterrupt:
-        terminal.fail("interrupted; `kforge resume` goes on with a run", _INTERRUPTED)
+        terminal.fail("interrupted; `kforge resume` goes on with a run that had begun", _INTERRUPTED)
         raise typer.Exit(_INTERRUPTED) from None
     finally:
         terminal.busy(None)

@@ -6,7 +6,7 @@ from kforge.codegen import Move, Plan, Planner
 from kforge.loop.roles import Brief, Draft, Refusal
 from kforge.loop.tuner import Sweeper, tune
 from kforge.record.history import History
-from kforge.record.types import BUILTIN, Advice, Candidate, label
+from kforge.record.types import BASELINE, BUILTIN, Advice, Candidate, label
 from kforge_toolchain.source import Source
 from kforge_toolchain.timing import NOISE
 
@@ -30,10 +30,13 @@ class BuiltinCoder:
         if old is None or not planner.knows(old):
             old, new = None, planner.first()
             notes = ["Planned from the reference: the built-in Coder does not edit CUDA."]
+            if advice.move == Move.TUNE and self._sweep and brief.attempt.parent != BASELINE:
+                new, measured = tune(planner, new, None, self._sweep)  # the Judge will not advise it again
+                notes += measured
         elif advice.move == Move.TUNE and self._sweep:
             new, notes = tune(planner, old, advice.targets or None, self._sweep)
             if new == old:
-                return Refusal(f"nothing that was measured is faster. {'; '.join(notes)}", ask_again=True)
+                return Refusal(f"tuning found nothing faster. {'; '.join(notes)}", ask_again=True)
         else:
             new, donors = _moved(planner, old, advice, brief)
             notes = [

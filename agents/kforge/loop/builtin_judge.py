@@ -62,8 +62,8 @@ def _best_move(brief: Brief) -> Advice | None:
 def _settles(past: Past, finding: Finding, brief: Brief) -> bool:
     """Whether an earlier try has answered this finding. Only a step that won at its shape is worth another."""
     targets = past.advice.targets
-    if past.advice.move == Move.TUNE and past.parent == BASELINE != brief.attempt.parent:
-        return False  # it led to a new kernel, which nothing has tuned
+    if past.advice.move == Move.TUNE and (past.elsewhere or past.parent == BASELINE != brief.attempt.parent):
+        return False  # it tuned for another card, or led to a new kernel that nothing has tuned
     tuned = past.advice.move == Move.TUNE and finding.move not in _DESIGNS
     if not (tuned or past.advice.move == finding.move) or (finding.shape and targets and finding.shape not in targets):
         return False

@@ -14,13 +14,17 @@ from kforge_toolchain.task import Task
 
 @dataclass(frozen=True)
 class Past:
-    """One earlier piece of advice, and what came of it: a refusal, or a candidate and its report."""
+    """One earlier piece of advice, and what came of it: a refusal, or a candidate and its report.
+
+    It is from `elsewhere` if the run has since moved to another kind of device.
+    """
 
     parent: int | None
     advice: Advice
     refusal: str | None
     candidate: Candidate | None
     report: Report | None
+    elsewhere: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,11 +58,10 @@ class Brief:
 
 
 def _past(history: History, attempt: Attempt) -> list[Past]:
-    past = [
-        Past(attempt.parent, a, no.reason, None, None) for a, no in zip(attempt.advice, attempt.refusals, strict=False)
-    ]
+    elsewhere, refused = attempt.place != len(history.places), zip(attempt.advice, attempt.refusals, strict=False)
+    past = [Past(attempt.parent, advice, no.reason, None, None, elsewhere) for advice, no in refused]
     if candidate := history.candidates.get(attempt.id):
-        past.append(Past(attempt.parent, attempt.advice[-1], None, candidate, history.report(attempt.id)))
+        past.append(Past(attempt.parent, attempt.advice[-1], None, candidate, history.report(attempt.id), elsewhere))
     return past
 
 

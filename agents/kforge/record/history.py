@@ -11,12 +11,16 @@ from kforge_toolchain.floor import Floor
 
 @dataclass
 class Attempt:
-    """The Judge may advise more than once in it: each piece but the last has its refusal."""
+    """The Judge may advise more than once in it: each piece but the last has its refusal.
+
+    `place` counts the kinds of device that the run had met when it began.
+    """
 
     id: int
     round: int
     parent: int | None
     repair: bool
+    place: int = 0
     advice: list[Advice] = field(default_factory=list)
     refusals: list[ev.Declined] = field(default_factory=list)
 
@@ -72,7 +76,9 @@ class History:
             case ev.Noted():
                 self.notes.append(event.text)
             case ev.Selected():
-                self.attempts[event.attempt] = Attempt(event.attempt, event.round, event.parent, event.repair)
+                self.attempts[event.attempt] = Attempt(
+                    event.attempt, event.round, event.parent, event.repair, len(self.places)
+                )
                 self.deposed = None
             case ev.Diagnosed():
                 self.here.diagnoses[event.candidate] = event.diagnosis

@@ -168,12 +168,14 @@ class _Timing:
         if leader is None:
             raise KforgeError(f"the run {run} has no kernel that passed the checks")
         winner = read_source(run, history.candidates[leader])
-        start = history.candidates.get(BASELINE) if self._with_baseline else None
+        start = history.candidates.get(BASELINE) if self._with_baseline and leader != BASELINE else None
         baseline = read_source(run, start) if start else None
         if not (history.here.device.is_gpu and history.here.audit and history.here.audit.candidate == leader):
             notes.append("this winner has had no final audit on a GPU; `kforge resume` gives it one")
         elif history.here.device.name != self._device.name:
             notes.append(f"this winner was tuned for the {history.here.device.name}")
+        if leader == BASELINE:
+            notes.append("no candidate beat the baseline, so the winner is the baseline itself")
         peers = lineup(task, run, self._chosen)
         if set(peers) & set(PYTORCH) and not has_pytorch():
             peers = tuple(peer for peer in peers if peer == CUBLASLT)

@@ -141,7 +141,7 @@ def microseconds(gemm: Gemm, split: int, problem: Problem, device: Device) -> fl
     # The busiest multiprocessor: what its blocks ask of it together, or the chain of waits in each one
     blocks = math.ceil(gemm.tiles(problem) * split / multiprocessors)
     steps = math.ceil(math.ceil(problem.depth / gemm.depth) / split)
-    paced = _slower(step + traits.wait_us, (traits.latency_us + step) / (gemm.stages - 1))
+    paced = slowest(step + traits.wait_us, (traits.latency_us + step) / (gemm.stages - 1))
     chain = traits.start_us + steps * paced + drain
     resident = min(blocks, gemm.resident(device))
     sharing = (resident - 1) * traits.crowding * (steps * step + drain)
@@ -151,12 +151,12 @@ def microseconds(gemm: Gemm, split: int, problem: Problem, device: Device) -> fl
     memory = (operands + results * (problem.epilogue_reads + problem.epilogue_writes)) / bytes_per_us
     second_stage = _SECOND_STAGE_US + split * results * _PARTIALS_TRAFFIC / bytes_per_us if split > 1 else 0
     footprint = 1 + _CROWDING_OUT * gemm.shared_bytes / device.shared_bytes_per_block
-    return _slower(compute, memory) * footprint + second_stage
+    return slowest(compute, memory) * footprint + second_stage
 
 
-def _slower(first: float, second: float) -> float:
-    """Two things that overlap take a little longer than the slower of them."""
-    return math.pow(first**4 + second**4, 1 / 4)
+def slowest(*times: float, sharpness: int = 4) -> float:
+    """Things that overlap take a little longer than the slowest of them."""
+    return math.pow(sum(time**sharpness for time in times), 1 / sharpness)
 
 
 def rates(engine: Engine, device: Device) -> tuple[float, float]:

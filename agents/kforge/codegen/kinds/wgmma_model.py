@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 
-from kforge.codegen.kinds.gemm_model import Problem, rates
+from kforge.codegen.kinds.gemm_model import Problem, rates, slowest
 from kforge.codegen.plan import Engine, Step, Way
 from kforge_toolchain.device import Device
 
@@ -20,7 +20,7 @@ _ALL_BYTES, _HALF_BYTES = 226 << 10, 112 << 10
 # Fitted to 5000 times of single products on an H100. Of the options at one shape, the eight with the lowest estimates
 # held one within 0.4% of the fastest, on average.
 _PEAK = 1.12  # a multiprocessor's rate in the main loop, over its share of cuBLAS's in a whole product
-_INGEST_BYTES_PER_US, _L2_OVER_DRAM = 102e3, 3.2
+_INGEST_BYTES_PER_US, _L2_OVER_DRAM, _SHARPNESS = 102e3, 3.2, 6
 _LATENCY_US, _ISSUE_US, _START_US, _CLUSTER_US, _FILL_US_PER_BYTE = 0.75, 0.11, 1.8, 0.35, 17e-6
 _FINISH_US = {Way.STAGED: 0.26, Way.DIRECT: 1.14, Way.POOLED: 5.0}  # of a 128 x 128 tile
 _TURN_US, _SOURCE_US = 0.3, 1.5  # estimated, not fitted
@@ -115,7 +115,7 @@ def microseconds(step: Step, problem: Problem, device: Device) -> float:
     together = min(turns, 2 if area <= 64 * 128 and shared_bytes(step, problem.results) <= _HALF_BYTES + 1024 else 1)
     multiply = 2 * area * _BOX / (_PEAK * flops_per_us / device.multiprocessors)
     loads = _stage_bytes(step) / _INGEST_BYTES_PER_US, _LATENCY_US / (step.stages - 1) / together
-    each = _slowest(multiply, *loads, _ISSUE_US) * (_MULTICAST_COST if down * across > 1 else 1)
+    each = slowest(multiply, *loads, _ISSUE_US, sharpness=_SHARPNESS) * (_MULTICAST_COST if down * across > 1 else 1)
     finish = _FINISH_US[step.way] * area / 128**2 * (1 - 1 / depth if depth > 1 else 1)
     finish *= 2 if step.ragged or (problem.source and step.way is Way.DIRECT) else 1
     # Between two tiles a block waits, unless another takes its turn; for a source too, if the sum is short
@@ -130,9 +130,4 @@ def microseconds(step: Step, problem: Problem, device: Device) -> float:
     start = _START_US + _CLUSTER_US * (size > 1) + _FILL_US_PER_BYTE * _stage_bytes(step)
     start += step.padded * (_SECOND_STAGE_US + 3 * operands / bytes_per_us)
     second_stage = (step.splits > 1) * (_SECOND_STAGE_US + step.splits * results * _PARTIALS_TRAFFIC / bytes_per_us)
-    return start + _slowest(busy, l2 / bytes_per_us, dram / bytes_per_us) + second_stage
-
-
-def _slowest(*times: float) -> float:
-    """Things that overlap take a little longer than the slowest of them."""
-    return math.pow(sum(time**6 for time in times), 1 / 6)
+    return start + slowest(busy, l2 / bytes_per_us, dram / bytes_per_us, sharpness=_SHARPNESS) + second_stage

@@ -122,13 +122,19 @@ def _verdict(task: TaskBench, rival: Rival) -> str:
     ratios = {one_line(name): shape.speedups[rival] for name, shape in task.shapes.items() if rival in shape.speedups}
     losses = [f"{name} ({1 / r.value - 1:.0%} more time than {r.over})" for name, r in ratios.items() if is_loss(r)]
     ties = [name for name, ratio in ratios.items() if not (ratio.is_gain or is_loss(ratio))]
+    who, gains = _rival_name(task, rival), ", ".join(name for name in ratios if name not in ties)
     if losses:
-        return f"The winner is SLOWER than {RIVAL_NAMES[rival]} at {', '.join(losses)}."
+        return f"The winner is SLOWER than {who} at {', '.join(losses)}."
     if ties:
-        rest = ", and is faster elsewhere" * (len(ties) < len(ratios))
-        return f"The winner ties with {RIVAL_NAMES[rival]} at {', '.join(ties)}{rest}."
-    where = "every shape" if len(ratios) == len(task.shapes) else ", ".join(ratios)
-    return f"The winner is faster than {RIVAL_NAMES[rival]} at {where}."
+        return f"The winner ties with {who} at {', '.join(ties)}" + f", and is faster at {gains}" * bool(gains) + "."
+    return f"The winner is faster than {who} at {'every shape' if len(ratios) == len(task.shapes) else gains}."
+
+
+def _rival_name(task: TaskBench, rival: Rival) -> str:
+    """A peer that was not timed at some shape may have been the fastest there."""
+    raced = [shape.contenders for shape in task.shapes.values() if rival in shape.speedups]
+    untimed = [peer for peer in PYTORCH if not all(peer in each and each[peer].time_us for each in raced)]
+    return RIVAL_NAMES[rival] + f" that was timed (not {', '.join(untimed)})" * bool(rival == "pytorch" and untimed)
 
 
 def _aligned(rows: list[list[str]]) -> list[str]:

@@ -63,7 +63,7 @@ struct WgmmaGemm {
   };
   struct Shared {
     Stage stages[STAGES];
-    typename Finish::Shared finish;
+    typename Finish::Shared finish;  // on 1024 bytes
     alignas(128) uint32_t ones[64];  // a 16 x 8 right operand
     Barrier full[STAGES], empty[STAGES];
   };

@@ -58,7 +58,7 @@ class Queue {
     follows_kernel_ = true;
   }
 
-  // From here on a kernel may start while the one before it still runs, which hides its launch. It needs sm_90.
+  // From here on a kernel may start while the one before it still runs, which hides its launch; from sm_90 on.
   void chain() { chained_ = true; }
 
   // The blocks that the device holds at once, with `each` on a multiprocessor. A cluster must lie in one group of
@@ -119,7 +119,9 @@ class Queue {
       attributes[count].id = cudaLaunchAttributeClusterDimension;
       attributes[count++].val.clusterDim = {unsigned(grid.cluster), 1, 1};
     }
-    if (early) {
+    cudaFuncAttributes built = {};
+    if (early) cudaFuncGetAttributes(&built, kernel);
+    if (built.ptxVersion >= 90) {  // built for less, it would not wait
       attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
       attributes[count++].val.programmaticStreamSerializationAllowed = 1;
     }

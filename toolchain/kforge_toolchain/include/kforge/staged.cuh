@@ -81,7 +81,8 @@ struct Staged {
     static constexpr bool PERSISTENT = true, SPLITS = false;
     static constexpr int RING_BYTES = 0;
 
-    struct alignas(1024) Slot { unsigned char bytes[16 * WIDTH * 2]; };
+    // Slots follow the ring, and so lie on 1024 bytes as the swizzle needs. To say so would pad the barriers too.
+    struct alignas(16) Slot { unsigned char bytes[16 * WIDTH * 2]; };
     struct Arguments { CUtensorMap maps[RESULTS + SOURCE]; };
     struct Shared {
       Slot slots[BM / 16][SLOTS][RESULTS];  // the first result is written over the source
