@@ -75,7 +75,7 @@ def test_the_table_says_losses_misses_and_failures():
     ]
     assert words(product)[1:] == [
         "square 100.0 200.0 99.0 5.0 2.00x [2.00, 2.00] tie 0.99x [0.99, 0.99]",
-        "The winner is faster than the fastest PyTorch at every shape.",
+        "The winner is faster than the fastest PyTorch that was timed (not compile, max-autotune) at every shape.",
         "The winner ties with cuBLASLt at square.",
     ]
 
