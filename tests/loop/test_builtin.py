@@ -91,6 +91,25 @@ def test_tuning_follows_the_design_and_settles_every_scale():
         past.append(Past(1, advice, None, candidate(2, PLANNER.first()), lost))
 
 
+@pytest.mark.parametrize("profiled", [True, False])
+def test_products_are_fused_after_the_other_designs_where_memory_is_the_floor(profiled):
+    plain = brief("mma")
+    stats = [
+        plain.report.built.kernels[0].model_copy(update={"symbol": s, "name": f"product_{s}"}) for s in ("dh", "dx")
+    ]
+    report = plain.report.model_copy(update={"built": Built(kernels=tuple(stats))})
+    launches = tuple(KernelProfile(symbol=each.symbol, metrics={"duration_ns": 4e4}) for each in stats)
+    floors = FLOORS | {"narrow": FLOORS["narrow"].model_copy(update={"bound": "memory"})}
+    diagnosis = diagnose(report, Profile(shapes={"narrow": launches} if profiled else {}), floors)
+    situation = dataclasses.replace(plain, report=report, diagnosis=diagnosis)
+    earlier = advise(situation)
+    situation = dataclasses.replace(situation, past=(Past(1, earlier, None, None, None),))
+    advice = advise(situation)
+    assert (earlier.move, advice.move, advice.targets) == ("warpgroup_mma", "fuse_products", {"narrow": ()})
+    plan = Plan.model_validate(BuiltinCoder().write(situation, advice).plan)
+    assert [shape for shape, schedule in plan.shapes.items() if schedule.steps[0].fuses] == ["narrow"]
+
+
 TUNE = Advice(bottleneck="", move="tune", advice="", targets={"wide": ("product_dx", "product_dw1")})
 
 

@@ -11,7 +11,7 @@ from kforge.ops.sizes import Shape, count
 from kforge_toolchain.task import DType, Task
 
 Index = tuple[int, ...]
-GroupKind = Literal["pointwise", "rows", "columns", "product"]
+GroupKind = Literal["pointwise", "rows", "columns", "product", "tile"]
 _ANCHORS = (Kind.REDUCE, Kind.CONTRACT)
 _MOST_CARRIED = 4  # each takes 8 KiB of static shared memory in the kernel that finishes them
 _LONGEST_CARRIER, _MOST_TOTALS = 16384, 32768  # a row's column totals take at most half of a multiprocessor's registers
@@ -109,7 +109,7 @@ class Program:
     # ---- Groups
 
     def _place(self, member: Node) -> None:
-        reads = self._reads(member)
+        reads = self.reads(member)
         kind = _kind_of(member)
         shape = member.loops if kind == "rows" else member.shape
         if kind in ("product", "columns"):
@@ -137,7 +137,7 @@ class Program:
         group.after += [source for source in dict.fromkeys(sources) if source not in (group, *group.after)]
         self._home[member] = group
 
-    def _reads(self, member: Node, loops: Index | None = None) -> list[Read]:
+    def reads(self, member: Node, loops: Index | None = None) -> list[Read]:
         """The nearest inputs, reductions and stored values that `member` is computed from, with its loops as given."""
         seen: dict[Read, None] = {}
 
@@ -195,13 +195,13 @@ class Program:
     def _term_reads(self, guest: Group) -> list[Read]:
         """What a column reduction's terms are computed from, in the loops of a row kernel."""
         (total,) = guest.anchors
-        return self._reads(total, (len(total.over), *range(len(total.over))))
+        return self.reads(total, (len(total.over), *range(len(total.over))))
 
     def _carry(self, host: Group, guest: Group) -> None:
         host.kind = "rows"
         host.carries.append(guest)
         host.reads += [read for read in self._term_reads(guest) if read.node not in host.members]
-        later = (read.node for member in guest.members[1:] for read in self._reads(member))
+        later = (read.node for member in guest.members[1:] for read in self.reads(member))
         host.reads += [Read(each, None) for each in later if each not in guest.members]
         host.after += guest.after
         self._home |= dict.fromkeys(guest.members, host)

@@ -89,6 +89,7 @@ def _idea(schedules: Sequence[Schedule], steps: Sequence[Step]) -> str:
     engines = [idea for engine, idea in _ENGINE_IDEAS.items() if any(step.engine is engine for step in steps)]
     kinds = [idea for kind, idea in _KIND_IDEAS.items() if any(step.kind == kind for step in steps)]
     parts = engines[:1] + kinds[:1]
+    parts += ["a tile of rows stays on chip through a chain of products"] * any(step.fuses for step in steps)
     parts += ["column sums ride in the product that reads the same tensor"] * any(step.rider for step in steps)
     parts += ["independent steps overlap"] * any(schedule.overlap for schedule in schedules)
     return f"The idea: {'; '.join(parts)}."
@@ -99,10 +100,15 @@ def _sections(kinds: Mapping[str, StepKind], steps: Sequence[Step]) -> list[tupl
     order: dict[str, None] = {}
     for name in kinds:
         order |= dict.fromkeys([*(step.rider for step in steps if step.name == name and step.rider), name])
-    return [
-        (f"// ---- {name} ".ljust(_WIDTH, "-"), kinds[name].definitions([step for step in steps if step.name == name]))
-        for name in order
-    ]
+    running = {name for step in steps for name in (step.name, step.rider)}
+    finished = {name for step in steps for name in kinds[step.name].finishes}
+    sections = []
+    for name in order:
+        if name in running or name in finished:
+            kind, own = kinds[name], [step for step in steps if step.name == name]
+            code = kind.definitions(own) if name in running else kind.epilogue()
+            sections.append((f"// ---- {name} ".ljust(_WIDTH, "-"), code))
+    return sections
 
 
 def _guard(task: Task, shape: str, conditions: Sequence[str]) -> str:

@@ -19,11 +19,20 @@ class Placed(NamedTuple):
 
 def needs(steps: Sequence[Step], groups: Mapping[str, Group]) -> dict[str, list[str]]:
     """For each step, those that must have finished before it starts."""
-    owner = {name: step.name for step in steps for name in (step.name, step.rider) if name}
-    earlier: dict[str, dict[str, None]] = {step.name: {} for step in steps}
-    for name, step in owner.items():
-        earlier[step] |= {owner[group.name]: None for group in groups[name].after}
-    return {name: list(others) for name, others in earlier.items()}
+    owner = {name: step.name for step in steps for name in step.groups}
+    earlier = {}
+    for step in steps:
+        outside = (group.name for name in step.groups for group in groups[name].after if group.name not in step.fuses)
+        earlier[step.name] = list(dict.fromkeys(owner[name] for name in outside))
+    return earlier
+
+
+def in_order(steps: Sequence[Step], groups: Mapping[str, Group]) -> list[Step] | None:
+    """The steps, each put off only until those that it needs have run. None if some need each other."""
+    earlier, waiting, ordered = needs(steps, groups), {step.name: step for step in steps}, []
+    while ready := next((name for name in waiting if waiting.keys().isdisjoint(earlier[name])), None):
+        ordered.append(waiting.pop(ready))
+    return None if waiting else ordered
 
 
 def place(steps: Sequence[Step], groups: Mapping[str, Group]) -> list[Placed]:

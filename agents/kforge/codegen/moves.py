@@ -13,6 +13,7 @@ class Move(StrEnum):
     MORE_STAGES = "more_stages"
     FEWER_STAGES = "fewer_stages"
     FUSE_REDUCTIONS = "fuse_reductions"
+    FUSE_PRODUCTS = "fuse_products"
     OVERLAP = "overlap"
     TUNE = "tune"
     SIMPLIFY = "simplify"
@@ -32,6 +33,7 @@ _DESCRIPTIONS = {
     Move.MORE_STAGES: "Deepen the load pipeline, to hide more of memory's latency.",
     Move.FEWER_STAGES: "Shorten the load pipeline, so that more blocks fit on a multiprocessor.",
     Move.FUSE_REDUCTIONS: "Take column sums in the main loop of a product that already reads the tensor.",
+    Move.FUSE_PRODUCTS: "Keep the weights on chip, and carry each tile of rows through all its products in one kernel.",
     Move.OVERLAP: "Run independent steps at the same time, on side streams.",
     Move.TUNE: "Measure other tiles, stages, clusters, splits and orders for these kernels, and keep the fastest.",
     Move.SIMPLIFY: "Fall back to plain tiles on one stream, with nothing fused across steps.",

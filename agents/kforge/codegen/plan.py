@@ -29,6 +29,9 @@ class Step(Frozen):
     an upper bound on the blocks that share one sum. `rider` names a column sum that a product takes on the way.
     `band` is the rows of tiles that a product goes down before it moves across.
 
+    A row-tile step does the work of the groups that it `fuses`. Its `tile` is the rows, the warps that share them, and
+    the blocks on a multiprocessor.
+
     The rest are for wgmma. `cluster` is its blocks in rows, in columns and in depth. A `padded` product takes operands
     of any row length, and a `ragged` one such a result.
     """
@@ -45,6 +48,12 @@ class Step(Frozen):
     cluster: tuple[int, int, int] = (1, 1, 1)
     padded: bool = False
     ragged: bool = False
+    fuses: tuple[str, ...] = ()
+
+    @property
+    def groups(self) -> tuple[str, ...]:
+        """The names of all whose work it does."""
+        return self.fuses or ((self.name, self.rider) if self.rider else (self.name,))
 
     @property
     def code(self) -> tuple[object, ...]:

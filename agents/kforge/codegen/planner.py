@@ -1,11 +1,13 @@
 """Makes a task's first plan, and turns moves into changes of plan."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import cached_property
 
-from kforge.codegen import host, lanes, tuning
+from kforge.codegen import chains, host, lanes, tuning
 from kforge.codegen.fusion import Program
 from kforge.codegen.kinds import KINDS
 from kforge.codegen.kinds.product import Product
+from kforge.codegen.kinds.tile import Tile
 from kforge.codegen.moves import Move
 from kforge.codegen.plan import Plan, Schedule, Step
 from kforge.codegen.tuning import Trial
@@ -21,21 +23,30 @@ class Planner:
         self.task, self._chains = task, device.capability >= 90
         self._program = Program(task, trace(task))
         self._groups = {group.name: group for group in self._program.groups}
-        self._kinds = {name: KINDS[group.kind](self._program, group, device) for name, group in self._groups.items()}
+        self._plain = {name: KINDS[group.kind](self._program, group, device) for name, group in self._groups.items()}
+        self._tiles = {
+            shape: [Tile(self._program, chain, device) for chain in found]
+            for shape, found in chains.search(self._program, device).items()
+        }
+        self._kinds = self._plain | {tile.name: tile for tiles in self._tiles.values() for tile in tiles}
 
     def first(self) -> Plan:
         """The best portable plan by the cost model."""
+        return self._plan(dict(self._first_shapes))
+
+    @cached_property
+    def _first_shapes(self) -> dict[str, Schedule]:
         shapes: dict[str, Schedule] = {}
         for shape, sizes in self.task.shapes.items():
-            steps = [kind.first(sizes, _steps_named(name, shapes)) for name, kind in self._kinds.items()]
+            steps = [kind.first(sizes, _steps_named(name, shapes)) for name, kind in self._plain.items()]
             shapes[shape] = Schedule(steps=tuple(steps), chained=self._chains)
-        return self._plan(shapes)
+        return shapes
 
     def apply(self, plan: Plan, move: Move, targets: Mapping[str, Collection[str]] | None = None) -> Plan | None:
         """The plan after `move`, or None if that changes nothing.
 
         `targets` maps a shape to the kernels that the move is meant for; None stands for all. TENSOR_CORES,
-        SIMPLIFY, OVERLAP and FUSE_REDUCTIONS concern a whole pass, and go by the shape alone.
+        SIMPLIFY, OVERLAP, FUSE_REDUCTIONS and FUSE_PRODUCTS concern a whole pass, and go by the shape alone.
         """
         shapes = dict(plan.shapes)
         for shape in shapes:
@@ -64,8 +75,8 @@ class Planner:
     def knows(self, plan: Plan) -> bool:
         """Whether the plan has this planner's steps. An earlier release may have cut the task in another way."""
         return all(
-            self._kinds.keys() == {name for step in steps for name in (step.name, step.rider) if name}
-            and all(self._kinds[step.name].knows(step) for step in steps)
+            self._plain.keys() == {name for step in steps for name in step.groups}
+            and all(step.name in self._kinds and self._kinds[step.name].knows(step) for step in steps)
             for steps in (each.steps for each in (*plan.shapes.values(), plan.other))
         )
 
@@ -97,7 +108,12 @@ class Planner:
         return lines
 
     def _plan(self, shapes: dict[str, Schedule]) -> Plan:
-        other = tuple(kind.general(_steps_named(name, shapes)) for name, kind in self._kinds.items())
+        """The general steps are modelled on the timed ones, and for a fused shape on those of the first plan."""
+        models = {
+            shape: self._first_shapes[shape] if any(step.fuses for step in schedule.steps) else schedule
+            for shape, schedule in shapes.items()
+        }
+        other = tuple(kind.general(_steps_named(name, models)) for name, kind in self._plain.items())
         return Plan(shapes=shapes, other=Schedule(steps=other))
 
     def _moved(self, shapes: dict[str, Schedule], shape: str, move: Move, kernels: Collection[str] | None) -> Schedule:
@@ -105,9 +121,11 @@ class Planner:
         if move is Move.TENSOR_CORES:
             return self.first().shapes[shape]
         if move is Move.SIMPLIFY:
-            return Schedule(steps=tuple(kind.simplest(sizes) for kind in self._kinds.values()))
+            return Schedule(steps=tuple(kind.simplest(sizes) for kind in self._plain.values()))
         if move is Move.FUSE_REDUCTIONS:
             steps = self._with_riders(schedule.steps)
+        elif move is Move.FUSE_PRODUCTS:
+            steps = self._with_tiles(schedule.steps, shape)
         else:
             steps = list(schedule.steps)
             for at, step in enumerate(steps):
@@ -127,6 +145,18 @@ class Planner:
             Schedule(steps=schedule.steps, overlap=each, chained=chained) for each in overlaps for chained in chains
         ]
 
+    def _with_tiles(self, schedule: Sequence[Step], shape: str) -> list[Step]:
+        """Riders are dealt out anew, since a chain may take a product and leave its rider, or the other way round."""
+        if not self._tiles[shape] or any(step.fuses for step in schedule):
+            return list(schedule)
+        sizes = self.task.shapes[shape]
+        own = {step.name: step.model_copy(update={"rider": None}) for step in schedule}
+        own |= {name: step for tile in self._tiles[shape] for step in [tile.first(sizes)] for name in step.fuses}
+        unordered = dict.fromkeys(own.get(name) or kind.first(sizes) for name, kind in self._plain.items())
+        steps = lanes.in_order(list(unordered), self._groups)
+        assert steps is not None
+        return self._with_riders(steps) if any(step.rider for step in schedule) else steps
+
     def _with_riders(self, schedule: Sequence[Step]) -> list[Step]:
         """Moves each column sum into a product that reads the same tensor, where the order of the steps allows."""
         steps = list(schedule)
@@ -134,7 +164,7 @@ class Planner:
             kind = self._kinds[carrier.name]
             if not isinstance(kind, Product) or carrier.rider:
                 continue
-            for rider in (step for step in steps if kind.can_carry(carrier, self._groups[step.name])):
+            for rider in (step for step in steps if kind.can_carry(carrier, self._kinds[step.name].group)):
                 carrying = carrier.model_copy(update={"rider": rider.name})
                 fused = [carrying if step == carrier else step for step in steps if step != rider]
                 earlier, order = lanes.needs(fused, self._groups), [step.name for step in fused]

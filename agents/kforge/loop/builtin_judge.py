@@ -11,7 +11,7 @@ from kforge_toolchain.timing import NOISE, speedup
 REWRITE = "rewrite"
 MERGE = "merge"
 # These change the design, and are done or not done. Tuning follows them, and tries every step along a scale at once.
-_DESIGNS = {Move.TENSOR_CORES, Move.WARPGROUP_MMA, Move.FUSE_REDUCTIONS, Move.OVERLAP}
+_DESIGNS = {Move.TENSOR_CORES, Move.WARPGROUP_MMA, Move.FUSE_REDUCTIONS, Move.FUSE_PRODUCTS, Move.OVERLAP}
 _SLIGHT_WORTH = 0.02
 _MOST_EVIDENCE = 6
 
@@ -43,7 +43,9 @@ def _best_move(brief: Brief) -> Advice | None:
     worth = {move: total for move, each in by_move.items() if (total := sum(f.worth for f in each)) >= _SLIGHT_WORTH}
     if not worth:
         return None
-    best = by_move[max(worth, key=lambda move: (move in _DESIGNS, move is Move.TUNE, worth[move]))]
+    # Fused products are out of the other designs' reach, so they come last and must beat the best of those.
+    sorts = {move: (move in _DESIGNS, move is not Move.FUSE_PRODUCTS, move is Move.TUNE) for move in worth}
+    best = by_move[max(worth, key=lambda move: (sorts[move], worth[move]))]
     best.sort(key=lambda finding: -finding.worth)
     targets = {
         shape: tuple(dict.fromkeys(finding.kernel for finding in best if finding.shape == shape and finding.kernel))

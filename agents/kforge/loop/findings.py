@@ -11,8 +11,8 @@ from kforge_toolchain.device import Device
 from kforge_toolchain.outcomes import KernelStats
 from kforge_toolchain.task import DType, Task
 
-_HOPPER = 90
-_SLIGHT_SHARE, _NEAR_ROOF = 0.03, 97
+_AMPERE, _HOPPER = 80, 90
+_SLIGHT_SHARE, _NEAR_ROOF, _WIDE_GAP = 0.03, 97, 0.25
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ def findings(diagnosis: Diagnosis, task: Task, device: Device) -> Iterator[Findi
                     evidence = f"{name}: {kernel.name} takes {kernel.share:.0%} of the time; {figures}"
                     yield Finding(move, bottleneck, evidence, gain * kernel.share, name, kernel.name)
         yield from _of_pass(name, shape, device)
+        yield from _of_traffic(name, shape, diagnosis.compiled, task, device)
     if not any(shape.kernels for shape in diagnosis.shapes.values()):
         yield from _of_build(diagnosis.compiled, task, device)
         yield from _of_times(diagnosis)
@@ -107,6 +108,21 @@ def _of_pass(name: str, shape: ShapeDiagnosis, device: Device) -> Iterator[Findi
             f"one by one all take {serial:.1f} µs, and the launch takes {shape.time_us:.1f}"
         )
         yield Finding(Move.OVERLAP, "kernels that leave the GPU half idle run one by one", evidence, 0.2 * share, name)
+
+
+def _of_traffic(
+    name: str, shape: ShapeDiagnosis, compiled: tuple[KernelStats, ...], task: Task, device: Device
+) -> Iterator[Finding]:
+    """The floor counts each tensor once. Without a profile, any kernel of the file may be one that this shape runs."""
+    kernels = [kernel.stats for kernel in shape.kernels if kernel.stats] if shape.kernels else compiled
+    products, gap = sum(bool(kernel.matrix) for kernel in kernels), 1 - shape.floor.us / shape.time_us
+    suits = task.dtype is not DType.FLOAT32 and device.capability >= _AMPERE
+    if suits and shape.floor.bound == "memory" and products > 1 and gap > _WIDE_GAP:
+        evidence = (
+            f"{name}: {shape.time_us:.1f} µs against a memory floor of {shape.floor.us:.1f}, "
+            f"with {products} kernels on tensor cores"
+        )
+        yield Finding(Move.FUSE_PRODUCTS, "each product makes its own trip through memory", evidence, 0.7 * gap, name)
 
 
 def _of_build(compiled: tuple[KernelStats, ...], task: Task, device: Device) -> Iterator[Finding]:

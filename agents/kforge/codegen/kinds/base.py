@@ -79,6 +79,11 @@ class StepKind(ABC):
         """The names of the `__global__` functions that it may launch."""
         return {f"{self.group.kind}_{self.name}", f"finish_{self.name}"}
 
+    @property
+    def finishes(self) -> list[str]:
+        """The other groups whose epilogues it runs."""
+        return []
+
     @abstractmethod
     def headers(self, step: Step) -> set[str]: ...
 

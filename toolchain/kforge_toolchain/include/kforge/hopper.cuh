@@ -162,12 +162,6 @@ KFORGE_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" 
 template <int PENDING>
 KFORGE_DEVICE void wait_stores() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory"); }
 
-// The reverse of `load_matrices`.
-KFORGE_DEVICE void store_matrices(void* row, const uint32_t (&from)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-               ::"r"(shared_address(row)), "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3]) : "memory");
-}
-
 KFORGE_DEVICE void prefetch_to_l2(const void* pointer) { asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer)); }
 
 // ---- wgmma
