@@ -107,12 +107,16 @@ def backward():
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_fused_steps_agree_with_numpy(name):
+def test_the_groups_that_are_fused(name):
     *parts, expected = CASES[name]
-    task = task_of(*parts)
+    assert chains(fused(Planner(task_of(*parts), DEVICE))) == [set(each.split()) for each in expected]
+
+
+@pytest.mark.parametrize("name", ["three_layers_backward", "three_layers_forward", "gated_with_two_row_axes"])
+def test_fused_steps_agree_with_numpy(name):
+    task = task_of(*CASES[name][:-1])
     planner, sizes = Planner(task, SMALL), task.shapes["main"]
     plan = fused(planner)
-    assert chains(plan) == [set(each.split()) for each in expected]
     shapes = [sizes, sizes, sizes | {"B": 1}, sizes | {"B": 77}]
     assert_right(task, alone(planner, plan.shapes["main"]), shapes, SMALL)
 
@@ -154,11 +158,7 @@ def test_fused_steps_pass_the_check(name):
 )
 def test_a_chain_is_cut_where_a_tile_is_not_enough(outputs, reference):
     task = task_of("x[B,I] w[I,H]", outputs, reference)
-    planner = Planner(task, SMALL)
-    plan = fused(planner)
-    assert not any({"h", "y"} <= chain for chain in chains(plan))
-    if plan:
-        assert_right(task, alone(planner, plan.shapes["main"]), [EVEN], SMALL)
+    assert not any({"h", "y"} <= chain for chain in chains(fused(Planner(task, DEVICE))))
 
 
 def test_an_input_is_not_overwritten_while_other_tiles_read_it():

@@ -94,9 +94,8 @@ def test_tuning_follows_the_design_and_settles_every_scale():
 @pytest.mark.parametrize("profiled", [True, False])
 def test_products_are_fused_after_the_other_designs_where_memory_is_the_floor(profiled):
     plain = brief("mma")
-    stats = [
-        plain.report.built.kernels[0].model_copy(update={"symbol": s, "name": f"product_{s}"}) for s in ("dh", "dx")
-    ]
+    (kernel,) = plain.report.built.kernels
+    stats = [kernel.model_copy(update={"symbol": name, "name": f"product_{name}"}) for name in ("dh", "dx")]
     report = plain.report.model_copy(update={"built": Built(kernels=tuple(stats))})
     launches = tuple(KernelProfile(symbol=each.symbol, metrics={"duration_ns": 4e4}) for each in stats)
     floors = FLOORS | {"narrow": FLOORS["narrow"].model_copy(update={"bound": "memory"})}

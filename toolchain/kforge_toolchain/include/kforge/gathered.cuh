@@ -26,7 +26,9 @@ KFORGE_ANYWHERE constexpr int warps_down(int all, int patches_down, int patches_
 class PatchSums {
  public:
   template <class T>
-  KFORGE_DEVICE void add(const Packed<T>& transposed) { mma<T>(totals_, transposed.words.at, TWO_ONES<T>, TWO_ONES<T>); }
+  KFORGE_DEVICE void add(const Packed<T>& transposed) {
+    mma<T>(totals_, transposed.words.at, TWO_ONES<T>, TWO_ONES<T>);
+  }
 
   template <int WIDTH>
   KFORGE_DEVICE void store(const Columns& parts, unsigned across) const {

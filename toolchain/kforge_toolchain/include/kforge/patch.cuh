@@ -100,7 +100,8 @@ struct alignas(128) SharedMatrix {
       if (rows == COUNT * PATCH) {
         const int top = thread / IN_ROW, column = thread % IN_ROW * UNIT, first = top * WIDTH + column;
 #pragma unroll
-        for (int row = 0; row < COUNT * PATCH; row += THREADS / IN_ROW) take(top + row, column, first + row * WIDTH, true);
+        for (int row = 0; row < COUNT * PATCH; row += THREADS / IN_ROW)
+          take(top + row, column, first + row * WIDTH, true);
         return;
       }
     }

@@ -41,7 +41,9 @@ struct OwnRows {
 // A matrix that every tile is multiplied by, the way round that it lies in global memory.
 template <class Tiling, class T, int ROWS, int WIDTH>
 struct Weights : SharedMatrix<T, ROWS, WIDTH> {
-  KFORGE_DEVICE void load(const T* from) { this->template copy_in<Tiling::THREADS, count_patches(ROWS)>(0, from, ROWS); }
+  KFORGE_DEVICE void load(const T* from) {
+    this->template copy_in<Tiling::THREADS, count_patches(ROWS)>(0, from, ROWS);
+  }
 };
 
 // A warp's rows in its registers.
@@ -174,7 +176,8 @@ KFORGE_DEVICE void multiply_rows(const OwnRows& rows, const Held<Tiling, T, DEPT
 // Blocks take the tiles in turn. `fetch(stage, rows)` starts a warp's loads, and `carry(stage, rows)` works on them.
 // `prepare()` loads what stays. With GATHERS, `carry` may read other warps' rows, after a barrier of its own.
 template <class Tiling, bool GATHERS, class Stage, class Prepare, class Fetch, class Carry>
-KFORGE_DEVICE void each_tile(int64_t rows, Stage* stages, const Prepare& prepare, const Fetch& fetch, const Carry& carry) {
+KFORGE_DEVICE void each_tile(int64_t rows, Stage* stages, const Prepare& prepare, const Fetch& fetch,
+                             const Carry& carry) {
   constexpr int STAGES = Tiling::STAGES;
   const int64_t stride = int64_t(gridDim.x) * Tiling::ROWS, start = int64_t(blockIdx.x) * Tiling::ROWS;
   const auto own_rows = [&](int64_t top) {
