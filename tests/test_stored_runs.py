@@ -33,7 +33,7 @@ def test_a_stored_run_resumes(run, tmp_path):
     assert (tmp_path / "run/best.cu").read_text() == (run / "best.cu").read_text()
 
 
-@pytest.mark.parametrize("run", [EXAMPLE, *TIMED], ids=lambda path: path.name)
+@pytest.mark.parametrize("run", TIMED, ids=lambda path: path.name)
 def test_a_timed_run_waits_for_a_gpu_and_keeps_its_times(run, tmp_path):
     done = kforge("resume", shutil.copytree(run, tmp_path / "run"), "--json", env=NO_GPU)
     assert (done.returncode, done.document["status"]) == (4, "waiting")
