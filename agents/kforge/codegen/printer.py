@@ -57,7 +57,7 @@ class Body:
 
     def span_of(self, each: Node) -> Load | None:
         """The load of a value that lies in memory as the group's own do."""
-        call = f"at.load({self._address(each, tuple(range(len(each.shape))))})"
+        call = f"at.load({self._address(each, home(each))})"
         return next((load for load in self.loads if load.call == call), None)
 
     def store(self, members: Iterable[Node]) -> "Body":

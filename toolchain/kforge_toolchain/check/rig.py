@@ -91,7 +91,7 @@ class Rig:
         blocks, repeated, tiling = {}, True, self.setting.tiling
         for tensor in self.setting.task.outputs:
             whole = self._read(tensor)
-            block = blocks[tensor.name] = (tiling.cut(tensor, whole, 0, tiling.period) if tiling else whole).copy()
+            block = blocks[tensor.name] = self._first_block(tensor, whole).copy()
             if approved is None or not same_bits(block, approved[tensor.name]):
                 repeated = False
                 self._judge(case, tensor, block, poison, 0)
@@ -104,11 +104,12 @@ class Rig:
 
     def relative_error(self, case: Case) -> float:
         """That of the worst output, in its first block."""
-        tiling, errors = self.setting.tiling, []
-        for tensor in self.setting.task.outputs:
-            whole = self._read(tensor)
-            errors.append(case.relative_error(tensor, tiling.cut(tensor, whole, 0, tiling.period) if tiling else whole))
-        return float(np.max(errors))
+        outputs = self.setting.task.outputs
+        return float(np.max([case.relative_error(each, self._first_block(each, self._read(each))) for each in outputs]))
+
+    def _first_block(self, tensor: Tensor, whole: Any) -> Any:
+        tiling = self.setting.tiling
+        return tiling.cut(tensor, whole, 0, tiling.period) if tiling else whole
 
     def _judge(self, case: Case, tensor: Tensor, block: Any, poison: int, start: int) -> None:
         if miss := case.judge(tensor, block):

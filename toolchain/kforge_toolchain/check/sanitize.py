@@ -58,14 +58,18 @@ def _racecheck_shapes(job: Sanitize, rng: random.Random) -> list[shapes.Shape]:
     """Racecheck is a thousand times slower than the kernel. One shape a path is enough, as it needs no bad luck."""
     task, ragged = job.task, shapes.ragged_shape(job.task, rng, shapes.EMULATED_WORK)
     chosen = [ragged] if ragged else []
+
+    def is_small(cut: shapes.Shape) -> bool:
+        return shapes.work(cut) <= _RACECHECK_WORK and task.nbytes(cut) <= _RACECHECK_BYTES
+
     for sizes in task.shapes.values():
         cuts = [shapes.shorten(task, sizes, rows) for rows in (2048, 1024, 512, 256, 128)]
-        small = [cut for cut in cuts if shapes.work(cut) <= _RACECHECK_WORK and task.nbytes(cut) <= _RACECHECK_BYTES]
+        small = [cut for cut in cuts if is_small(cut)]
         chosen += small[:1] or (cuts[-1:] if job.thorough else [])
         # A path for a long sum may be open to any length of it, and yet to no other count of rows.
         longest = max(sizes, key=sizes.__getitem__)
         cut = sizes | {longest: min(sizes[longest], 128)}
-        if cuts[-1][longest] > 128 and shapes.work(cut) <= _RACECHECK_WORK and task.nbytes(cut) <= _RACECHECK_BYTES:
+        if cuts[-1][longest] > 128 and is_small(cut):
             chosen.append(cut)
     return shapes.valid(task, chosen)
 

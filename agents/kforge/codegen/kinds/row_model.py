@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from kforge.codegen.kinds.gemm_model import slowest
 from kforge.codegen.kinds.row_passes import Work
 from kforge_toolchain.device import Device
 
@@ -179,6 +180,6 @@ def microseconds(layout: Layout, problem: Problem, device: Device) -> float:
 
     rate = device.rates.bytes_per_s / 1e6 if device.rates else _BYTES_PER_US
     bounds = (problem.rows / teams * moved / rate, turns * issue, math.ceil(turns / resident) * trip)
-    total = math.pow(sum(bound**4 for bound in bounds), 1 / 4) * (_PERSISTENT_LOSS if persistent else 1)
+    total = slowest(*bounds) * (_PERSISTENT_LOSS if persistent else 1)
     parts = resident * device.multiprocessors * problem.columns * problem.column_totals
     return total + (_FINISH_US + 8 * parts / rate if problem.column_totals else 0)
