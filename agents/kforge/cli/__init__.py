@@ -1,5 +1,6 @@
 """The `kforge` command."""
 
-from kforge.cli.commands import main
+from kforge.cli import commands  # noqa: F401
+from kforge.cli.app import main
 
 __all__ = ["main"]

@@ -1,34 +1,21 @@
-"""Arguments and exit statuses. Each command imports its workflow when it runs, so that `--help` is quick."""
+"""The commands that search and measure: their arguments and exit statuses."""
 
-import contextlib
 import json
-import os
 import shlex
-import signal
 import sys
-import threading
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from kforge_toolchain.errors import InputError, KforgeError, MachineError
+from kforge.cli.app import Arch, Json, Run, Task, app, reporting
+from kforge_toolchain.errors import InputError, MachineError
 
 if TYPE_CHECKING:
     from kforge.cli.terminal import Terminal
     from kforge.record.bench.result import Bench
     from kforge.record.result import Result
 
-app = typer.Typer(
-    help="Refine CUDA kernels until they stop getting faster, with verdicts and times that can be trusted.",
-    no_args_is_help=True,
-    add_completion=False,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-)
-
-Task = Annotated[str, typer.Argument(metavar="TASK", help="A task file, or the name of a shipped task.")]
 Model = Annotated[
     str | None, typer.Option(metavar="NAME", help="The model that plays Coder and Judge; or builtin, or manual.")
 ]
@@ -48,13 +35,9 @@ NoLessons = Annotated[bool, typer.Option("--no-lessons", help="Neither recall ot
 NoBuiltin = Annotated[bool, typer.Option("--no-builtin", help="With a model, leave the built-in Coder's kernels out.")]
 Width = Annotated[int | None, typer.Option(metavar="N", help="A model's attempts in each round, made side by side.")]
 RunsDir = Annotated[Path, typer.Option(metavar="DIR", help="Where a run's folder is made.")]
-Arch = Annotated[str | None, typer.Option(metavar="SM", help="What to build for without a GPU. [default: sm_90a]")]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON document, and all else on standard error.")]
 
 _RUN_STATUS = {"finished": 0, "failed": 1, "stopped": 3, "waiting": 4}
 _VERDICT_STATUS = {"correct": 0, "rejected": 1, "unchecked": 3}
-_INTERRUPTED = 130
-_USAGE_ERROR: Any = typer.BadParameter.__base__  # click's UsageError, which Typer does not export
 
 
 @app.command()
@@ -79,7 +62,7 @@ def optimize(
     as_json: Json = False,
 ) -> None:
     """Refine a kernel for a task, and keep the run in a folder."""
-    with _terminal(as_json) as terminal:
+    with reporting(as_json) as terminal:
         from kforge.workflows.optimize import optimize
 
         if peers:
@@ -110,7 +93,7 @@ def optimize(
 
 @app.command()
 def resume(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")],
+    run: Run,
     model: Model = None,
     judge_model: JudgeModel = None,
     base_url: BaseUrl = None,
@@ -125,7 +108,7 @@ def resume(
     as_json: Json = False,
 ) -> None:
     """Go on with a stopped, waiting or finished run."""
-    with _terminal(as_json) as terminal:
+    with reporting(as_json) as terminal:
         from kforge.workflows.optimize import resume
 
         result = resume(
@@ -155,7 +138,7 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Give one kernel's verdict, and its times where there is a GPU."""
-    with _terminal(as_json) as terminal:
+    with reporting(as_json) as terminal:
         from kforge.workflows.check import check
 
         terminal.busy("checking")
@@ -192,7 +175,7 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Time the winners of tasks or runs beside PyTorch, torch.compile and cuBLASLt."""
-    with _terminal(as_json) as terminal:
+    with reporting(as_json) as terminal:
         from kforge.workflows.bench import compile_peers
 
         chosen = {"peers": _listed("--peers", peers), "shapes": _listed("--shapes", shapes)}
@@ -214,7 +197,7 @@ def bench(
 @app.command()
 def doctor(model: Model = None, base_url: BaseUrl = None, as_json: Json = False) -> None:
     """Try what this machine can do, and name the remedy for what it cannot."""
-    with _terminal(as_json) as terminal:
+    with reporting(as_json) as terminal:
         from kforge.workflows.doctor import doctor
 
         terminal.busy("trying")
@@ -228,7 +211,7 @@ def lessons(
     clear: Annotated[bool, typer.Option("--clear", help="Forget them all.")] = False, as_json: Json = False
 ) -> None:
     """List what runs with a model have measured, and later ones are told."""
-    with _terminal(as_json) as terminal:
+    with reporting(as_json) as terminal:
         from kforge.record.lesson_store import LessonStore
 
         store = LessonStore()
@@ -269,39 +252,3 @@ def _listed(option: str, text: str | None) -> list[str] | None:
     if text is not None and not names:
         raise InputError(f"{option} names nothing; give names with commas between them")
     return names or None
-
-
-@contextlib.contextmanager
-def _terminal(as_json: bool) -> Iterator["Terminal"]:
-    from kforge.cli.terminal import Terminal
-
-    terminal = Terminal(as_json)
-    try:
-        yield terminal
-    except (KforgeError, OSError) as error:
-        status = error.exit_status if isinstance(error, KforgeError) else MachineError.exit_status
-        terminal.fail(str(error), status)
-        raise typer.Exit(status) from None
-    except KeyboardInterrupt:
-        terminal.fail("interrupted; `kforge resume` goes on with a run that had begun", _INTERRUPTED)
-        raise typer.Exit(_INTERRUPTED) from None
-    finally:
-        terminal.busy(None)
-
-
-def main() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(errors="replace")  # type: ignore[union-attr]
-    try:
-        status = app(prog_name="kforge", standalone_mode=False)
-        if status == _INTERRUPTED and any(thread.name == "kforge-loop" for thread in threading.enumerate()):
-            # Python would wait for the attempts that are under way. Their child processes end with this one.
-            sys.stdout.flush()
-            os._exit(status)
-        sys.exit(status)
-    except _USAGE_ERROR as error:
-        error.show()
-        if "--json" in sys.argv:
-            print(json.dumps({"error": error.format_message(), "exit_status": InputError.exit_status}))
-        sys.exit(InputError.exit_status)

@@ -1,0 +1,70 @@
+"""What all commands share. Each imports its workflow when it runs, so that `--help` is quick."""
+
+import contextlib
+import json
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from kforge_toolchain.errors import InputError, KforgeError, MachineError
+
+if TYPE_CHECKING:
+    from kforge.cli.terminal import Terminal
+
+app = typer.Typer(
+    help="Refine CUDA kernels until they stop getting faster, with verdicts and times that can be trusted.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+
+Task = Annotated[str, typer.Argument(metavar="TASK", help="A task file, or the name of a shipped task.")]
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
+Arch = Annotated[str | None, typer.Option(metavar="SM", help="What to build for without a GPU. [default: sm_90a]")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document, and all else on standard error.")]
+
+_INTERRUPTED = 130
+_USAGE_ERROR: Any = typer.BadParameter.__base__  # click's UsageError, which Typer does not export
+
+
+@contextlib.contextmanager
+def reporting(as_json: bool) -> Iterator["Terminal"]:
+    from kforge.cli.terminal import Terminal
+
+    terminal = Terminal(as_json)
+    try:
+        yield terminal
+    except (KforgeError, OSError) as error:
+        status = error.exit_status if isinstance(error, KforgeError) else MachineError.exit_status
+        terminal.fail(str(error), status)
+        raise typer.Exit(status) from None
+    except KeyboardInterrupt:
+        terminal.fail("interrupted; `kforge resume` goes on with a run that had begun", _INTERRUPTED)
+        raise typer.Exit(_INTERRUPTED) from None
+    finally:
+        terminal.busy(None)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="replace")  # type: ignore[union-attr]
+    try:
+        status = app(prog_name="kforge", standalone_mode=False)
+        if status == _INTERRUPTED and any(thread.name == "kforge-loop" for thread in threading.enumerate()):
+            # Python would wait for the attempts that are under way. Their child processes end with this one.
+            sys.stdout.flush()
+            os._exit(status)
+        sys.exit(status)
+    except _USAGE_ERROR as error:
+        error.show()
+        if "--json" in sys.argv:
+            print(json.dumps({"error": error.format_message(), "exit_status": InputError.exit_status}))
+        sys.exit(InputError.exit_status)
