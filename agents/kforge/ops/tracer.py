@@ -1,6 +1,10 @@
 """Runs a task's reference on symbolic arrays, and keeps the graph that it builds."""
 
 import ast
+import contextlib
+import sys
+from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 from kforge.ops import stand_ins, views
@@ -9,7 +13,8 @@ from kforge.ops.errors import Untraceable
 from kforge.ops.graph import Graph, Kind, Node, Number, in_order
 from kforge.ops.sizes import Shape, Size, show
 from kforge_toolchain.task import DType, Task, Tensor
-from kforge_toolchain.task.reference import ReferenceFailed, run_reference, scope
+from kforge_toolchain.task.origin import is_from_file
+from kforge_toolchain.task.reference import ReferenceFailed, place_of, run_reference, scope
 
 _LONGEST_CHAIN = 150  # of operations that each read the last; walks over the graph recurse that deep
 
@@ -26,6 +31,23 @@ class _Namespace(dict[str, Any]):
             self.given.setdefault(value.view.node, name)
         super().__setitem__(name, value)
 
+    @contextlib.contextmanager
+    def noting_locals(self) -> Iterator[None]:
+        """Also notes the variables of each function that the top level calls, as they are when it returns."""
+
+        def note(frame: FrameType, event: str, _: Any) -> None:
+            if event == "return" and frame.f_globals is self and frame.f_back and frame.f_back.f_locals is self:
+                for name, value in frame.f_locals.items():
+                    if isinstance(value, Array) and value is not self.get(name):
+                        with contextlib.suppress(Untraceable):  # a stale view, which nothing has read
+                            self.given.setdefault(value.view.node, name)
+
+        with contextlib.ExitStack() as stack:
+            if sys.getprofile() is None:
+                sys.setprofile(note)
+                stack.callback(sys.setprofile, None)
+            yield
+
 
 def trace(task: Task) -> Graph:
     """Raises Untraceable, and nothing else."""
@@ -34,14 +56,15 @@ def trace(task: Task) -> Graph:
     values |= {t.name: Array(views.leaf(Kind.INPUT, t.name, _number(t), _shape(t))) for t in task.inputs}
     names = _Namespace(scope(task, {}, values, np=stand_ins.NUMPY, erf=stand_ins.erf))
     try:
-        results = run_reference(task, names)
+        with names.noting_locals() if is_from_file(task.reference) else contextlib.nullcontext():
+            results = run_reference(task, names)
     except ReferenceFailed as failure:
         cause = failure.__cause__
         operation = cause.operation if isinstance(cause, Untraceable) else f"what it computes: {failure.cause}"
-        raise Untraceable(operation, failure.line) from failure
+        raise Untraceable(operation, failure.line, failure.place) from failure
     for statement in ast.walk(ast.parse(task.reference)):
         if isinstance(statement, ast.Try):  # its handler may have hidden an operation that was refused
-            raise Untraceable("`try`", statement.lineno)
+            raise Untraceable("`try`", statement.lineno, place_of(task, statement.lineno))
 
     outputs: dict[str, Node] = {}
     for tensor in task.outputs:

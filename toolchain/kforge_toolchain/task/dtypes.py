@@ -41,7 +41,8 @@ class DType(StrEnum):
         return floats.get(self, f"{self.value}_t")
 
 
-_ALIASES = {
+PREFIX = r"(torch|numpy|np|cupy|cp|jnp|ml_dtypes)\.|__"
+ALIASES = {
     DType.FLOAT32: "fp32 f32 float single",
     DType.FLOAT16: "fp16 f16 half",
     DType.BFLOAT16: "bf16 bfloat nv_bfloat16",
@@ -54,5 +55,5 @@ _ALIASES = {
 
 def dtype_named(text: str) -> DType | None:
     """The type that NumPy, PyTorch, CUDA or common usage spells this way."""
-    word = re.sub(r"^(torch|numpy|np|cupy|cp|jnp|ml_dtypes)\.|^__", "", text.strip().lower())
-    return next((dtype for dtype, aliases in _ALIASES.items() if word in (dtype.value, *aliases.split())), None)
+    word = re.sub(f"^({PREFIX})", "", text.strip().lower())
+    return next((dtype for dtype, aliases in ALIASES.items() if word in (dtype.value, *aliases.split())), None)

@@ -69,8 +69,11 @@ def _formula(entry: Value, text: str, shapes: Shapes, condition: bool) -> str:
 
 
 def read_path(value: Value, folder: Path) -> Path:
-    """The path as written, with `~` expanded and Windows separators turned."""
-    text = value.text().strip()
+    return path_from(value.text().strip(), value, folder)
+
+
+def path_from(text: str, value: Value, folder: Path) -> Path:
+    """The path as `value` writes it in `text`, with `~` expanded and Windows separators turned."""
     if not text or not text.isprintable():
         value.fail(f"{value.what} is {quote(text)}, which is no path; write it with / between its folders")
     if PureWindowsPath(text).drive.endswith(":"):

@@ -15,6 +15,7 @@ from kforge_toolchain.task.fields import Shapes, describe, read_dtype, read_form
 from kforge_toolchain.task.model import Task
 from kforge_toolchain.task.names import name_problem
 from kforge_toolchain.task.peer import check_peer
+from kforge_toolchain.task.python_file import read_python_file
 from kforge_toolchain.task.shapes import MAX_SIZE
 from kforge_toolchain.task.tensors import check_file, read_input, read_output
 from kforge_toolchain.task.trial import try_reference
@@ -23,17 +24,17 @@ from kforge_toolchain.text import suggest
 FORMAT = 1
 MAX_NAMES = 64  # of each: shapes, dimensions, inputs, outputs, scalars and constraints
 
-_REQUIRED = {
+REQUIRED = {
     "shapes": "shapes: {main: {B: 1024, H: 256}}",
     "inputs": "inputs: {x: [B, H]}",
     "outputs": "outputs: {y: [B, H]}",
     "reference": "reference: y = 2 * x",
 }
-_KEYS = (
-    *("format", "name", "description", "dtype", *_REQUIRED),
+KEYS = (
+    *("format", "name", "description", "dtype", *REQUIRED),
     *("scalars", "constraints", "tolerance", "allow", "deterministic", "flops", "baseline", "peer"),
 )
-_ALLOWANCES: tuple[Literal["tf32", "libraries"], ...] = ("tf32", "libraries")
+ALLOWANCES: tuple[Literal["tf32", "libraries"], ...] = ("tf32", "libraries")
 
 
 @dataclass(frozen=True)
@@ -52,10 +53,10 @@ def load_task(path: Path) -> TaskFile:
     dtype = _dtype(fields["dtype"]) if "dtype" in fields else None
     taken: dict[str, Value] = {}
     shapes = _shapes(fields["shapes"], taken)
-    written = _named(fields["inputs"], "input", _REQUIRED["inputs"], taken)
+    written = _named(fields["inputs"], "input", REQUIRED["inputs"], taken)
     inputs = {name: read_input(name, value, dtype, shapes, folder) for name, value in written.items()}
     scalars = _scalars(fields["scalars"], taken) if "scalars" in fields else {}
-    written = _named(fields["outputs"], "output", _REQUIRED["outputs"], {n: taken[n] for n in taken if n not in inputs})
+    written = _named(fields["outputs"], "output", REQUIRED["outputs"], {n: taken[n] for n in taken if n not in inputs})
     outputs = {name: read_output(name, value, dtype, shapes, inputs.get(name)) for name, value in written.items()}
     types = [each.tensor.dtype for each in (*inputs.values(), *outputs.values())]
     task = Task(
@@ -78,7 +79,9 @@ def load_task(path: Path) -> TaskFile:
     for each in inputs.values():
         if each.tensor.file:
             check_file(task, each, folder)
-    try_reference(task, folder, fields["reference"], inputs, outputs)
+    if file := read_python_file(fields["reference"], task):
+        task = task.model_copy(update={"reference": file.reference})
+    try_reference(task, folder, file or fields["reference"], inputs, outputs)
     if "peer" in fields:
         check_peer(task, fields["peer"])
     return TaskFile(task, folder, baseline)
@@ -95,8 +98,8 @@ def _fields(document: Value) -> dict[str, Value]:
     if version and not version.is_empty and version.decimal() != FORMAT:
         remedy = "upgrade kforge" if (version.decimal() or 0) > FORMAT else f"write `format: {FORMAT}`"
         version.fail(f"this task has format {quote(version.text())}, and this kforge reads format {FORMAT}; {remedy}")
-    fields = document.fields(_KEYS, example)
-    for key, line in _REQUIRED.items():
+    fields = document.fields(KEYS, example)
+    for key, line in REQUIRED.items():
         if key not in fields:
             document.items(example).get(key, document).fail(f"the task has no `{key}`; add it, like `{line}`")
     return fields
@@ -144,7 +147,7 @@ def _named(value: Value, kind: str, example: str, taken: dict[str, Value]) -> di
 
 def _shapes(value: Value, taken: dict[str, Value]) -> dict[str, dict[str, int]]:
     shapes: dict[str, dict[str, int]] = {}
-    for name, shape in _items(value, "shape", _REQUIRED["shapes"]).items():
+    for name, shape in _items(value, "shape", REQUIRED["shapes"]).items():
         if not name or not name.isprintable() or len(name) > 100:
             shape.fail(f"{shape.what} needs another name; use one line of up to 100 characters")
         sizes = _named(shape, "dimension", "main: {B: 1024, H: 256}", {} if shapes else taken)
@@ -209,6 +212,6 @@ def _allow(value: Value) -> tuple[Literal["tf32", "libraries"], ...]:
     entries = value.entries("[tf32, libraries]") if value.is_list or value.is_mapping else [value]
     words = {entry.text().strip().lower(): entry for entry in entries}
     for word, entry in words.items():
-        if word not in _ALLOWANCES:
-            entry.fail(f"`allow` names {quote(word)}, which is unknown; {suggest(word, _ALLOWANCES)}")
-    return tuple(word for word in _ALLOWANCES if word in words)
+        if word not in ALLOWANCES:
+            entry.fail(f"`allow` names {quote(word)}, which is unknown; {suggest(word, ALLOWANCES)}")
+    return tuple(word for word in ALLOWANCES if word in words)

@@ -14,6 +14,7 @@ import numpy as np
 
 from kforge_toolchain.errors import InputError
 from kforge_toolchain.task.model import Sizes, Task
+from kforge_toolchain.task.origin import origin
 from kforge_toolchain.text import suggest
 
 _FILENAME = "<reference>"
@@ -24,11 +25,15 @@ class ReferenceFailed(InputError):
     """`line` counts from the reference's first line, and is None where no one line is at fault.
 
     `tensor` names the input whose `from` failed, or the output that was never set.
+    `place` is that line as `ref.py:12`, where the reference came from a file.
     """
 
-    def __init__(self, cause: str, line: int | None = None, tensor: str | None = None) -> None:
-        super().__init__(f"the reference fails{f' at its line {line}' if line else ''}: {cause}")
-        self.cause, self.line, self.tensor = cause, line, tensor
+    def __init__(
+        self, cause: str, line: int | None = None, tensor: str | None = None, place: str | None = None
+    ) -> None:
+        where = f" at {place}" if place else f" at its line {line}" if line else ""
+        super().__init__(f"the reference fails{where}: {cause}")
+        self.cause, self.line, self.tensor, self.place = cause, line, tensor, place
 
 
 def erf(values: Any) -> Any:
@@ -45,9 +50,16 @@ def scope(task: Task, sizes: Sizes, arrays: Mapping[str, Any], np: Any = np, erf
     """The names that the task's code sees. `np` and `erf` may be stand-ins, and `import numpy` gives that `np`."""
 
     def import_module(name: str, *arguments: Any, **options: Any) -> Any:
-        return np if name == "numpy" else __import__(name, *arguments, **options)
+        if name == "numpy":
+            return np
+        if name in ("numpy.linalg", "numpy.fft"):
+            members = arguments[2] if arguments[2:] else None
+            part = getattr(np, name.removeprefix("numpy."))
+            return part if members else np
+        return __import__(name, *arguments, **options)
 
-    python = {"__name__": "reference", "__builtins__": {**vars(builtins), "__import__": import_module}}
+    # A dataclass looks its module up by this name.
+    python = {"__name__": __name__, "__builtins__": {**vars(builtins), "__import__": import_module}}
     return {**python, "np": np, "erf": erf, **sizes, **_as_passed(task.scalars), **arrays}
 
 
@@ -63,7 +75,8 @@ def run_reference(task: Task, names: dict[str, Any]) -> dict[str, Any]:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == _FILENAME]
         if isinstance(error, SyntaxError) and not lines:
             lines = [error.lineno]
-        raise ReferenceFailed(explain(error, names), lines[-1] if lines else None) from error
+        line = lines[-1] if lines else None
+        raise ReferenceFailed(explain(error, names), line, place=place_of(task, line)) from error
     wanted = [output.name for output in task.outputs]
     for name in wanted:
         if name not in names:
@@ -71,6 +84,12 @@ def run_reference(task: Task, names: dict[str, Any]) -> dict[str, Any]:
             hint = suggest(name, spare, f"add a line `{name} = ...`")
             raise ReferenceFailed(f"it never sets the output {name!r}; {hint}", tensor=name)
     return {name: names[name] for name in wanted}
+
+
+def place_of(task: Task, line: int | None) -> str | None:
+    """A line of the reference as `ref.py:12`, if it came from a file."""
+    found = origin(task.reference, line)
+    return f"{found[0]}:{found[1]}" if found else None
 
 
 def explain(error: BaseException, names: Mapping[str, Any]) -> str:

@@ -36,6 +36,11 @@ class Signature:
             f'extern "C" size_t workspace_bytes({", ".join(self._dimensions.values())});\n'
         )
 
+    @property
+    def parameters(self) -> dict[str, str]:
+        """The C type of each of `launch`'s parameters, by the name that `launch` gives it."""
+        return {c_name(name): c_type for name, c_type in self._parameters.items()}
+
     def arguments(self, addresses: Mapping[str, int], sizes: Sizes, workspace: int, stream: int) -> list[Any]:
         """`launch`'s arguments, for ctypes."""
         return [

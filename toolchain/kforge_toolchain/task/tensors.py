@@ -17,7 +17,7 @@ from kforge_toolchain.task.shapes import range_conditions
 MAX_RANK = 16
 MAX_AXIS = 2**48
 
-_KEYS = ("shape", "dtype", "scale", "from", "range", "file", "key")
+KEYS = ("shape", "dtype", "scale", "from", "range", "file", "key")
 _EXAMPLE = "[B, H] or {shape: [B, H], dtype: float32}"
 
 
@@ -65,7 +65,7 @@ def read_input(name: str, value: Value, dtype: DType | None, shapes: Shapes, fol
 def read_output(name: str, value: Value, dtype: DType | None, shapes: Shapes, twin: Declared | None) -> Declared:
     """`twin` is the input of the same name, which makes the tensor one that is updated in place."""
     fields = _fields(value)
-    for key in _KEYS[2:]:
+    for key in KEYS[2:]:
         if key in fields:
             fields[key].fail(f"{fields[key].what} is only for inputs; remove it")
     tensor = _plain(name, value, fields, twin.tensor.dtype if twin else dtype, shapes)
@@ -106,7 +106,7 @@ def _fields(value: Value) -> dict[str, Value]:
         return {"shape": value}
     if not value.is_mapping:
         value.fail(f"{value.what} needs a list of axes; write it like {_EXAMPLE}")
-    fields = value.fields(_KEYS, _EXAMPLE, value.what)
+    fields = value.fields(KEYS, _EXAMPLE, value.what)
     if "shape" not in fields:
         value.fail(f"{value.what} has no `shape`; add one like `shape: [B, H]`")
     return fields

@@ -12,11 +12,14 @@ from kforge_toolchain.task.document import Value
 from kforge_toolchain.task.draw import Arrays, Data, draw_inputs, widen
 from kforge_toolchain.task.fields import describe
 from kforge_toolchain.task.model import Sizes, Task, Tensor
+from kforge_toolchain.task.python_file import PythonFile
 from kforge_toolchain.task.reference import ReferenceFailed, contained, explain, run_reference, scope
 from kforge_toolchain.task.shapes import fit_shape
 from kforge_toolchain.task.tensors import Declared
 
 MAX_ELEMENTS = 1 << 24
+
+Place = Value | PythonFile
 
 _PRIMES = [n for n in range(5, 400) if all(n % divisor for divisor in range(2, n))]
 
@@ -56,9 +59,9 @@ def same(first: Any, second: Any) -> bool:
 
 
 def try_reference(
-    task: Task, folder: Path, place: Value, inputs: Mapping[str, Declared], outputs: Mapping[str, Declared]
+    task: Task, folder: Path, place: Place, inputs: Mapping[str, Declared], outputs: Mapping[str, Declared]
 ) -> None:
-    """Fails at the faulty line of the task file. `place` is where the reference is written."""
+    """Fails at the faulty line of the task file or the .py file. `place` is where the reference is written."""
     lines = _assignments(task, place)
     sizes = trial_shape(task)
     if sizes is None:
@@ -93,18 +96,19 @@ def try_reference(
         place.fail(f"the task's code runs out of memory at {describe(sizes)}; make its intermediates smaller")
 
 
-def parse_code(text: str, key: str, place: Value) -> ast.Module:
+def parse_code(text: str, key: str, place: Place) -> ast.Module:
     """The Python under that key of a task file."""
     try:
         with contained():
             compile(text, f"<{key}>", "exec")  # it finds more than the parser does, such as a stray `return`
             return ast.parse(text)
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-        remedy = "correct this line" if place.is_block else f"write `{key}: |` and indent its lines below"
+        folded = isinstance(place, Value) and not place.is_block
+        remedy = f"write `{key}: |` and indent its lines below" if folded else "correct this line"
         place.fail(f"the {key} is not valid Python: {explain(error, {})}; {remedy}", getattr(error, "lineno", None))
 
 
-def _assignments(task: Task, place: Value) -> dict[str, int]:
+def _assignments(task: Task, place: Place) -> dict[str, int]:
     """The last line of the reference that assigns each name."""
     tree = parse_code(task.reference, "reference", place)
     stores = [node for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]

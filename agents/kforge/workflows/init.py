@@ -1,0 +1,84 @@
+"""A new task with a kernel file to fill in, or only that file for a task that exists."""
+
+import json
+import os
+import re
+import tempfile
+from pathlib import Path
+
+from kforge.workflows.shipped import PathLike, find_task
+from kforge_toolchain.errors import InputError
+from kforge_toolchain.frozen import Frozen
+from kforge_toolchain.task import Signature, TaskFile, load_task, review_task
+from kforge_toolchain.task.stub import kernel_stub
+
+_STARTER = Path(__file__).with_name("starter.yaml")
+
+
+class Started(Frozen):
+    """`task` is None where only a stub was written. `notes` say what makes the task a weak test of kernels."""
+
+    task: str | None
+    kernel: str
+    signature: str
+    notes: tuple[str, ...]
+
+
+def new_task(out: PathLike) -> Started:
+    """Writes the task `out` and its stub beside it, or neither."""
+    path = _named(Path(out), "task", ".yaml", ".yml")
+    kernel = path.with_suffix(".cu")
+    spelled = kernel.name if re.fullmatch(r"\w[\w.-]*", kernel.name) else json.dumps(kernel.name, ensure_ascii=False)
+    text = _STARTER.read_text(encoding="utf-8").replace("KERNEL", spelled)
+    for each in (path, kernel):
+        if os.path.lexists(each):
+            stub = " For a task that you have, --stub-for TASK writes only a stub." * (each == path)
+            raise InputError(f"{each} exists, and is left as it is; give another --out.{stub}")
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / path.name).write_text(text, encoding="utf-8")
+        loaded = load_task(Path(folder) / path.name)
+    _create({path: text, kernel: kernel_stub(loaded.task)})
+    return _started(loaded, path, kernel)
+
+
+def new_stub(task: PathLike, out: PathLike | None = None) -> Started:
+    """Writes a stub for a task file or a shipped task: to `out`, or else under the task's name with `.cu`."""
+    loaded = find_task(task)
+    kernel = Path(task).with_suffix(".cu") if out is None else _named(Path(out), "kernel", ".cu")
+    if os.path.lexists(kernel):
+        raise InputError(
+            f"{kernel} exists, and is left as it is; give another --out, or change its `launch` to\n"
+            f"{Signature(loaded.task).launch}"
+        )
+    _create({kernel: kernel_stub(loaded.task)})
+    return _started(loaded, None, kernel)
+
+
+def _named(path: Path, what: str, *suffixes: str) -> Path:
+    if path.suffix.lower() not in suffixes or not str(path).isprintable() or len(os.fsencode(path.name)) > 255:
+        raise InputError(f"--out is {str(path)!r}; give the name of a {what} file, such as my_{what}{suffixes[0]}")
+    return path
+
+
+def _create(files: dict[Path, str]) -> None:
+    """All of them or none, and never over another file."""
+    made: list[Path] = []
+    for path, text in files.items():
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("x", encoding="utf-8") as file:
+                made.append(path)
+                file.write(text)
+        except OSError as error:
+            for each in made:
+                each.unlink()
+            raise InputError(f"cannot write {path}: {error}; give another --out") from None
+
+
+def _started(loaded: TaskFile, task: Path | None, kernel: Path) -> Started:
+    return Started(
+        task=str(task.absolute()) if task else None,
+        kernel=str(kernel.absolute()),
+        signature=Signature(loaded.task).launch,
+        notes=tuple(review_task(loaded)),
+    )

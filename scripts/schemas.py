@@ -1,0 +1,125 @@
+"""Writes the JSON Schemas in docs/schemas/. Run it after a change to the task file's keys or to `Result`."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from kforge.record.result import Result
+from kforge_toolchain.task import DType, dtypes, load, tensors
+from kforge_toolchain.task.shapes import MAX_SIZE
+
+FOLDER = Path(__file__).parent.parent / "docs" / "schemas"
+
+Schema = dict[str, Any]
+
+# The loader reads every value from its text. So a number may be quoted, and YAML 1.1 takes `1e-6` for text anyway.
+_NUMERAL = r"^[-+]?((\d[\d_]*\.?[\d_]*|\.\d+)([eE][-+]?\d+)?f?|\.?inf)$"
+_TEXT = {"type": "string"}
+_LABEL = {"type": ["string", "number"]}
+_FORMULA = {"type": ["string", "integer"]}
+_AXES = {"type": "array", "items": _FORMULA | {"minimum": 1}}
+
+
+def task_schema() -> Schema:
+    """The file as it is written, which has short forms that the `Task` model lacks."""
+    size = _FORMULA | {"minimum": 1, "maximum": MAX_SIZE, "pattern": r"^[\d(][\d_ .eE+*/()-]*$"}
+    error = _number(minimum=0, exclusiveMaximum=1)
+    allowance = {"enum": list(load.ALLOWANCES)}
+    keys = {
+        "format": ("The version of this format.", {"enum": [load.FORMAT, str(load.FORMAT)]}),
+        "name": ("Starts the names of run folders. The default is the file's stem.", _LABEL),
+        "description": ("Prose for readers and models.", _TEXT),
+        "dtype": ("The type of every tensor that names none.", _dtype(each for each in DType if each.is_float)),
+        "shapes": ("The timed shapes by name, each with a size for every dimension.", _mapping(_variables(size))),
+        "inputs": ("The tensors that a kernel reads.", _variables(_tensor(tensors.KEYS))),
+        "outputs": (
+            "The tensors that it writes. An input's name means in place.",
+            _variables(_tensor(tensors.KEYS[:2])),
+        ),
+        "reference": ("NumPy statements that assign the outputs, or FILE.py, or FILE.py:FUNCTION.", _TEXT),
+        "scalars": ("Values that the kernel takes as float arguments.", _variables(_number()) | {"minProperties": 0}),
+        "constraints": ("Conditions on sizes, such as K % 8 == 0.", _either(_TEXT, {"type": "array", "items": _LABEL})),
+        "tolerance": (
+            "Relative error allowed on top of what rounding explains: one number, or one for each output named.",
+            _either(error, {"type": "object", "additionalProperties": error}),
+        ),
+        "allow": (
+            "Permits TF32 products, or vendor libraries.",
+            _either(allowance, {"type": "array", "items": allowance}),
+        ),
+        "deterministic": ("Whether outputs must repeat bit for bit.", {"type": "boolean"}),
+        "flops": ("A formula for the FLOPs that a kernel must do.", _FORMULA),
+        "baseline": ("A kernel file to start from, relative to this file.", _TEXT),
+        "peer": ("The same work in plain PyTorch, for kforge bench.", _TEXT),
+    }
+    head = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "kforge task"}
+    return head | _fields(keys, load.KEYS, list(load.REQUIRED))
+
+
+def result_schema() -> Schema:
+    head = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    return head | Result.model_json_schema(mode="serialization") | {"title": "kforge result.json"}
+
+
+def documents() -> dict[Path, str]:
+    schemas = {"task.json": task_schema(), "result.json": result_schema()}
+    return {FOLDER / name: json.dumps(schema, indent=2) + "\n" for name, schema in schemas.items()}
+
+
+def _tensor(known: Iterable[str]) -> Schema:
+    keys = {
+        "shape": ("The axes: dimensions, numbers or formulas.", _AXES),
+        "dtype": ("The type of its elements.", _dtype(DType)),
+        "scale": ("The standard deviation of its random normal values.", _number(exclusiveMinimum=0)),
+        "from": ("A NumPy expression that gives its values.", _LABEL),
+        "range": (
+            "[low, high]: integers are drawn from low up to, but without, high.",
+            {"type": "array", "items": _FORMULA, "minItems": 2},  # YAML cuts `min(A, B)` at its comma
+        ),
+        "file": ("A .npy or .safetensors file with its values, relative to this file.", _TEXT),
+        "key": ("The tensor's name in a safetensors file.", _LABEL),
+    }
+    return _either(_AXES, _fields(keys, known, ["shape"]))
+
+
+def _fields(keys: dict[str, tuple[str, Schema]], known: Iterable[str], required: list[str]) -> Schema:
+    """`known` is the loader's own list, so a key that is not described here stops this script."""
+    properties = {}
+    for key in known:
+        description, schema = keys[key]
+        properties[key] = {"description": description} | (
+            schema if key in required else _either(schema, {"type": "null"})
+        )
+    ignored = {"patternProperties": {"^(x-|<<$)": {}}, "additionalProperties": False}
+    return {"type": "object", "properties": properties, "required": required} | ignored
+
+
+def _mapping(values: Schema) -> Schema:
+    return {"type": "object", "minProperties": 1, "maxProperties": load.MAX_NAMES, "additionalProperties": values}
+
+
+def _variables(values: Schema) -> Schema:
+    return _mapping(values) | {"propertyNames": {"pattern": "^[A-Za-z_][A-Za-z0-9_]{0,63}$"}}
+
+
+def _number(**bounds: float) -> Schema:
+    return {"type": ["number", "string"], "pattern": _NUMERAL, **bounds}
+
+
+def _dtype(types: Iterable[DType]) -> Schema:
+    """An editor offers the names in the list. The pattern takes the other spellings, in any case."""
+    names = [each.value for each in types]
+    words = "|".join([*names, *(word for name in names for word in dtypes.ALIASES[DType(name)].split())])
+    any_case = "".join(f"[{letter}{letter.upper()}]" if letter.isalpha() else letter for letter in words)
+    return _either({"enum": names}, _TEXT | {"pattern": f"^({dtypes.PREFIX})?({any_case})$"})
+
+
+def _either(*schemas: Schema) -> Schema:
+    return {"anyOf": [option for schema in schemas for option in schema.get("anyOf", [schema])]}
+
+
+if __name__ == "__main__":
+    FOLDER.mkdir(exist_ok=True)
+    for path, text in documents().items():
+        path.write_text(text, encoding="utf-8")
