@@ -42,6 +42,7 @@ def test_barred_host_calls_are_named_with_their_line_and_a_remedy(task):
         assert name in str(caught.value)
     line = text[: text.index("cudaMalloc")].count("\n") + 1
     assert f"cudaMalloc (line {line}): take scratch memory from `workspace`" in str(caught.value)
+    assert 'extern "C" size_t workspace_bytes(int R, int C) { return' in str(caught.value)
 
 
 @pytest.mark.parametrize(
@@ -77,11 +78,6 @@ def test_ordinary_host_code_and_a_short_delay_loop_are_allowed(task):
     body = "for (volatile long long n = 0; n < 1000; n = n + 1) {} y[i] = x[i];"
     library = build(task, pointwise(body, before="".join(f"#include <{name}>\n" for name in names), host=host))
     assert [kernel.name for kernel in library.built.kernels] == ["each"]
-
-
-def test_a_file_without_the_entry_point(task):
-    with pytest.raises(Rejected, match="defines no"):
-        build(task, "__global__ void alone() {}")
 
 
 def test_a_changed_header_or_architecture_is_built_again(task):

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import posixpath
 import re
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ LIBRARY = Path(__file__).parent / "include"
 MAIN = "kernel.cu"
 MAX_BYTES = 4 << 20
 
+_UP, _OWN = "_up/", "_own/"  # stand for `../`, and for the folder of a header that is itself named as MAIN is
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*["<]([^">\n]+)[">]', re.MULTILINE)
 
 
@@ -38,9 +40,13 @@ class Source(Frozen):
 
     @classmethod
     def read(cls, path: Path) -> "Source":
-        """A user's file. Its headers lie beside it, in `include/` beside it, or in the device library."""
-        text = read_text(path, "kernel file", MAX_BYTES)
-        return cls(text=text, headers=_gather(text, {}, [path.parent, path.parent / "include", LIBRARY]))
+        """A user's file. Its headers lie beside it, in `include/` beside it, or in the device library.
+
+        One that a relative path leads to elsewhere is given a name inside, and the `#include` is changed to match.
+        """
+        own = _OwnHeaders(path)
+        text = own.follow(read_text(path, "kernel file", MAX_BYTES), MAIN, path)
+        return cls(text=text, headers=_gather(text, own.headers, [*own.folders, LIBRARY]))
 
     @classmethod
     def of(cls, text: str, parent: "Source | None" = None) -> "Source":
@@ -59,6 +65,44 @@ def _leaves(name: str) -> bool:
     return name.startswith(("/", "../")) or name in ("..", MAIN)
 
 
+class _OwnHeaders:
+    """Reads the headers of a user's file, and gives a name inside its folder to each that lies outside."""
+
+    def __init__(self, main: Path) -> None:
+        self._main, self.folders = main, (main.parent, main.parent / "include")
+        self.headers: dict[str, str] = {}
+
+    def follow(self, text: str, name: str, path: Path) -> str:
+        """Reads the headers of the file at `path`, which is kept as `name`. Gives its text, with their new names."""
+
+        def renamed(line: re.Match[str]) -> str:
+            written, beside = line[1], path.parent / line[1]
+            usual = _names(posixpath.dirname(name), written)
+            found = [(each, folder / each) for each in usual if not _leaves(each) for folder in self.folders]
+            found = [(each, file) for each, file in found if file.is_file()]
+            reached = line[0].endswith('"') and not written.startswith("/") and beside.is_file()
+            if reached and (not found or name.startswith((_UP, _OWN))) and not beside.samefile(self._main):
+                found = [(self._name(beside), beside)]
+            if not found:
+                return line[0]
+            kept, file = found[0]
+            if kept not in self.headers:
+                self.headers[kept] = ""  # it may include itself
+                self.headers[kept] = self.follow(read_text(file, "header", MAX_BYTES), kept, file)
+            return line[0] if kept in usual else f'{line[0][: line.start(1) - line.start()]}{kept}"'
+
+        return _INCLUDE.sub(renamed, text)
+
+    def _name(self, header: Path) -> str:
+        name = os.path.relpath(header.resolve(), self._main.parent.resolve())
+        return f"{_OWN}{MAIN}" if name == MAIN else re.sub(r"(?<![^/])\.\./", _UP, name)
+
+
+def _names(folder: str, written: str) -> list[str]:
+    """What an `#include` in that folder may mean, in the order in which a compiler tries them."""
+    return [posixpath.normpath(name) for name in (posixpath.join(folder, written), written)]
+
+
 def _gather(text: str, known: dict[str, str], folders: Sequence[Path]) -> dict[str, str]:
     def find(name: str) -> str | None:
         if _leaves(name):
@@ -73,7 +117,7 @@ def _gather(text: str, known: dict[str, str], folders: Sequence[Path]) -> dict[s
     while pending:
         folder, includer = pending.pop()
         for written in _INCLUDE.findall(includer):
-            for name in map(posixpath.normpath, (posixpath.join(folder, written), written)):
+            for name in _names(folder, written):
                 if name in headers:
                     break
                 if (found := find(name)) is not None:

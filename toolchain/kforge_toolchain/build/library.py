@@ -8,7 +8,8 @@ from pathlib import Path
 from kforge_toolchain.build.delays import refuse_long_delays
 from kforge_toolchain.build.nvcc import Nvcc, find_nvcc, gencode
 from kforge_toolchain.build.ptxas import read_statistics
-from kforge_toolchain.build.symbols import vet
+from kforge_toolchain.build.remedies import for_compile_error, for_no_launch
+from kforge_toolchain.build.symbols import defines_launch, vet
 from kforge_toolchain.cache import cached_folder
 from kforge_toolchain.device import Device
 from kforge_toolchain.errors import MachineError
@@ -31,7 +32,6 @@ _WRAPPED = ("cudaGetDriverEntryPointByVersion_ptsz", "cudaGetDriverEntryPoint_pt
 _MACHINE_TROUBLE = re.compile(
     r"No space left on device|Disk quota exceeded|Cannot allocate memory|died due to signal 9"
 )
-_MISMATCH = re.compile(r'signature\.h|function "(launch|workspace_bytes)"')
 _HERE = Path(__file__).parent
 
 
@@ -51,11 +51,13 @@ def build_library(task: Task, source: Source, device: Device) -> Library:
         (folder / "signature.h").write_text(signature.header)
         (folder / "exports").write_text(_EXPORTS)
         (folder / "steps").mkdir()
-        log = _compile(nvcc, device, folder, signature)
+        log = _compile(nvcc, device, folder, source, signature)
         ptx = "".join(path.read_text(errors="replace") for path in folder.glob("steps/*.ptx"))
         shutil.rmtree(folder / "steps")
         refuse_long_delays(ptx)
-        _link(nvcc, folder, vet(folder / "kernel.o", source, allow_libraries))
+        if not defines_launch(folder / "kernel.o"):
+            raise Rejected(for_no_launch(source, signature))
+        _link(nvcc, folder, vet(folder / "kernel.o", source, allow_libraries, signature))
         (folder / "kernel.o").unlink()
         (folder / "built.json").write_text(read_statistics(log, ptx).model_dump_json())
 
@@ -66,7 +68,7 @@ def build_library(task: Task, source: Source, device: Device) -> Library:
     return Library(folder / "kernel.so", Built.model_validate_json((folder / "built.json").read_text()))
 
 
-def _compile(nvcc: Nvcc, device: Device, folder: Path, signature: Signature) -> str:
+def _compile(nvcc: Nvcc, device: Device, folder: Path, source: Source, signature: Signature) -> str:
     paths = ["-I.", "--pre-include=../signature.h", "--keep", "--keep-dir=../steps", "-c", MAIN, "-o", "../kernel.o"]
     done = run_bounded([nvcc.path, *_FLAGS, gencode(device.arch), *paths], folder / "src", _SECONDS)
     if done.limit:
@@ -75,12 +77,7 @@ def _compile(nvcc: Nvcc, device: Device, folder: Path, signature: Signature) -> 
         log = "\n".join(line for line in done.output.splitlines() if not re.match(r"ptxas info|\s+\d+ bytes", line))
         if _MACHINE_TROUBLE.search(log) or not re.search(r"error|fatal", log, re.IGNORECASE):
             raise MachineError(f"nvcc failed with status {done.status}; try `kforge doctor`.\n{excerpt(log)}")
-        hint = (
-            f"\nThis task asks for:\n  {signature.launch}\n  {signature.workspace_bytes}"
-            if _MISMATCH.search(log)
-            else ""
-        )
-        raise Rejected(f"it does not compile:\n{excerpt(log)}{hint}")
+        raise Rejected("\n".join(["it does not compile:", excerpt(log), *for_compile_error(log, source, signature)]))
     return done.output
 
 

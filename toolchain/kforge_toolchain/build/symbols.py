@@ -5,8 +5,10 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
+from kforge_toolchain.build.remedies import VENDOR_CALL, for_barred_calls
 from kforge_toolchain.outcomes import Rejected
 from kforge_toolchain.source import Source
+from kforge_toolchain.task import Signature
 
 _MATH = (
     "a?(sin|cos|tan)h?|atan2|sincos|exp(2|10|m1)?|log(2|10|1p|b)?|ilogb|pow|sqrt|cbrt|hypot|erfc?|[lt]gamma|fabs|"
@@ -38,41 +40,27 @@ _STANDARD_CXX = re.compile(
     r"((vtable|VTT|typeinfo|typeinfo name) for )?([\w:<>,& *]+ )?(std|__cxxabiv1|__gnu_cxx)::|operator (new|delete)"
 )
 _BARRED_CXX = re.compile(r"fstream|filebuf|basic_file|filesystem|thread|future|random_device|chrono|std::w?cin")
-_LIBRARY = re.compile(r"(cublasLt|cublas|cusparse|cufft|cusolver|curand|cudnn)[A-Z_]\w*")
 _SYSTEM_CALL = re.compile(r"\t(syscall|sysenter|svc\s|int\s+\$0x80)")
 
-_ADVICE = {
-    r"cuda(Malloc|Free|HostAlloc).*": "take scratch memory from `workspace`, and size it with `workspace_bytes`",
-    r"cuda.*(Synchronize|Query)": "`launch` only enqueues work, so leave the wait to its caller",
-    r"cudaStreamSetAttribute|cudaDeviceSetLimit|cudaCtxResetPersistingL2Cache": "the cache and limits stay as they are",
-    _LIBRARY.pattern: "vendor libraries need `allow: [libraries]` in the task",
-    r".*": "host code may only enqueue work and ask about the device",
-}
+
+def defines_launch(object_file: Path) -> bool:
+    return bool(re.search(r" T launch$", _tool("nm", "--defined-only", object_file), re.MULTILINE))
 
 
-def vet(object_file: Path, source: Source, allow_libraries: bool) -> list[str]:
+def vet(object_file: Path, source: Source, allow_libraries: bool, signature: Signature | None = None) -> list[str]:
     """Raises `Rejected` for a barred call, and returns the vendor libraries to link."""
-    if not re.search(r" T launch$", _tool("nm", "--defined-only", object_file), re.MULTILINE):
-        raise Rejected('the file defines no `extern "C" void launch(...)`')
     if _SYSTEM_CALL.search(_tool("objdump", "-d", "--no-show-raw-insn", object_file)):
         raise Rejected("its host code makes a system call of its own")
     libraries, barred = set(), []
     for line in _tool("nm", "--undefined-only", "--demangle", object_file).splitlines():
         symbol = re.sub(r"(_v\d)?(_pt(sz|ds))?$", "", line.split(maxsplit=1)[1])
-        if allow_libraries and (library := _LIBRARY.fullmatch(symbol)):
+        if allow_libraries and (library := VENDOR_CALL.fullmatch(symbol)):
             libraries.add(library[1])
         elif not _ALLOWED.fullmatch(symbol) and (not _STANDARD_CXX.match(symbol) or _BARRED_CXX.search(symbol)):
-            barred.append(_explain(symbol, source))
+            barred.append(symbol)
     if barred:
-        raise Rejected("\n".join(barred[:8]))
+        raise Rejected(for_barred_calls(barred, source, signature))
     return sorted(libraries)
-
-
-def _explain(symbol: str, source: Source) -> str:
-    advice = next(text for pattern, text in _ADVICE.items() if re.fullmatch(pattern, symbol))
-    call = re.search(rf"^(?:(?!//).)*?\b{re.escape(symbol)}\s*\(", source.text, re.MULTILINE)
-    place = f" (line {source.text.count(chr(10), 0, call.start()) + 1})" if call else ""
-    return f"its host code calls {symbol[:120]}{place}: {advice}"
 
 
 def demangle(symbols: Sequence[str]) -> list[str]:

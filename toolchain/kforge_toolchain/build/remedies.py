@@ -1,0 +1,119 @@
+"""Says what to write, where a file is a program or a bare kernel and not yet a kernel file."""
+
+import re
+from collections.abc import Sequence
+
+from kforge_toolchain.build.outline import Kernel, Outline
+from kforge_toolchain.source import MAIN, Source
+from kforge_toolchain.task import Signature
+from kforge_toolchain.task.names import c_name
+
+VENDOR_CALL = re.compile(r"(cublasLt|cublas|cusparse|cufft|cusolver|curand|cudnn)[A-Z_]\w*")
+_MOST_CALLS, _MOST_PLACES, _MOST_KERNELS = 8, 4, 8
+_ALLOCATION = r"cuda(Malloc|HostAlloc).*"
+_ADVICE = {
+    _ALLOCATION: "take scratch memory from `workspace`, and size it with `workspace_bytes`",
+    r"cudaFree.*": "remove it, as the workspace and the tensors belong to the caller",
+    r"cuda.*(Synchronize|Query)": "remove it. Work on `stream` runs in order, and the wait is left to the caller",
+    r"cudaEventElapsedTime|.*\bchrono\b.*|clock|clock_gettime|gettimeofday": "remove it, as kforge does the timing",
+    r"cudaStreamSetAttribute|cudaDeviceSetLimit|cudaCtxResetPersistingL2Cache": "the cache and limits stay as they are",
+    VENDOR_CALL.pattern: "vendor libraries need `allow: [libraries]` in the task",
+    r".*": "host code may only enqueue work and ask about the device",
+}
+_MISMATCH = re.compile(r'signature\.h|function "(launch|workspace_bytes)"')
+_NOT_CAPTURED = re.compile(r"stream is capturing|during capture|be captured as a graph|may only enqueue work")
+
+
+def for_no_launch(source: Source, signature: Signature) -> str:
+    outline = Outline(source)
+    lines = ['the file defines no `extern "C" void launch(...)`.']
+    if other := outline.definition("launch"):
+        lines.append(f"The `launch` that it has ({other}) has other parameters, or lies in a namespace or an `#if`.")
+    return "\n".join([*lines, *_launch_to_add(outline, signature), *_about_main(outline)])
+
+
+def for_barred_calls(symbols: Sequence[str], source: Source, signature: Signature | None) -> str:
+    outline, lines = Outline(source), []
+    for symbol in symbols[:_MOST_CALLS]:
+        advice = next(text for pattern, text in _ADVICE.items() if re.fullmatch(pattern, symbol))
+        lines.append(f"its host code calls {symbol[:120]}{_places(outline, symbol)}: {advice}")
+    if signature and any(re.fullmatch(_ALLOCATION, symbol) for symbol in symbols):
+        lines += [
+            "In place of an allocation that `launch` needs, write:",
+            f"  {signature.workspace_bytes} {{ return /* the bytes of all scratch memory */; }}",
+            "  float* scratch = static_cast<float*>(workspace);  // in launch; it holds garbage",
+        ]
+    return "\n".join([*lines, *_about_main(outline)])
+
+
+def for_compile_error(log: str, source: Source, signature: Signature) -> list[str]:
+    outline, lines = Outline(source), []
+    if re.search(r"fatal error: .*: No such file", log):
+        lines.append(
+            "A header is looked for beside the file that includes it, and in include/ beside the kernel file. "
+            "Of other libraries, only the CUDA toolkit's headers are at hand."
+        )
+    if _MISMATCH.search(log):
+        return [*lines, "This task asks for:", f"  {signature.launch}", f"  {signature.workspace_bytes}"]
+    if outline.kernels and not outline.definition("launch"):
+        return [*lines, "It also has no `launch`.", *_launch_to_add(outline, signature), *_about_main(outline)]
+    return lines
+
+
+def for_its_author(reason: str, source: Source, file_name: str) -> str:
+    """A rejection in terms of the user's own file, which the toolchain knows only as `MAIN`."""
+    outline = Outline(source)
+    if _NOT_CAPTURED.search(reason) and (places := _places(outline, "cudaMemcpy")):
+        reason += (
+            f"\ncudaMemcpy{places} waits for the device. Keep the value on the device, for the next kernel to read, "
+            "and copy with cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream)"
+        )
+    reason = re.sub(r"(?:(?<=\()|(?<=, ))line \d+(?=[,)])", lambda line: f"{line[0]} of {file_name}", reason)
+    return re.sub(rf"(?<![\w/.]){re.escape(MAIN)}\b", lambda _: file_name, reason)
+
+
+def _places(outline: Outline, function: str) -> str:
+    places = outline.calls(function)
+    shown = [*map(str, places[:_MOST_PLACES]), *["and more"] * (len(places) > _MOST_PLACES)]
+    return f" ({', '.join(shown)})" if places else ""
+
+
+def _launch_to_add(outline: Outline, signature: Signature) -> list[str]:
+    calls = [_call(kernel, signature) for kernel in outline.kernels[:_MOST_KERNELS]]
+    return [
+        "Add this, and fill in what its comments stand for. Every pointer is to memory on the device:",
+        "",
+        f"{signature.launch} {{",
+        *(
+            f"  {call}"
+            for call in calls or ["/* your kernel */<<</* blocks */, /* threads */, 0, stream>>>(/* ... */);"]
+        ),
+        "}",
+        "",
+        f"For scratch memory in `workspace`, also define `{signature.workspace_bytes}`.",
+    ]
+
+
+def _call(kernel: Kernel, signature: Signature) -> str:
+    """An argument is filled in only where the kernel has the task's name for it. A guess could be wrong silently."""
+    task = signature.task
+    pointers, values = [tensor.name for tensor in task.tensors], [*task.dimensions, *task.scalars]
+
+    def argument(parameter: str) -> str:
+        name = re.sub(r"^d_|_d$", "", re.split(r"\W", parameter.rstrip("[] "))[-1])
+        known = pointers if re.search(r"[*\[]", parameter) else values
+        same = [name] if name in known else [each for each in known if each.lower() == name.lower()]
+        return c_name(same[0]) if len(same) == 1 else f"/* {parameter} */"
+
+    name = kernel.name + "</* its template's arguments */>" * kernel.is_template
+    return f"{name}<<</* blocks */, /* threads */, 0, stream>>>({', '.join(map(argument, kernel.parameters))});"
+
+
+def _about_main(outline: Outline) -> list[str]:
+    if not (main := outline.definition("main")):
+        return []
+    return [
+        f"The file has its own `main` ({main}), and kforge makes the data, checks and times by itself. Put `main` and "
+        "the host functions that only it uses between `#ifdef STANDALONE` and `#endif`, or remove them. "
+        "Your own program then builds with -DSTANDALONE."
+    ]
