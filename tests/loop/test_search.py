@@ -190,7 +190,7 @@ def test_a_baseline_under_the_floor_shows_the_floor_to_be_wrong(tmp_path):
 
 def test_a_baseline_that_fails_only_the_audit_gives_way(tmp_path):
     result = search(tmp_path, ScriptedModel(["120 us"]), baseline="100 us, fails audit", rounds=1)
-    assert (result.winner, result.speedup_over) == (1, "candidate 1")
+    assert (result.winner, result.speedup_over) == (1, "baseline")
 
 
 def test_over_200_rounds_neither_prompts_nor_the_time_of_a_round_grow(tmp_path):

@@ -2,6 +2,7 @@
 
 import functools
 import secrets
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal, Protocol
 
@@ -9,7 +10,20 @@ from kforge_toolchain.device import Device
 from kforge_toolchain.errors import InputError, MachineError
 from kforge_toolchain.floor import Floor, floor_of, under_floor
 from kforge_toolchain.frozen import Frozen
-from kforge_toolchain.jobs import Build, Calibrate, Check, Inspect, Job, Result, Sanitize, Sweep, Time, Weigh
+from kforge_toolchain.jobs import (
+    AskWorkspace,
+    Build,
+    Calibrate,
+    Check,
+    Inspect,
+    Job,
+    Result,
+    Sanitize,
+    Sized,
+    Sweep,
+    Time,
+    Weigh,
+)
 from kforge_toolchain.outcomes import Built, Checked, Failure, Profile, Race, Stage, Swept, Times
 from kforge_toolchain.source import Source
 from kforge_toolchain.task import Task
@@ -28,7 +42,8 @@ class Report(Frozen):
     """What was found out about one kernel on one device. `stage` is where it failed.
 
     `rival_times` are those of the kernel that it was timed in turns with. `flag` says why its own cannot be believed.
-    With `rival_failed`, `reason` is about the rival.
+    With `rival_failed`, `reason` is about the rival. A `partial` kernel is rejected, and yet right at the timed shapes,
+    or on a CPU at their stand-ins.
     """
 
     verdict: Verdict
@@ -42,6 +57,12 @@ class Report(Frozen):
     clock_mhz: tuple[int, int] | None = None
     flag: str | None = None
     rival_failed: bool = False
+    partial: bool = False
+
+    @property
+    def is_workable(self) -> bool:
+        """Whether agents may refine it, and need not mend it first."""
+        return self.verdict != "rejected" or self.partial
 
     @property
     def speedup(self) -> Ratio | None:
@@ -115,6 +136,40 @@ class Examiner:
         except _Failed as failed:
             return _failed(failed.failure, report.seed, report.built)
         return report.model_copy(update={"checked": report.checked + checked})
+
+    def second_look(self, source: Source, report: Report) -> Report:
+        """For a user's own kernel: one that is rejected only for other shapes than the timed ones becomes `partial`.
+
+        One that is wrong at a timed shape too gets that as its reason. Every other report stays as it is.
+        """
+        # A race is no matter of the shape, and racecheck is too slow to try the timed ones.
+        races = (report.reason or "").startswith("racecheck")
+        if report.verdict != "rejected" or report.stage in ("build", "timing") or races:
+            return report
+        task, seed, on_gpu = self._task, report.seed, self._pool.device.is_gpu
+        try:
+            checked = self._run(Check(task=task, source=source, seed=seed, stage="timed", only="timed shapes"))
+            if not on_gpu:
+                return report.model_copy(update={"partial": True, "checked": checked})
+            race = self._race(source, None, seed)
+            times = race.times[0]
+            checked += self._run(Sanitize(task=task, source=source, seed=seed, only_timed=True, times_us=times.medians))
+        except _Failed as failed:
+            return (
+                _failed(failed.failure, seed, report.built) if on_gpu and failed.failure.kind == "rejected" else report
+            )
+        facts = {"checked": checked + Checked(notes=race.notes), "times": times, "clock_mhz": race.clock_mhz}
+        return report.model_copy(update={"partial": True, "flag": self._flag(race), **facts})
+
+    def race_all(self, sources: Sequence[Source]) -> Race | Failure:
+        """Times kernels that are built, in turns. A failure does not say whose it is."""
+        outcome = self._pool.run(Time(task=self._task, sources=tuple(sources), seed=secrets.randbits(32)))
+        return _unless_raised(outcome) if isinstance(outcome, Failure) else outcome
+
+    def workspace_bytes(self, source: Source) -> dict[str, int] | None:
+        """By timed shape, where the kernel can be asked here."""
+        outcome = self._pool.run(AskWorkspace(task=self._task, source=source))
+        return outcome.workspace_bytes if isinstance(outcome, Sized) else None
 
     def sweep(self, source: Source, shape: str, choices: int) -> Swept | Failure:
         """Several threads may call it at once: files are built side by side, and timed one at a time."""

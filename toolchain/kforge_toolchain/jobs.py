@@ -58,12 +58,28 @@ class Weigh(Job[Workload]):
 
 
 class Check(Job[Checked]):
-    gives = Checked
+    """With `only`, that is done in place of the stage's own work."""
+
+    gives: ClassVar[type[Checked]] = Checked
     kind: Literal["check"] = "check"
     stage: Literal["small", "timed", "audit"]
     task: Task
     source: Source
     seed: int
+    only: Literal["timed shapes", "workspace"] | None = None
+
+
+class Sized(Checked):
+    workspace_bytes: dict[str, int]
+
+
+class AskWorkspace(Check):
+    """Launches nothing, and gives the bytes that the kernel asks for at each timed shape."""
+
+    gives = Sized
+    stage: Literal["timed"] = "timed"
+    seed: int = 0
+    only: Literal["workspace"] = "workspace"
 
 
 class Time(Job[Race]):
@@ -88,7 +104,7 @@ class Sweep(Job[Swept]):
 
 
 class Sanitize(Job[Checked]):
-    """Unless `thorough`, it leaves out the shapes that take longest."""
+    """Unless `thorough`, it leaves out the shapes that take longest. `only_timed` is memcheck at the timed ones."""
 
     gives = Checked
     stage: Stage = "sanitizers"
@@ -96,6 +112,7 @@ class Sanitize(Job[Checked]):
     source: Source
     seed: int
     thorough: bool = True
+    only_timed: bool = False
     times_us: dict[str, float] = {}
 
 

@@ -32,6 +32,8 @@ class ConstantTuner:
             self._seen.add(entry.id)
             if (candidate := history.candidates[entry.id]).plan or candidate.author == TUNER:
                 continue
+            if history.here.evaluations[entry.id].report.partial:  # no other values would pass the checks
+                continue
             tunables, unreadable = declared(self._run.source(entry.id))
             if unreadable:
                 self._run.note(

@@ -50,7 +50,7 @@ def _broken(history: History, earlier: list[Attempt]) -> list[int]:
 
 def _is_sound(history: History, candidate: int) -> bool:
     report = history.report(candidate)
-    return report is not None and report.verdict != "rejected"
+    return report is not None and report.is_workable
 
 
 def _latest(history: History, unfit: set[int | None]) -> int | None:

@@ -5,6 +5,7 @@ import threading
 
 from kforge.loop.profiler import diagnose
 from kforge.record import events as ev
+from kforge.record.describe import partial_warning
 from kforge.record.folder import Run
 from kforge.record.types import BASELINE, label
 from kforge_toolchain.device import Device
@@ -12,6 +13,8 @@ from kforge_toolchain.errors import InputError, KforgeError
 from kforge_toolchain.examiner import Examiner
 from kforge_toolchain.outcomes import Profile
 from kforge_toolchain.timing import NOISE
+
+_ONLY_A_GPU = "\nIf it is written for the timed sizes alone and they are large, only a GPU can accept it as a baseline."
 
 
 class Waiting(KforgeError):
@@ -76,6 +79,7 @@ class Referee:
                 raise self._waiting(f"{label(candidate)} is built, and must be timed")
         else:
             report = self._examiner.challenge(source, None if rival is None else self._run.source(rival))
+            report = self._examiner.second_look(source, report) if candidate == BASELINE else report
         with self._run.lock:
             if rival in (None, history.leader):  # else it has failed in another attempt's race meanwhile
                 self._log(ev.Evaluated(candidate=candidate, rival=rival, report=report))
@@ -92,8 +96,9 @@ class Referee:
         if not evaluation or candidate in history.here.leaders:
             return
         report = evaluation.report
-        if candidate == BASELINE and report.verdict == "rejected" and not history.attempts and history.deposed is None:
-            raise BadBaseline(f"the baseline is rejected in stage {report.stage}: {report.reason}")
+        if candidate == BASELINE and not report.is_workable and not history.attempts and history.deposed is None:
+            doubt = _ONLY_A_GPU * (report.stage == "small" and not self._device.is_gpu)
+            raise BadBaseline(f"the baseline is rejected in stage {report.stage}: {report.reason}{doubt}")
         if not history.here.device.is_gpu:  # there are no times, so the last correct kernel leads
             earned = (
                 report.verdict != "rejected" if leader is None else report.verdict == "correct" and candidate > leader
@@ -141,6 +146,7 @@ class Referee:
             return
         rival = history.origin if history.origin != leader and self._device.is_gpu else None
         report = self._examiner.audit(self._run.source(leader), None if rival is None else self._run.source(rival))
+        report = self._examiner.second_look(self._run.source(leader), report) if leader == BASELINE else report
         self._log(ev.Audited(candidate=leader, rival=rival, report=report))
 
     @property
@@ -155,6 +161,8 @@ class Referee:
             fault = event.report.model_copy(update={"verdict": "rejected", "built": None, "rival_failed": False})
             event = ev.Audited(candidate=event.rival, rival=None, report=fault)
         self._run.log(event)
+        if event.report.partial:
+            self._run.note(partial_warning(self._device.is_gpu))
         if event.report.flag:
             self._run.note(f"{label(event.candidate)} is flagged: {event.report.flag}")
         for note in event.report.checked.notes:

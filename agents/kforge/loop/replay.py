@@ -94,7 +94,7 @@ class Recording(Frozen):
             parent = None if old.parent is None else here.get(old.parent)
             if (report := history.report(parent)) or old.parent is None:
                 beside = tuple(here[other] for other in old.beside if other in here)
-                repair = report is not None and report.verdict == "rejected"
+                repair = report is not None and report.verdict == "rejected" and (old.repair or not report.partial)
                 aim = "refine" if repair or (old.aim == "merge" and not beside) else old.aim
                 chosen[slot] = Direction(parent=parent, repair=repair, aim=aim, rank=old.rank, beside=beside)
         return chosen

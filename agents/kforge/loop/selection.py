@@ -53,7 +53,7 @@ def builtin_direction(history: History) -> Direction:
     sound = {
         candidate.id: report
         for candidate in refinable(history)
-        if (report := history.report(candidate.id)) and report.verdict != "rejected"
+        if (report := history.report(candidate.id)) and report.is_workable
     }
     if not history.here.device.is_gpu:
         return Direction(parent=max(sound, default=None))

@@ -40,10 +40,10 @@ def ancestors(history: History, candidate: int) -> list[int]:
 
 def _kind(history: History, number: int) -> str:
     """Its author's name for the design, and two traits that the compiler vouches for."""
-    candidate, built = history.candidates[number], history.here.evaluations[number].report.built
-    kernels = built.kernels if built else ()
+    candidate, report = history.candidates[number], history.here.evaluations[number].report
+    kernels = report.built.kernels if report.built else ()
     name = "baseline" if number == BASELINE else "built-in" if candidate.author == BUILTIN else candidate.design
     matrix = max((kernel.matrix for kernel in kernels if kernel.matrix), default="no tensor cores")
     count = len({kernel.name for kernel in kernels})
     size = "one kernel" if count <= 1 else "2 to 4 kernels" if count <= 4 else "over 4 kernels"
-    return f"{name or 'unnamed'} ({matrix}, {size})"
+    return f"{name or 'unnamed'} ({matrix}, {size}{', wrong at other shapes' * report.partial})"

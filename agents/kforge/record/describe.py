@@ -5,7 +5,7 @@ from collections.abc import Callable
 from kforge.record.events import Selected
 from kforge.record.markdown import inline, table
 from kforge.record.result import STOP_REASONS, Result
-from kforge.record.types import BUILTIN, Diagnosis, Direction, KernelDiagnosis, Settings, label
+from kforge.record.types import BASELINE, BUILTIN, Diagnosis, Direction, KernelDiagnosis, Settings, label
 from kforge.record.usage import Usage
 from kforge_toolchain.examiner import Report
 from kforge_toolchain.outcomes import KernelStats
@@ -68,6 +68,11 @@ def _compiled_row(stats: KernelStats) -> list[str]:
 
 def verdict_line(report: Report, rival: int | None = None) -> str:
     """The verdict and the times. A failure's reason is left to the caller, since it may be long."""
+    if report.partial:
+        right = (
+            f"the timed shapes ({times_text(report.times.medians)})" if report.times else "shapes like the timed ones"
+        )
+        return f"right at {right}, and rejected in stage {report.stage}"
     if report.verdict != "correct":
         return f"{report.verdict} in stage {report.stage}"
     if not report.times:
@@ -75,6 +80,14 @@ def verdict_line(report: Report, rival: int | None = None) -> str:
     times = times_text(report.times.medians)
     ratio = f"; {speedup} over {label(rival)}" if rival is not None and (speedup := report.speedup) else ""
     return f"correct; {times}{ratio}{f'; not believed, as {report.flag}' if report.flag else ''}"
+
+
+def partial_warning(on_gpu: bool) -> str:
+    shapes = "the timed shapes" if on_gpu else "the timed shapes, as far as a CPU can try them,"
+    return (
+        f"the baseline is right at {shapes} and wrong at others. It is refined, and speedups are stated over it, "
+        "but it cannot be the winner"
+    )
 
 
 def times_text(times: dict[str, float]) -> str:
@@ -132,9 +145,12 @@ def _outcome(result: Result) -> str:
     if winner == result.speedup_over:
         return f"{stopped} Nothing beat {winner} on the {result.device}."
     low, high = result.speedup_interval
+    partial = result.speedup_over == label(BASELINE) and partial_warning(True) in result.notes
     return (
         f"{stopped} The winner is {winner}: {result.speedup:.2f}x [{low:.2f}, {high:.2f}] over "
         f"{result.speedup_over} on the {result.device}, checked and timed afresh."
+        + " The baseline is right only at the timed shapes, so it could not win."
+        * partial
     )
 
 

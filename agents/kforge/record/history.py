@@ -171,7 +171,8 @@ class History:
     def _depose(self, audit: ev.Audited) -> None:
         """Those that lost to it were never measured against a sound kernel, so they must race again."""
         here = self.here
-        here.leaders.remove(audit.candidate)
+        if audit.candidate in here.leaders:  # a partial baseline races, and never leads
+            here.leaders.remove(audit.candidate)
         for candidate, evaluation in list(here.evaluations.items()):
             if evaluation.rival == audit.candidate and candidate not in here.leaders and evaluation.report.times:
                 del here.evaluations[candidate]
@@ -196,6 +197,8 @@ class History:
     @property
     def origin(self) -> int | None:
         """What speedups are stated over: the baseline, else the first correct candidate."""
+        if self.places and (baseline := self.report(BASELINE)) and baseline.partial:
+            return BASELINE
         return self.here.leaders[0] if self.places and self.here.leaders else None
 
     @property

@@ -180,6 +180,8 @@ class _Timing:
             notes.append(f"this winner was tuned for the {history.here.device.name}")
         if leader == BASELINE:
             notes.append("no candidate beat the baseline, so the winner is the baseline itself")
+        if baseline and (report := history.report(BASELINE)) and report.partial:
+            notes.append("the baseline is right only at the timed shapes")
         peers = lineup(task, run, self._chosen)
         if set(peers) & set(PYTORCH) and not has_pytorch():
             peers = tuple(peer for peer in peers if peer == CUBLASLT)

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from kforge.workflows.shipped import PathLike, find_task
+from kforge_toolchain.build.remedies import for_its_author
 from kforge_toolchain.examiner import Examiner, Verdict
 from kforge_toolchain.frozen import Frozen
 from kforge_toolchain.pools.local import LocalPool, local_device
@@ -45,7 +46,7 @@ def check(task: PathLike, kernel: PathLike, *, arch: str | None = None, seed: in
     flag = [f"{report.flag}; do not believe it until you know why"] if report.flag else []
     return CheckResult(
         verdict=report.verdict,
-        reason=report.reason,
+        reason=report.reason and for_its_author(report.reason, source, Path(kernel).name),
         stage=report.stage,
         device=device.name,
         arch=device.arch,

@@ -15,6 +15,7 @@ from kforge.record.types import BASELINE
 from kforge.workflows.cast import Cast
 from kforge.workflows.settings import Options, Texts, first_settings, is_over, next_settings
 from kforge.workflows.shipped import PathLike, find_task
+from kforge_toolchain.build.remedies import for_its_author
 from kforge_toolchain.device import Device, emulated
 from kforge_toolchain.errors import InputError, KforgeError
 from kforge_toolchain.examiner import Pool
@@ -86,7 +87,8 @@ def optimize(
             return _work(run, cast, device, _pool)
     except BadBaseline as error:
         shutil.rmtree(folder)  # it holds nothing but copies of the user's files
-        raise InputError(f"{start}: {error}") from None
+        assert start and source
+        raise InputError(f"{start}: {for_its_author(str(error), source, Path(start).name)}") from None
 
 
 def resume(
@@ -154,4 +156,6 @@ def _ending(run: Run) -> ev.Ended:
         return ev.Ended(status="finished")
     reason = run.history.conclusion
     spent = f", and {STOP_REASONS[reason]}" if reason in ("cost", "minutes") else ""
-    return ev.Ended(status="failed", message=f"no kernel passed the checks with a time that can be believed{spent}")
+    message = f"no kernel passed the checks with a time that can be believed{spent}"
+    partial = ". The baseline is right only at the timed shapes, so it cannot win" * (run.history.origin == BASELINE)
+    return ev.Ended(status="failed", message=message + partial)

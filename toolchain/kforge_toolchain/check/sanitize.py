@@ -33,6 +33,8 @@ def sanitize(device: Device, folder: Path, job: Sanitize) -> Checked:
         "memcheck": (["--padding=256", "--report-api-errors=no"], _memcheck_shapes(job, rng)),
         "racecheck": ([], _racecheck_shapes(job, rng)),
     }
+    if job.only_timed:
+        del plans["racecheck"]
 
     def run(tool: str) -> Checked:
         flags, sizes = plans[tool]
@@ -42,7 +44,7 @@ def sanitize(device: Device, folder: Path, job: Sanitize) -> Checked:
 
     with ThreadPoolExecutor() as threads:
         result = sum(threads.map(run, plans), Checked())
-    return result.model_copy(update={"sanitized": not result.notes})
+    return result.model_copy(update={"sanitized": not result.notes and not job.only_timed})
 
 
 def _memcheck_shapes(job: Sanitize, rng: random.Random) -> list[shapes.Shape]:
@@ -51,7 +53,8 @@ def _memcheck_shapes(job: Sanitize, rng: random.Random) -> list[shapes.Shape]:
     if not job.thorough:
         return [*small[:: len(small) // _FEW + 1], *cut]
     quick = [sizes for name, sizes in task.shapes.items() if job.times_us.get(name, 0) <= _MEMCHECK_US]
-    return [*small, *cut, *(sizes for sizes in quick if task.nbytes(sizes) <= _MEMCHECK_BYTES)]
+    timed = [sizes for sizes in quick if task.nbytes(sizes) <= _MEMCHECK_BYTES]
+    return timed if job.only_timed else [*small, *cut, *timed]
 
 
 def _racecheck_shapes(job: Sanitize, rng: random.Random) -> list[shapes.Shape]:

@@ -78,6 +78,20 @@ def shortened_shapes(task: Task, rng: random.Random, length: int) -> list[Shape]
     return valid(task, (shorten(task, shape, length + rng.randint(0, 60) | 1) for shape in task.shapes.values()))
 
 
+def stand_ins(task: Task) -> list[Shape]:
+    """The timed shapes as far as a CPU can run them: whole, or with rows and then all sizes cut to whole tiles."""
+
+    def fits(shape: Shape) -> bool:
+        return work(shape) <= 32 * EMULATED_WORK and max(each.count(shape) for each in task.tensors) <= 1 << 21
+
+    found: list[Shape] = []
+    for shape in task.shapes.values():
+        cuts = [shape, *(shorten(task, shape, rows) for rows in (256, 128))]
+        cuts += ({name: min(size, most) for name, size in shape.items()} for most in (256, 128, 64, 32))
+        found += list(filter(fits, valid(task, cuts)))[:1]
+    return valid(task, found)
+
+
 def neighbours(task: Task, rng: random.Random) -> list[Shape]:
     """Each timed shape with one size a little less: once odd, and once still a multiple of eight."""
     near = (

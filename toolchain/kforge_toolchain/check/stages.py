@@ -15,9 +15,9 @@ from kforge_toolchain.check.cost import reference_cost
 from kforge_toolchain.check.rig import POISONS, Rig, WorkspaceTooLarge
 from kforge_toolchain.check.settings import choose_setting, fitting_tiling
 from kforge_toolchain.errors import MachineError
-from kforge_toolchain.jobs import Check
+from kforge_toolchain.jobs import Check, Sized
 from kforge_toolchain.outcomes import Checked, Rejected, Unchecked
-from kforge_toolchain.task import Sizes, fit_shape
+from kforge_toolchain.task import Signature, Sizes, fit_shape
 from kforge_toolchain.task.draw import Data
 from kforge_toolchain.task.reference import ReferenceFailed
 
@@ -43,7 +43,10 @@ class Checker:
 
     def run(self) -> Checked:
         """Raises `Rejected` at the first fault."""
-        {"small": self._small, "timed": self._timed, "audit": self._audit}[self._job.stage]()
+        if self._job.only == "workspace":
+            return self._workspace()
+        stages = {"small": self._small, "timed": self._timed, "audit": self._audit, "timed shapes": self._timed_shapes}
+        stages[self._job.only or self._job.stage]()
         if self._kernel.unsupported:
             raise Unchecked(f"the CPU cannot run {', '.join(self._kernel.unsupported)}")
         if self._unrunnable:
@@ -59,11 +62,21 @@ class Checker:
             self._try_untimed(ragged, varied=True)
 
     def _timed(self) -> None:
-        for sizes in self._task.shapes.values():
-            setting = choose_setting(self._backend, self._task, self._folder, sizes)
-            self._try(setting, varied_cases(setting, self._rng))
+        self._timed_shapes()
         for sizes in shapes.shortened_shapes(self._task, self._rng, 1000):
             self._try_untimed(sizes)
+
+    def _timed_shapes(self) -> None:
+        """A CPU tries stand-ins for those that are too large for it."""
+        on_gpu = self._backend.device.is_gpu
+        for sizes in self._task.shapes.values() if on_gpu else shapes.stand_ins(self._task):
+            setting = choose_setting(self._backend, self._task, self._folder, sizes)
+            self._try(setting, varied_cases(setting, self._rng))
+
+    def _workspace(self) -> Sized:
+        size = partial(Signature(self._task).workspace_size, self._kernel.library)
+        with self._watch("in `workspace_bytes`"):
+            return Sized(workspace_bytes={name: size(sizes) for name, sizes in self._task.shapes.items()})
 
     def _audit(self) -> None:
         for sizes in shapes.neighbours(self._task, self._rng):
