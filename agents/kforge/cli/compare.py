@@ -1,1 +1,29 @@
-"""."""
+"""`kforge compare`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kforge.cli.app import Arch, Json, Task, app, reporting
+
+
+@app.command()
+def compare(
+    task: Task,
+    kernels: Annotated[list[Path], typer.Argument(metavar="KERNEL_OR_RUN...", help="Kernel files and run folders.")],
+    no_profile: Annotated[bool, typer.Option("--no-profile", help="Leave Nsight Compute's metrics out.")] = False,
+    arch: Arch = None,
+    as_json: Json = False,
+) -> None:
+    """Check kernel files and runs' winners, and time them side by side. Speedups are over the first."""
+    with reporting(as_json) as terminal:
+        from kforge.record.comparison_table import comparison_lines
+        from kforge.workflows.compare import compare
+
+        result = compare(task, kernels, no_profile=no_profile, arch=arch, _step=terminal.step)
+        terminal.busy(None)
+        for text, style in comparison_lines(result):
+            terminal.say(text, style)
+        terminal.document(result.model_dump_json())
+        raise typer.Exit(int(any(each.verdict == "rejected" and not each.partial for each in result.kernels)))

@@ -1,0 +1,205 @@
+"""Kernel files and runs' winners side by side: each is checked, and all are timed in one race."""
+
+import contextlib
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from kforge.record.comparison import Comparison, Contender
+from kforge.record.contrast import most_different, totals
+from kforge.record.folder import LOG, read_history, read_source
+from kforge.record.types import source_path
+from kforge.workflows.shipped import PathLike, find_task
+from kforge_toolchain.build.remedies import for_its_author
+from kforge_toolchain.errors import InputError, KforgeError
+from kforge_toolchain.examiner import Examiner, Pool, Report
+from kforge_toolchain.floor import Floor, under_floor
+from kforge_toolchain.outcomes import Failure, Race, Times
+from kforge_toolchain.pools.local import LocalPool, local_device
+from kforge_toolchain.source import Source
+from kforge_toolchain.task import Signature, Task, review_task
+from kforge_toolchain.timing import geometric_mean, speedup
+
+Step = Callable[[str], None]
+
+
+@dataclass(eq=False)
+class _Entrant:
+    """`file_name` is what messages call its source. `times` are those of the common race."""
+
+    path: Path
+    source: Source
+    file_name: str
+    notes: list[str] = field(default_factory=list)
+    name: str = ""
+    report: Report = field(init=False)
+    times: Times | None = None
+    workspace_bytes: dict[str, int] | None = None
+    metrics: dict[str, dict[str, float]] | None = None
+
+
+def compare(
+    task: PathLike,
+    kernels: Sequence[PathLike],
+    *,
+    no_profile: bool = False,
+    arch: str | None = None,
+    _step: Step = lambda what: None,
+    _pool: Pool | None = None,
+) -> Comparison:
+    """Checks each of `kernels`, which are kernel files and run folders, and on a GPU times and profiles them.
+
+    `task` is a task file, or the name of a shipped task. `arch` is what to build for where there is no GPU.
+    A rejection is a result: only bad input raises `InputError`, and only a fault of the machine `MachineError`.
+    A wrong result in the race that no kernel repeats alone raises `KforgeError`.
+    """
+    loaded = find_task(task)
+    paths = [kernels] if isinstance(kernels, str | os.PathLike) else kernels
+    if not (entrants := [_entrant(Path(path), loaded.task) for path in paths]):
+        raise InputError("there is nothing to compare; name kernel files or run folders")
+    _name(entrants)
+    device, notes = _pool.device if _pool else local_device(arch), [*review_task(loaded)]
+    with contextlib.nullcontext(_pool) if _pool else LocalPool(device, loaded.folder) as pool:
+        examiner = Examiner(pool, loaded.task)
+        _step("building" + ", and measuring the device" * device.is_gpu)
+        examiner.build_ahead(*(each.source for each in entrants))
+        for each in entrants:
+            _step(f"checking {each.name}")
+            each.report = examiner.second_look(each.source, examiner.challenge(each.source))
+            if each.report.built and each.report.is_workable:
+                each.workspace_bytes = examiner.workspace_bytes(each.source)
+        notes += _race(examiner, entrants, _step)
+        timed = [each for each in entrants if each.times]
+        if not no_profile:
+            notes += _profile(examiner, timed, _step)
+        floors = examiner.floors
+    profiles = [each.metrics for each in timed if each.metrics]
+    return Comparison(
+        task=loaded.task.name,
+        device=device.name,
+        arch=device.arch,
+        kernels=tuple(_contender(each, timed, floors) for each in entrants),
+        speedup_over=timed[0].name if timed else None,
+        fastest=tuple(each.name for each in _fastest(timed, floors)),
+        floors_us={shape: floor.us for shape, floor in floors.items()} or None,
+        differing={shape: most_different([each[shape] for each in profiles]) for shape in floors if profiles},
+        notes=tuple(dict.fromkeys(notes)),
+    )
+
+
+def _entrant(path: Path, task: Task) -> _Entrant:
+    if not path.is_dir():
+        return _Entrant(path, Source.read(path), path.name)
+    if not (path / LOG).exists():
+        raise InputError(f"{path}: this folder is no run, as it has no {LOG}; for its kernel files, give {path}/*.cu")
+    history = read_history(path)
+    own, wanted = Signature(history.task), Signature(task)
+    if own.header != wanted.header:
+        raise InputError(
+            f"{path}: this run is for the task {history.task.name}, whose kernels take other arguments:\n"
+            f"  {own.launch}\nThose of {task.name} take:\n  {wanted.launch}"
+        )
+    if history.leader is None:
+        raise InputError(f"{path}: this run has no winner, as none of its kernels has passed the checks")
+    entrant = _Entrant(path, read_source(path, history.candidates[history.leader]), source_path(history.leader))
+    if (history.task.reference, history.task.shapes) != (task.reference, task.shapes):
+        entrant.notes.append(f"its run, of {history.task.name}, had another reference or other shapes")
+    if not history.here.device.is_gpu:
+        entrant.notes.append("its run was never timed, so this is only the last of its kernels that passed")
+    return entrant
+
+
+def _name(entrants: Sequence[_Entrant]) -> None:
+    """The last part of its path, or all of it where that is needed to tell them apart."""
+    short = [each.path.absolute().name for each in entrants]
+    names = [name if short.count(name) == 1 else str(each.path) for name, each in zip(short, entrants, strict=True)]
+    for index, (name, each) in enumerate(zip(names, entrants, strict=True)):
+        earlier = names[:index].count(name)
+        each.name = f"{name} ({earlier + 1})" if earlier else name
+
+
+def _race(examiner: Examiner, entrants: Sequence[_Entrant], step: Step) -> list[str]:
+    """Gives notes. A kernel that fails only now is found by racing each alone, and the others start again."""
+    while racing := [each for each in entrants if each.report.times]:
+        step("timing them in turns")
+        outcome = examiner.race_all([each.source for each in racing])
+        if isinstance(outcome, Race):
+            for each, times in zip(racing, outcome.times, strict=True):
+                each.times = times
+            return [*outcome.notes]
+        for each in racing:
+            if isinstance(alone := examiner.race_all([each.source]), Failure):
+                facts = {"reason": alone.reason, "stage": alone.stage, "times": None, "partial": False}
+                each.report = each.report.model_copy(update={"verdict": "rejected", **facts})
+        if all(each.report.times for each in racing):
+            raise KforgeError(
+                "one of these kernels failed while they were timed in turns, and none failed alone, so it is wrong "
+                f"only at times. Compare fewer to find it. The fault: {outcome.reason}"
+            )
+    return []
+
+
+def _profile(examiner: Examiner, timed: Sequence[_Entrant], step: Step) -> list[str]:
+    """Gives notes. Where the profiler fails for the first kernel, it would for all."""
+    for each in timed if len(timed) > 1 else ():
+        step(f"profiling {each.name}")
+        profile = examiner.profile(each.source)
+        if not profile.missing:
+            each.metrics = {shape: totals(launches) for shape, launches in profile.shapes.items()}
+        elif each is timed[0]:
+            return [f"there are no metrics: {profile.missing}"]
+        else:
+            each.notes.append(f"it has no metrics: {profile.missing}")
+    return []
+
+
+def _ties(one: _Entrant, other: _Entrant) -> bool:
+    """By the rule for promotion, neither would take the lead from the other."""
+    assert one.times and other.times
+    return not (speedup(one.times, other.times).is_gain or speedup(other.times, one.times).is_gain)
+
+
+def _doubt(entrant: _Entrant, timed: Sequence[_Entrant], floors: dict[str, Floor]) -> str | None:
+    """Why its time is not believed. Where all of several are under the floor, it is the floor that is wrong."""
+    flags = {each: under_floor(each.times.medians, floors) for each in timed if each.times}
+    return None if len(flags) > 1 and all(flags.values()) else flags.get(entrant)
+
+
+def _fastest(timed: Sequence[_Entrant], floors: dict[str, Floor]) -> list[_Entrant]:
+    times = {
+        each: geometric_mean(each.times.medians.values())
+        for each in timed
+        if each.times and each.report.verdict == "correct" and not _doubt(each, timed, floors)
+    }
+    ranked = sorted(times, key=times.__getitem__)
+    return [each for each in ranked if _ties(each, ranked[0])]
+
+
+def _contender(entrant: _Entrant, timed: Sequence[_Entrant], floors: dict[str, Floor]) -> Contender:
+    report, notes = entrant.report, [*entrant.notes]
+    figures: dict[str, Any] = {}
+    if (own := entrant.times) and (first := timed[0].times):
+        figures = {
+            "times_us": own.medians,
+            "speedup": speedup(own, first),
+            "shape_speedups": {shape: speedup(own, first, [shape]) for shape in own.samples},
+            "ties": tuple(other.name for other in timed if other is not entrant and _ties(entrant, other)),
+            "over_floor": {shape: round(time / floors[shape].us, 3) for shape, time in own.medians.items()},
+        }
+    if doubt := _doubt(entrant, timed, floors):
+        notes.append(f"{doubt}; do not believe it until you know why")
+    return Contender(
+        name=entrant.name,
+        path=str(entrant.path.absolute()),
+        verdict=report.verdict,
+        partial=report.partial,
+        reason=report.reason and for_its_author(report.reason, entrant.source, entrant.file_name),
+        stage=report.stage,
+        workspace_bytes=entrant.workspace_bytes,
+        metrics=entrant.metrics,
+        compiled=report.built.kernels if report.built else (),
+        notes=(*notes, *(report.built.notes if report.built else ()), *report.checked.notes),
+        **figures,
+    )
