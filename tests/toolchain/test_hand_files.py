@@ -60,11 +60,11 @@ def test_a_barred_call_has_its_file_and_line(task):
     text = (
         f'{PROGRAM}extern "C" void launch() {{\n  /* cudaMalloc(\n */ cudaMalloc(&p, 4);\n  {{ }} cudaMalloc(&q, 4); }}'
     )
-    source = Source(text=text, headers={"util/wait.h": "\nvoid wait() { cudaDeviceSynchronize (); }"})
+    source = Source(text=text, headers={"_up/_up/wait.h": "\nvoid wait() { cudaDeviceSynchronize (); }"})
     reason = for_barred_calls(["cudaMalloc", "cudaDeviceSynchronize"], source, Signature(task))
     message = for_its_author(reason, source, "mine.cu")
     assert "cudaMalloc (line 10 of mine.cu, line 11 of mine.cu): take scratch" in message
-    assert "cudaDeviceSynchronize (line 2 of util/wait.h): remove it" in message
+    assert "cudaDeviceSynchronize (line 2 of ../../wait.h): remove it" in message
     assert "`main` (line 4 of mine.cu)" in message
 
 
@@ -95,6 +95,8 @@ def test_headers_from_other_folders_are_kept_and_build_anywhere(tmp_path):
     expanded = subprocess.check_output(["g++", "-E", "-P", "-xc++", "-I.", main.name], cwd=main.parent, text=True)
     assert expanded.split() == ["1", "2", "3", "4", "5"]
     assert Source.of(source.text, source) == source
+    source.write(tmp_path / "run/include").rename(tmp_path / "run/best.cu")
+    assert Source.read(tmp_path / "run/best.cu") == source
     assert Source.of('#include "../../../pyproject.toml"').headers == {}
 
 

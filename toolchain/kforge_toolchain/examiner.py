@@ -155,9 +155,7 @@ class Examiner:
             times = race.times[0]
             checked += self._run(Sanitize(task=task, source=source, seed=seed, only_timed=True, times_us=times.medians))
         except _Failed as failed:
-            return (
-                _failed(failed.failure, seed, report.built) if on_gpu and failed.failure.kind == "rejected" else report
-            )
+            return _failed(failed.failure, seed, report.built) if failed.failure.kind == "rejected" else report
         facts = {"checked": checked + Checked(notes=race.notes), "times": times, "clock_mhz": race.clock_mhz}
         return report.model_copy(update={"partial": True, "flag": self._flag(race), **facts})
 

@@ -61,6 +61,11 @@ class Source(Frozen):
         return folder / MAIN
 
 
+def with_paths_restored(message: str) -> str:
+    """Calls each header from another folder by its path from the user's file."""
+    return re.sub(rf"\b({_UP}|{_OWN})", lambda part: "../" if part[0] == _UP else "", message)
+
+
 def _leaves(name: str) -> bool:
     return name.startswith(("/", "../")) or name in ("..", MAIN)
 
@@ -81,7 +86,10 @@ class _OwnHeaders:
             found = [(each, folder / each) for each in usual if not _leaves(each) for folder in self.folders]
             found = [(each, file) for each, file in found if file.is_file()]
             reached = line[0].endswith('"') and not written.startswith("/") and beside.is_file()
-            if reached and (not found or name.startswith((_UP, _OWN))) and not beside.samefile(self._main):
+            # Beside a header from another folder, its own neighbour counts, and not the user's file's.
+            if reached and (not found or (name.startswith((_UP, _OWN)) and not beside.samefile(found[0][1]))):
+                if beside.samefile(self._main):
+                    return line[0]
                 found = [(self._name(beside), beside)]
             if not found:
                 return line[0]

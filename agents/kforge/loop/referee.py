@@ -8,13 +8,14 @@ from kforge.record import events as ev
 from kforge.record.describe import partial_warning
 from kforge.record.folder import Run
 from kforge.record.types import BASELINE, label
+from kforge_toolchain.check.shapes import stand_ins
 from kforge_toolchain.device import Device
 from kforge_toolchain.errors import InputError, KforgeError
 from kforge_toolchain.examiner import Examiner
 from kforge_toolchain.outcomes import Profile
 from kforge_toolchain.timing import NOISE
 
-_ONLY_A_GPU = "\nIf it is written for the timed sizes alone and they are large, only a GPU can accept it as a baseline."
+_ONLY_A_GPU = "\nA CPU cannot run the timed shapes whole. If it is written for just those, optimize it on a GPU."
 
 
 class Waiting(KforgeError):
@@ -97,7 +98,8 @@ class Referee:
             return
         report = evaluation.report
         if candidate == BASELINE and not report.is_workable and not history.attempts and history.deposed is None:
-            doubt = _ONLY_A_GPU * (report.stage == "small" and not self._device.is_gpu)
+            cut = not self._device.is_gpu and stand_ins(history.task) != list(history.task.shapes.values())
+            doubt = _ONLY_A_GPU * (cut and report.stage != "build")
             raise BadBaseline(f"the baseline is rejected in stage {report.stage}: {report.reason}{doubt}")
         if not history.here.device.is_gpu:  # there are no times, so the last correct kernel leads
             earned = (

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from kforge_toolchain.build.outline import Kernel, Outline
-from kforge_toolchain.source import MAIN, Source
+from kforge_toolchain.source import MAIN, Source, with_paths_restored
 from kforge_toolchain.task import Signature
 from kforge_toolchain.task.names import c_name
 
@@ -69,7 +69,7 @@ def for_its_author(reason: str, source: Source, file_name: str) -> str:
             "and copy with cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream)"
         )
     reason = re.sub(r"(?:(?<=\()|(?<=, ))line \d+(?=[,)])", lambda line: f"{line[0]} of {file_name}", reason)
-    return re.sub(rf"(?<![\w/.]){re.escape(MAIN)}\b", lambda _: file_name, reason)
+    return with_paths_restored(re.sub(rf"(?<![\w/.]){re.escape(MAIN)}\b", lambda _: file_name, reason))
 
 
 def _places(outline: Outline, function: str) -> str:
