@@ -53,11 +53,19 @@ class RacingPool(SimulatedPool):
         return super().run(job)
 
 
+class FlakyPool(SimulatedPool):
+    def run(self, job):
+        if isinstance(job, jobs.Check) and job.stage == "timed" and not job.only:
+            return outcomes.Failure(kind="rejected", stage="timed", reason="at R=8, C=8 on usual data: `y` is wrong")
+        return super().run(job)
+
+
 @pytest.mark.parametrize(
     ("fate", "pool", "stage"),
     [
         ("fails small, fails timed", SimulatedPool, "timed"),
         ("fails small, fails sanitizers", SimulatedPool, "sanitizers"),
+        ("20 us", FlakyPool, "timed"),
         ("20 us", RacingPool, "sanitizers"),
     ],
 )

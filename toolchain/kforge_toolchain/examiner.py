@@ -1,6 +1,7 @@
 """Takes a kernel through the stages, cheapest first, and gives its verdict."""
 
 import functools
+import re
 import secrets
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -142,9 +143,7 @@ class Examiner:
 
         One that is wrong at a timed shape too gets that as its reason. Every other report stays as it is.
         """
-        # A race is no matter of the shape, and racecheck is too slow to try the timed ones.
-        races = (report.reason or "").startswith("racecheck")
-        if report.verdict != "rejected" or report.stage in ("build", "timing") or races:
+        if report.verdict != "rejected" or report.stage in ("build", "timing") or self._is_general(report.reason or ""):
             return report
         task, seed, on_gpu = self._task, report.seed, self._pool.device.is_gpu
         try:
@@ -158,6 +157,12 @@ class Examiner:
             return _failed(failed.failure, seed, report.built) if failed.failure.kind == "rejected" else report
         facts = {"checked": checked + Checked(notes=race.notes), "times": times, "clock_mhz": race.clock_mhz}
         return report.model_copy(update={"partial": True, "flag": self._flag(race), **facts})
+
+    def _is_general(self, fault: str) -> bool:
+        """A fault at a timed shape stands, even if it does not come again. So does a race, which no shape excuses."""
+        task = self._task
+        timed = (", ".join(f"{name}={sizes[name]}" for name in task.dimensions) for sizes in task.shapes.values())
+        return fault.startswith("racecheck") or any(re.search(rf"\bat {sizes}\b", fault) for sizes in timed)
 
     def race_all(self, sources: Sequence[Source]) -> Race | Failure:
         """Times kernels that are built, in turns. A failure does not say whose it is."""
