@@ -1,7 +1,7 @@
 """Markdown in which text from users and models stays text."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -26,3 +26,17 @@ def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     """The first column is text and the rest are figures. The cells are given as Markdown."""
     lines = [head, ["---", *["---:"] * (len(head) - 1)], *rows]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def blocks(markdown: str) -> Iterator[str | list[list[str]]]:
+    """Undoes `inline` and `table`: gives each paragraph as plain text, and each table as rows with its head."""
+
+    def plain(text: str) -> str:
+        return re.sub(r"\\(.)|\*\*", r"\1", text)
+
+    for block in filter(None, markdown.split("\n\n")):
+        if block.startswith("| "):
+            head, _, *rows = block.split("\n")
+            yield [[plain(cell) for cell in line[2:-2].split(" | ")] for line in (head, *rows)]
+        else:
+            yield plain(block)

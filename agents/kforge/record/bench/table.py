@@ -1,6 +1,7 @@
 """A bench in words and columns. The columns are laid out here, so that a narrow terminal never cuts a figure."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
+from typing import NamedTuple
 
 from rich.cells import cell_len
 
@@ -12,6 +13,7 @@ from kforge_toolchain.process import excerpt
 from kforge_toolchain.timing import NOISE, Ratio
 
 RIVAL_NAMES: dict[Rival, str] = {"pytorch": "the fastest PyTorch", "cublaslt": "cuBLASLt", "baseline": "the baseline"}
+WITH_TF32 = "With TF32, which this task does not allow, and no ratio is taken over:"
 _COLUMNS = (WINNER, BASELINE, *PYTORCH, CUBLASLT)
 _HEADS: dict[Rival, str] = {"pytorch": "over PyTorch", "cublaslt": "over cuBLASLt", "baseline": "over baseline"}
 _ORIGINS = {"stated": "PyTorch as the task states it", "derived": "PyTorch derived from the reference"}
@@ -32,17 +34,30 @@ def heading(task: TaskBench) -> str:
     return one_line(task.task) + (f" ({'; '.join(facts)})" if facts else "")
 
 
+class TaskTable(NamedTuple):
+    """`times` and `tf32` have their heads, and `tf32` may be empty. `remarks` say what the marks in them mean."""
+
+    times: list[list[str]]
+    tf32: list[list[str]]
+    remarks: list[str]
+    verdicts: list[str]
+
+
+def task_table(task: TaskBench) -> TaskTable:
+    remarks: list[str] = []
+    times, tf32 = list(_time_rows(task, remarks)), list(_tf32_rows(task, remarks))
+    head = ["shape", "kforge µs", "its error", "PyTorch with TF32 µs", "its error", "its peer"]
+    marked = [f"[{number}] {remark}" for number, remark in enumerate(remarks, 1)]
+    return TaskTable(times, [head, *tf32] if tf32 else [], marked, [_verdict(task, rival) for rival in rivals_of(task)])
+
+
 def task_lines(task: TaskBench) -> list[str]:
     """The table of one task, what its marks mean, and how the winner fared."""
     if task.error:
         return [f"Nothing was timed: {one_line(task.error)}"]
-    remarks: list[str] = []
-    lines = _aligned(list(_time_rows(task, remarks)))
-    if tf32 := list(_tf32_rows(task, remarks)):
-        head = ["shape", "kforge µs", "its error", "PyTorch with TF32 µs", "its error", "its peer"]
-        lines += ["With TF32, which this task does not allow, and no ratio is taken over:", *_aligned([head, *tf32])]
-    lines += [f"[{number}] {remark}" for number, remark in enumerate(remarks, 1)]
-    return [*lines, *(_verdict(task, rival) for rival in rivals_of(task))]
+    table = task_table(task)
+    tf32 = [WITH_TF32, *aligned(table.tf32)] if table.tf32 else []
+    return [*aligned(table.times), *tf32, *table.remarks, *table.verdicts]
 
 
 def closing_lines(bench: Bench) -> list[str]:
@@ -122,7 +137,7 @@ def _verdict(task: TaskBench, rival: Rival) -> str:
     ratios = {one_line(name): shape.speedups[rival] for name, shape in task.shapes.items() if rival in shape.speedups}
     losses = [f"{name} ({1 / r.value - 1:.0%} more time than {r.over})" for name, r in ratios.items() if is_loss(r)]
     ties = [name for name, ratio in ratios.items() if not (ratio.is_gain or is_loss(ratio))]
-    who, gains = _rival_name(task, rival), ", ".join(name for name in ratios if name not in ties)
+    who, gains = rival_name(task, rival), ", ".join(name for name in ratios if name not in ties)
     if losses:
         return f"The winner is SLOWER than {who} at {', '.join(losses)}."
     if ties:
@@ -130,18 +145,19 @@ def _verdict(task: TaskBench, rival: Rival) -> str:
     return f"The winner is faster than {who} at {'every shape' if len(ratios) == len(task.shapes) else gains}."
 
 
-def _rival_name(task: TaskBench, rival: Rival) -> str:
+def rival_name(task: TaskBench, rival: Rival) -> str:
     """A peer that was not timed at some shape may have been the fastest there."""
     raced = [shape.contenders for shape in task.shapes.values() if rival in shape.speedups]
     untimed = [peer for peer in PYTORCH if not all(peer in each and each[peer].time_us for each in raced)]
     return RIVAL_NAMES[rival] + f" that was timed (not {', '.join(untimed)})" * bool(rival == "pytorch" and untimed)
 
 
-def _aligned(rows: list[list[str]]) -> list[str]:
+def aligned(rows: list[list[str]], words: Container[int] = (0,)) -> list[str]:
+    """The columns in `words` stand to the left, and the others to the right."""
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
 
     def padded(index: int, cell: str) -> str:
         gap = " " * (widths[index] - cell_len(cell))
-        return gap + cell if index else cell + gap
+        return cell + gap if index in words else gap + cell
 
     return ["  ".join(padded(index, cell) for index, cell in enumerate(row)) for row in rows]

@@ -1,0 +1,103 @@
+"""`report.html`: one file with no script, which asks for nothing outside itself."""
+
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from kforge.record import describe
+from kforge.record.bench import table as bench_table
+from kforge.record.history import History
+from kforge.record.markdown import blocks, printable
+from kforge.record.report.files import diff_of, peers_of
+from kforge.record.report.lineage import leaders_line, lineage
+from kforge.record.report.progress import progress
+from kforge.record.report.roofline import roofline
+from kforge.record.report.steps import Step, Steps
+from kforge.record.result import result_of
+from kforge.record.types import label
+from kforge.record.usage import dollars
+from kforge_toolchain.process import excerpt
+from kforge_toolchain.timing import geometric_mean
+
+SIGNATURE = '<!doctype html>\n<!-- A report of kforge. "kforge report" replaces this file. -->\n'
+
+# What a long run's page is held to. The leader's line is shown whole in any case.
+_DIFF_LINES, _LEAST_DIFF_LINES = 20_000, 100
+_PROFILED_SHAPES, _LEAST_PROFILED_SHAPES = 240, 2
+_INTERVALS = 400  # candidates times shapes: each takes milliseconds to resample
+
+_ENVIRONMENT = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
+    undefined=jinja2.StrictUndefined,
+    autoescape=True,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_ENVIRONMENT.globals.update(describe=describe, bench_table=bench_table, label=label, dollars=dollars, excerpt=excerpt)
+
+
+class _Details:
+    """The parts of an attempt that are costly to work out or to show."""
+
+    def __init__(self, folder: Path, history: History, steps: Steps) -> None:
+        self._folder, self._history = folder, history
+        self._main = {step.id for step in leaders_line(steps)}
+        self._ends = {history.origin, history.leader}
+
+    def diff(self, step: Step) -> dict[str, Any]:
+        assert step.candidate
+        diff = diff_of(self._folder, self._history, step.candidate)
+        kinds, share = diff.kinds(), max(_DIFF_LINES // len(self._history.candidates), _LEAST_DIFF_LINES)
+        lines = list(zip(kinds, diff.lines, strict=True))[: _DIFF_LINES if step.id in self._main else share]
+        counts = {"added": kinds.count("added"), "removed": kinds.count("removed"), "cut": len(kinds) - len(lines)}
+        return {"lines": lines, "note": diff.note, **counts}
+
+    def profile(self, step: Step) -> dict[str, Any] | None:
+        """From the last device that it was profiled on. Of many shapes, those furthest from their floor are kept."""
+        place = next((each for each in reversed(self._history.places) if step.id in each.diagnoses), None)
+        if not place:
+            return None
+        diagnosis = place.diagnoses[step.id]
+        share = max(_PROFILED_SHAPES // len(place.diagnoses), _LEAST_PROFILED_SHAPES)
+        worst = sorted(diagnosis.shapes, key=lambda s: diagnosis.shapes[s].floor.us / diagnosis.shapes[s].time_us)
+        kept = {s: each for s, each in diagnosis.shapes.items() if step.id in self._ends or s in worst[:share]}
+        return {
+            "blocks": list(blocks(describe.diagnosis_text(diagnosis.model_copy(update={"shapes": kept})))),
+            "cut": len(worst) - len(kept),
+            "elsewhere": None if place is self._history.here else place.device.name,
+        }
+
+    def gain(self, step: Step) -> str | None:
+        """Over the kernel that it raced."""
+        raced = step.evaluation
+        if not (raced and raced.rival is not None and raced.report.rival_times):
+            return None
+        is_cheap = len(self._history.candidates) * len(step.times) <= _INTERVALS
+        ratio = raced.speedup if is_cheap or step.id in self._history.here.leaders else f"{step.gain:.2f}x"
+        return f"{ratio} over {label(raced.rival)}"
+
+
+def page(folder: Path, history: History) -> str:
+    result, steps = result_of(history, folder.name), Steps(history)
+    best, origin = steps.leader or steps.origin, steps.origin
+    after = result.times_us or (best.times if best else {})
+    before = {} if best is origin or not origin else result.baseline_times_us or origin.times
+    html = _ENVIRONMENT.get_template("page.html.jinja").render(
+        history=history,
+        task=history.task,
+        device=history.here.device if history.places else None,
+        result=result,
+        steps=steps,
+        best=best,
+        before=before,
+        after=after,
+        over_floor=geometric_mean(time / history.here.floors[s].us for s, time in after.items()) if after else None,
+        main=leaders_line(steps),
+        progress=progress(steps, result),
+        lineage=lineage(steps),
+        roofline=roofline(history, before, after),
+        peers=peers_of(folder, history),
+        details=_Details(folder, history, steps),
+    )
+    return f"{SIGNATURE}{printable(html)}\n"

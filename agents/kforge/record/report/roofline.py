@@ -1,0 +1,75 @@
+"""The roofline: what each shape reached, under what the card was measured to do."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kforge.record.history import History
+from kforge.record.report.plot import LogAxis, Tick, figure
+from kforge_toolchain.floor import floor_of
+from kforge_toolchain.outcomes import Work
+
+_MOST_LETTERS = 14
+
+
+class Mark(NamedTuple):
+    """One shape, before and after. `text` is its name, where there is room for it."""
+
+    x: float
+    before: float | None
+    after: float
+    title: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Roofline:
+    """Without `has_products` there is no compute roof, and it shows bytes a second by the bytes moved."""
+
+    has_products: bool
+    roof: list[tuple[float, float]]
+    roof_text: str
+    marks: list[Mark]
+    x_ticks: list[Tick]
+    y_ticks: list[Tick]
+
+
+def roofline(history: History, before: dict[str, float], after: dict[str, float]) -> Roofline | None:
+    """`before` and `after` are times by shape. The first may be empty."""
+    if not (after and (rates := history.here.device.rates)):
+        return None
+    works = {shape: floor.work for shape, floor in history.here.floors.items() if floor.work.bytes}
+    if not works:
+        return None
+    copy = rates.bytes_per_s / 1e12
+    has_products = all(work.flops for work in works.values())
+    if has_products:
+        peak = 1e9 / floor_of(history.task, Work(flops=1e15, bytes=0), rates).us
+        unit, roof_text = "TFLOP/s", f"{figure(copy)} TB/s, {figure(peak)} TFLOP/s"
+        places = {shape: work.flops / work.bytes for shape, work in works.items()}
+        x = LogAxis.around([min(*places.values(), peak / copy) / 2, max(*places.values(), peak / copy) * 2])
+        roof = [(x.low, x.low * copy), (peak / copy, peak), (x.high, peak)]
+    else:
+        unit, roof_text = "TB/s", f"{figure(copy)} TB/s"
+        places = {shape: work.bytes / 1e6 for shape, work in works.items()}
+        x = LogAxis.around([min(places.values()) / 2, max(places.values()) * 2])
+        roof = [(x.low, copy), (x.high, copy)]
+
+    def reached(times: dict[str, float]) -> dict[str, float]:
+        return {s: (w.flops if has_products else w.bytes) / times[s] / 1e6 for s, w in works.items() if s in times}
+
+    old, new = reached(before), reached(after)
+    y = LogAxis.around([*old.values(), *new.values(), *(height for _, height in roof)], upward=True)
+    marks: list[Mark] = []
+    for shape, rate in new.items():
+        title = f"{shape}: {figure(rate)} {unit}" + (f", from {figure(old[shape])}" if old else "")
+        name = shape if len(shape) <= _MOST_LETTERS else f"{shape[: _MOST_LETTERS - 1]}…"
+        marks.append(Mark(x(places[shape]), y(old[shape]) if old else None, y(rate), title, name))
+    marks = [mark._replace(text="") if _is_crowded(mark, marks) else mark for mark in marks]
+    return Roofline(has_products, [(x(a), y(b)) for a, b in roof], roof_text, marks, x.ticks(), y.ticks())
+
+
+def _is_crowded(mark: Mark, marks: list[Mark]) -> bool:
+    """Whether its name, which stands below it to the right, would meet the edge or another mark."""
+    reach = 2 + 2 * len(mark.text)
+    near = (other for other in marks if other is not mark and 0 <= other.x - mark.x < reach)
+    return mark.x + reach > 104 or any(-7 < other.after - mark.after < 9 for other in near)
