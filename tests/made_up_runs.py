@@ -12,7 +12,9 @@ from kforge_toolchain.source import Source
 from support import ROOT
 
 EXAMPLE = ROOT / "runs/example"
-HOSTILE = '</title></pre></style><script>alert(1)</script><img src=x onerror=alert(1)>" onclick="x {{7*7}} [red]a|b**c\\'
+HOSTILE = (
+    '</title></pre></style><script>alert(1)</script><img src=x onerror=alert(1)>" onclick="x {{7*7}} [red]a|b**c\\'
+)
 HOSTILE += "\x1b[2J\x9b1m\x07\u202e\r\n# end"
 
 
@@ -47,7 +49,9 @@ def made_up_run(folder, rounds=3, width=2, shapes=2, word="plain", laps=3, flops
         return {"candidate": candidate, "rival": rival, "report": report}
 
     def propose(number, parents):
-        source = Source(text="".join(f"int line_{line} = {number};  // {word}\n" for line in range(lines)).replace("\r", ""))
+        source = Source(
+            text="".join(f"int line_{line} = {number};  // {word}\n" for line in range(lines)).replace("\r", "")
+        )
         write_whole(folder / source_path(number), source.text)
         facts = {"parents": parents, "author": word, "digest": source.digest, "changes": (word,)}
         log.append(ev.Proposed(candidate=Candidate(id=number, **facts)))

@@ -8,6 +8,8 @@ import pytest
 from kforge.record.folder import read_history
 from kforge.record.result import result_of
 from kforge.record.transcript import transcript
+from kforge.workflows.report import report
+from kforge.workflows.show import show
 from support import NO_GPU, ROOT, kforge
 
 EXAMPLE = ROOT / "runs/example"
@@ -38,3 +40,20 @@ def test_a_timed_run_waits_for_a_gpu_and_keeps_its_times(run, tmp_path):
     done = kforge("resume", shutil.copytree(run, tmp_path / "run"), "--json", env=NO_GPU)
     assert (done.returncode, done.document["status"]) == (4, "waiting")
     assert done.document["times_us"] == json.loads((run / "result.json").read_text())["times_us"]
+
+
+@pytest.mark.parametrize("run", [EXAMPLE, *STORED], ids=lambda path: path.name)
+def test_a_moved_run_shows_and_reports_and_is_only_read(run, tmp_path):
+    def files(folder):
+        return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+    moved, stored = shutil.copytree(run, tmp_path / "another name"), json.loads((run / "result.json").read_text())
+    (moved / "report.html").unlink(missing_ok=True)
+    before = files(moved)
+    assert (stored | {"run": str(moved)}).items() <= show(moved).document.items()
+    assert show(moved, round_=1).document["attempts"][0]["diff"].startswith("--- candidates/baseline.cu\n")
+    html = report(moved).read_text()
+    assert (f"{stored['speedup']:.2f}x" if stored["speedup"] else "This run is untimed") in html
+    assert str(tmp_path) not in html
+    (moved / "report.html").unlink()
+    assert files(moved) == before

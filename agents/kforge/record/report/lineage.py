@@ -9,7 +9,7 @@ from kforge.record.report.progress import stage_mark
 from kforge.record.report.steps import Step, Steps
 
 _LANE, _TOP = 34, 44  # pixels
-_LEAST_COLUMN = 48
+_LEAST_COLUMN, _LEAST_BUSY_COLUMN = 40, 58
 
 
 class Node(NamedTuple):
@@ -63,7 +63,7 @@ def lineage(steps: Steps) -> Lineage | None:
         edges=sorted(edges, key=lambda edge: edge.kind == "main"),
         columns=[Tick(nodes[stage[0].id].x, stage_mark(stage[0])) for stage in steps.stages],
         height=_TOP + _LANE * max(lanes.values()) + 22,
-        least_width=_LEAST_COLUMN * len(steps.stages),
+        least_width=(_LEAST_BUSY_COLUMN if max(lanes.values()) > 2 else _LEAST_COLUMN) * len(steps.stages),
     )
 
 

@@ -15,7 +15,7 @@ from kforge.record.types import Call, label, source_path
 from kforge.record.usage import dollars
 from kforge_toolchain.process import excerpt
 
-_STYLES = {"winner": "bold green", "leader": "bold green", "led": "green", "rejected": "red", "failed": "red"}
+_STYLES = {"winner": "bold green", "leader": "bold green", "former best": "green", "rejected": "red", "failed": "red"}
 _STYLES |= dict.fromkeys(("unchecked", "not believed", "waiting", "stopped"), "yellow")
 _DIFF_STYLES = {"file": "bold", "hunk": "cyan", "added": "green", "removed": "red", "kept": ""}
 
@@ -31,18 +31,19 @@ class Unreadable(NamedTuple):
 
 
 def list_lines(runs: Sequence[Result | Unreadable]) -> Iterator[Line]:
-    rows = [["run", "status", "model", "device", "rounds", "speedup", "cost", ""]]
+    rows = [["run", "status", "model", "device", "rounds", "speedup", "over", "cost", ""]]
     for run in runs:
         name = one_line(Path(run.run).name)
         if isinstance(run, Unreadable):
             why = run.error.removeprefix(run.run).lstrip("/: ")
-            rows.append([name, "unreadable", "-", "-", "-", "-", "-", one_line(why)])
+            rows.append([name, "unreadable", *"------", one_line(why)])
             continue
         speedup = f"{run.speedup:.2f}x" if run.speedup else "untimed" if run.device == "cpu" else "-"
         cost = "unknown" if run.cost_usd is None else dollars(run.cost_usd) if run.cost_usd else "-"
         status = "unfinished" if run.status == "running" else run.status
-        rows.append([name, status, _cut(run.model), _cut(run.device or "-"), str(run.rounds), speedup, cost, ""])
-    yield from _table(rows, (0, 1, 2, 3, 7), [_STYLES.get(row[1], "red" if row[-1] else "") for row in rows[1:]])
+        over = (run.speedup and run.speedup_over) or "-"
+        rows.append([name, status, _cut(run.model), _cut(run.device or "-"), str(run.rounds), speedup, over, cost, ""])
+    yield from _table(rows, (0, 1, 2, 3, 6, 8), [_STYLES.get(row[1], "red" if row[-1] else "") for row in rows[1:]])
 
 
 def run_lines(history: History, result: Result) -> Iterator[Line]:

@@ -1,7 +1,7 @@
 """`report.html`: one file with no script, which asks for nothing outside itself."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import jinja2
 
@@ -13,12 +13,12 @@ from kforge.record.report.files import diff_of, peers_of
 from kforge.record.report.lineage import leaders_line, lineage
 from kforge.record.report.progress import progress
 from kforge.record.report.roofline import roofline
-from kforge.record.report.steps import Step, Steps
+from kforge.record.report.steps import Outcome, Step, Steps
 from kforge.record.result import result_of
 from kforge.record.types import label
 from kforge.record.usage import dollars
 from kforge_toolchain.process import excerpt
-from kforge_toolchain.timing import geometric_mean
+from kforge_toolchain.timing import Ratio, geometric_mean
 
 SIGNATURE = '<!doctype html>\n<!-- A report of kforge. "kforge report" replaces this file. -->\n'
 
@@ -35,6 +35,7 @@ _ENVIRONMENT = jinja2.Environment(
     lstrip_blocks=True,
 )
 _ENVIRONMENT.globals.update(describe=describe, bench_table=bench_table, label=label, dollars=dollars, excerpt=excerpt)
+_ENVIRONMENT.globals.update(outcomes=get_args(Outcome))
 
 
 class _Details:
@@ -83,11 +84,13 @@ def page(folder: Path, history: History) -> str:
     best, origin = steps.leader or steps.origin, steps.origin
     after = result.times_us or (best.times if best else {})
     before = {} if best is origin or not origin else result.baseline_times_us or origin.times
+    low, high = result.speedup_interval or (1, 1)
     html = _ENVIRONMENT.get_template("page.html.jinja").render(
         history=history,
         task=history.task,
         device=history.here.device if history.places else None,
         result=result,
+        audited=Ratio(value=result.speedup, low=low, high=high) if result.speedup else None,
         steps=steps,
         best=best,
         before=before,

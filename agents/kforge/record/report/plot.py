@@ -5,8 +5,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-_MOST_TICKS = 7
-_LADDERS = ((1, 1.1, 1.2, 1.3, 1.4, 1.6, 1.8, 2, 2.5, 3, 4, 5, 6, 7, 8, 9), (1, 1.5, 2, 3, 5, 7), (1, 2, 5), (1, 3), (1,))
+_LADDERS = (
+    (1, 1.1, 1.2, 1.3, 1.4, 1.6, 1.8, 2, 2.5, 3, 4, 5, 6, 7, 8, 9),
+    (1, 1.5, 2, 3, 5, 7),
+    (1, 2, 5),
+    (1, 3),
+    (1,),
+)
 
 
 class Tick(NamedTuple):
@@ -32,17 +37,15 @@ class LogAxis:
         share = math.log(value / self.low) / math.log(self.high / self.low)
         return round(100 * (1 - share if self.upward else share), 2)
 
-    def ticks(self, unit: str = "") -> list[Tick]:
+    def ticks(self, most: int, unit: str = "") -> list[Tick]:
         decades = range(math.floor(math.log10(self.low)), math.ceil(math.log10(self.high)) + 1)
         for ladder in _LADDERS:
-            values = [value for power in decades for rung in ladder if self.low <= (value := rung * 10.0**power) <= self.high]
-            if len(values) <= _MOST_TICKS:
+            values = [
+                value for power in decades for rung in ladder if self.low <= (value := rung * 10.0**power) <= self.high
+            ]
+            if len(values) <= most:
                 break
-        return [Tick(self(value), figure(value) + unit) for value in thinned(values, _MOST_TICKS)]
-
-
-def thinned(values: list[float], most: int) -> list[float]:
-    return values[:: math.ceil(len(values) / most) or 1]
+        return [Tick(self(value), figure(value) + unit) for value in values[:: math.ceil(len(values) / most) or 1]]
 
 
 def figure(value: float) -> str:

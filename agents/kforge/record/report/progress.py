@@ -10,7 +10,7 @@ from kforge.record.result import Result
 from kforge_toolchain.timing import geometric_mean
 
 _MOST_TICKS = 9
-_LABEL_GAP = 9  # percent of the width
+_LABEL_GAP = 10  # percent of the width
 
 
 class Dot(NamedTuple):
@@ -49,17 +49,21 @@ def progress(steps: Steps, result: Result) -> Progress | None:
                 dots.append(Dot(step, x, y(speedups[step.id])))
             elif step.outcome in ("rejected", "unchecked"):
                 dots.append(Dot(step, x, None))
-            if step.outcome in ("winner", "leader", "led") and (not lead or y(speedups[step.id]) < lead[-1][1]):
+            if step.outcome in ("winner", "leader", "former best") and (not lead or y(speedups[step.id]) < lead[-1][1]):
                 lead += [(x, lead[-1][1])] if lead else []
                 lead.append((x, y(speedups[step.id])))
     lead += [(100, lead[-1][1])] if lead else []
 
     free = math.inf  # the last leaders are labelled first
     for at, dot in reversed(list(enumerate(dots))):
-        if (dot.x, dot.y) in lead and dot.x <= free and dot.step is not steps.origin:
+        if (
+            (dot.x, dot.y) in lead
+            and dot.step is not steps.origin
+            and (free == math.inf or _LABEL_GAP <= dot.x <= free)
+        ):
             dots[at], free = dot._replace(text=f"{figure(speedups[dot.step.id])}x"), dot.x - _LABEL_GAP
     dots.sort(key=lambda dot: (dot.x, dot.y) in lead)
-    return Progress(dots, lead, Tick(y(ceiling), f"{figure(ceiling)}x"), _round_ticks(steps, pitch), y.ticks("x"))
+    return Progress(dots, lead, Tick(y(ceiling), f"{figure(ceiling)}x"), _round_ticks(steps, pitch), y.ticks(7, "x"))
 
 
 def _round_ticks(steps: Steps, pitch: float) -> list[Tick]:

@@ -8,7 +8,7 @@ from kforge.record.report.plot import LogAxis, Tick, figure
 from kforge_toolchain.floor import floor_of
 from kforge_toolchain.outcomes import Work
 
-_MOST_LETTERS = 14
+_MOST_LETTERS, _MOST_NAMES = 14, 8
 
 
 class Mark(NamedTuple):
@@ -64,8 +64,8 @@ def roofline(history: History, before: dict[str, float], after: dict[str, float]
         title = f"{shape}: {figure(rate)} {unit}" + (f", from {figure(old[shape])}" if old else "")
         name = shape if len(shape) <= _MOST_LETTERS else f"{shape[: _MOST_LETTERS - 1]}…"
         marks.append(Mark(x(places[shape]), y(old[shape]) if old else None, y(rate), title, name))
-    marks = [mark._replace(text="") if _is_crowded(mark, marks) else mark for mark in marks]
-    return Roofline(has_products, [(x(a), y(b)) for a, b in roof], roof_text, marks, x.ticks(), y.ticks())
+    marks = [mark._replace(text="") if marks[_MOST_NAMES:] or _is_crowded(mark, marks) else mark for mark in marks]
+    return Roofline(has_products, [(x(a), y(b)) for a, b in roof], roof_text, marks, x.ticks(5), y.ticks(7))
 
 
 def _is_crowded(mark: Mark, marks: list[Mark]) -> bool:

@@ -10,11 +10,12 @@ from kforge.record.describe import aim_text, stage_name, verdict_line
 from kforge.record.history import Attempt, History
 from kforge.record.types import BASELINE, Advice, Call, Candidate, label
 from kforge.record.usage import Usage
+from kforge_toolchain.errors import InputError
 from kforge_toolchain.examiner import Report
 from kforge_toolchain.timing import geometric_mean
 
 Outcome = Literal[
-    "winner", "leader", "led", "no gain", "passed", "not believed", "rejected", "unchecked", "no kernel", "open"
+    "winner", "leader", "former best", "no gain", "passed", "not believed", "rejected", "unchecked", "no kernel", "open"
 ]
 
 
@@ -130,7 +131,7 @@ class Step:
         if self.id == history.leader:
             return "winner" if history.end and history.end.status == "finished" else "leader"
         if self.id in history.here.leaders:
-            return "led"
+            return "former best"
         if report.flag:
             return "not believed"
         return "open" if self.attempt in history.open_attempts else "no gain"
@@ -140,6 +141,8 @@ class Steps:
     """`stages` holds those that were made side by side. `origin` is the timed one that speedups are stated over."""
 
     def __init__(self, history: History) -> None:
+        if not _is_whole(history):
+            raise InputError("this run's events.jsonl is damaged: a line is missing")
         self.by_id = {BASELINE: Step(history, BASELINE)} if BASELINE in history.candidates else {}
         for event in history.events:
             match event:
@@ -160,3 +163,13 @@ class Steps:
     def speedup(self, step: Step) -> float | None:
         """Over the origin. The two times come from different races, so it has no interval."""
         return self.origin.time / step.time if self.origin and self.origin.time and step.time else None
+
+
+def _is_whole(history: History) -> bool:
+    """Whether the log holds every attempt and kernel that it refers to."""
+    calls = (event.call for event in history.events if isinstance(event, ev.Asked | ev.Charge))
+    attempts = {*history.candidates, *(Call.named(call).attempt for call in calls)} - {BASELINE}
+    kernels = {parent for candidate in history.candidates.values() for parent in candidate.parents}
+    kernels |= {attempt.parent for attempt in history.attempts.values() if attempt.parent is not None}
+    kernels |= {leader for place in history.places for leader in place.leaders}
+    return attempts <= history.attempts.keys() and kernels <= history.candidates.keys()
