@@ -8,7 +8,7 @@ from kforge.record.report.plot import LogAxis, Tick, figure
 from kforge_toolchain.floor import floor_of
 from kforge_toolchain.outcomes import Work
 
-_MOST_LETTERS, _MOST_NAMES = 14, 8
+_MOST_LETTERS, _MOST_NAMES = 12, 8
 
 
 class Mark(NamedTuple):
@@ -69,7 +69,6 @@ def roofline(history: History, before: dict[str, float], after: dict[str, float]
 
 
 def _is_crowded(mark: Mark, marks: list[Mark]) -> bool:
-    """Whether its name, which stands below it to the right, would meet the edge or another mark."""
-    reach = 2 + 2 * len(mark.text)
-    near = (other for other in marks if other is not mark and 0 <= other.x - mark.x < reach)
-    return mark.x + reach > 104 or any(-7 < other.after - mark.after < 9 for other in near)
+    """Whether its name, which stands below it, would meet another's on a narrow screen."""
+    others = (other for other in marks if other is not mark and abs(other.after - mark.after) < 9)
+    return any(abs(other.x - mark.x) < 1.6 * (len(mark.text) + len(other.text)) for other in others)
