@@ -86,7 +86,8 @@ def test_the_peers_table_says_a_loss_and_when_it_is_not_the_winners(tmp_path):
     assert "Beside its peers" not in Page(report(run)).text
     save_bench(run, read_history(run).leader)
     text = Page(report(run)).text
-    assert "0.80x slower; 95% interval" in text and "plain 10.0 8.0 none [1] 5.0 slower 0.80x" in text
+    assert "0.80x slower; 95% interval 0.80 to 0.80; only 1 of 2 shapes" in text
+    assert "plain 10.0 8.0 none [1] 5.0 slower 0.80x" in text
     save_bench(run, 0)
     text = Page(report(run)).text
     assert "no longer leads" in text and "0.80x slower; 95% interval" not in text

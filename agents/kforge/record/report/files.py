@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from pydantic import ValidationError
 
-from kforge.record.bench.result import FORMAT, Bench, TaskBench
+from kforge.record.bench.result import FORMAT, Bench, Rival, TaskBench
+from kforge.record.bench.table import is_loss
 from kforge.record.folder import read_source
 from kforge.record.history import History
 from kforge.record.types import Call, Candidate, source_path
@@ -62,6 +63,13 @@ class Peers(NamedTuple):
     bench: Bench
     task: TaskBench
     stale: str | None
+
+    def caveat(self, rival: Rival, shapes: int) -> str:
+        """What its mean over that rival hides, for a task of so many shapes."""
+        ratios = [shape.speedups[rival] for shape in self.task.shapes.values()]
+        losses = sum(map(is_loss, ratios))
+        partly = f"; only {len(ratios)} of {shapes} shapes" * (len(ratios) < shapes)
+        return partly + f"; slower at {losses} of {len(ratios)} shapes" * (0 < losses < len(ratios))
 
 
 def peers_of(folder: Path, history: History) -> Peers | str | None:

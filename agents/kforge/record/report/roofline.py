@@ -20,6 +20,11 @@ class Mark(NamedTuple):
     title: str
     text: str
 
+    @property
+    def foot(self) -> float:
+        """What its name stands under: both dots, where they are too close to have it between them."""
+        return self.before if self.before is not None and 0 < self.before - self.after < 14 else self.after
+
 
 @dataclass(frozen=True)
 class Roofline:
@@ -70,5 +75,5 @@ def roofline(history: History, before: dict[str, float], after: dict[str, float]
 
 def _is_crowded(mark: Mark, marks: list[Mark]) -> bool:
     """Whether its name, which stands below it, would meet another's on a narrow screen."""
-    others = (other for other in marks if other is not mark and abs(other.after - mark.after) < 9)
+    others = (other for other in marks if other is not mark and abs(other.foot - mark.foot) < 9)
     return any(abs(other.x - mark.x) < 1.6 * (len(mark.text) + len(other.text)) for other in others)
