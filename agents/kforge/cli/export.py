@@ -1,1 +1,35 @@
-"""."""
+"""The command that hands a run's winner over."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kforge.cli.app import Json, Run, app, reporting
+
+
+@app.command()
+def export(
+    run: Run,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
+    name: Annotated[
+        str | None,
+        typer.Option("--name", metavar="NAME", help="Of the C functions and the Python package. [default: the task's]"),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Write a run's winner as a folder for C, C++ and CuPy that needs no kforge."""
+    with reporting(as_json) as terminal:
+        from kforge.record.describe import times_text
+        from kforge.record.types import label
+        from kforge.workflows.export import export
+
+        result = export(run, out=out, name=name)
+        times = f"{times_text(result.times_us)} on the {result.device}" if result.times_us else "untimed"
+        terminal.say(f"Exported {label(result.winner)} for {result.arch} to {out}: {times}", "bold")
+        for note in result.notes:
+            terminal.say(f"note: {note}", "yellow")
+        terminal.say(f"  C and C++  {result.name}.h, and the CMake target {result.name}")
+        terminal.say(f"  CuPy       from {result.name} import run")
+        terminal.say(f"  its test   python test_{result.name}.py")
+        terminal.document(result.model_dump_json())

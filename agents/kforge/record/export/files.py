@@ -1,0 +1,158 @@
+"""The text of each file of an export, by its path in the folder."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from kforge import __version__
+from kforge.record.describe import summary_rows
+from kforge.record.export.formulas import conditions, equations, to_cpp
+from kforge.record.export.trial import trial
+from kforge.record.markdown import inline, table
+from kforge.record.result import Result
+from kforge.record.types import BUILTIN, Candidate, label
+from kforge_toolchain.build.nvcc import gencode
+from kforge_toolchain.device import Device
+from kforge_toolchain.source import MAIN, Source
+from kforge_toolchain.task import Signature, Task, Tensor, dims
+
+# As the checked kernel was compiled.
+COMPILE_FLAGS = (
+    *("-std=c++17", "-O3", "-lineinfo", "--expt-relaxed-constexpr", "--extended-lambda", "--split-compile=0"),
+    *("--default-stream=per-thread", "-Xcompiler=-fPIC,-fno-gnu-unique"),
+)
+# A library shows its C functions alone, so no kernel, static or CUDA runtime is shared with another.
+_HIDING = "-Xcompiler=-fvisibility=hidden"
+_LINK_FLAGS = ("--exclude-libs=ALL", "-Bsymbolic")
+_VENDOR_CALL = re.compile(r"\b(cublasLt|cublas|cusparse|cufft|cusolver|curand(?=[A-Z])|cudnn)[A-Z_]\w*\s*\(")
+_DRIVER_CALL = re.compile(r"\bcu(TensorMap|GetError)\w+\s*\(")
+_COMMENT_OR_STRING = re.compile(r'//.*|/\*[\s\S]*?\*/|"(?:\\.|[^"\\\n])*"')
+
+_HERE = Path(__file__).parent
+_ENVIRONMENT = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(_HERE / "templates"),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    keep_trailing_newline=True,
+)
+_ENVIRONMENT.filters.update(inline=inline, cpp=to_cpp)
+
+
+@dataclass(frozen=True)
+class Winner:
+    """A run's best kernel, under the name of its export. `folder` is the run's."""
+
+    name: str
+    folder: Path
+    task: Task
+    result: Result
+    device: Device
+    candidate: Candidate
+    source: Source
+
+    @property
+    def caveats(self) -> list[str]:
+        """What the run does not vouch for."""
+        result, found = self.result, []
+        if not result.times_us:
+            why = "has not had its final audit" if self.device.is_gpu else "was made without a GPU"
+            found.append(f"This kernel is untimed, and not known to be fast: its run {why}.")
+        if result.verdict != "correct":
+            found.append("It is unchecked: it compiles, and the CPU could not run it.")
+        elif not self.device.is_gpu:
+            found.append("It was checked on a CPU emulator only, at small shapes.")
+        return found
+
+
+def library_files(winner: Winner) -> dict[str, str]:
+    """What it takes to build and call the kernel."""
+    name, facts = winner.name, _facts(winner)
+    return {
+        MAIN: _fill("prelude.cu", facts) + winner.source.text,
+        **{f"include/{path}": text for path, text in winner.source.headers.items()},
+        f"{name}.h": _fill("api.h", facts),
+        f"{name}.cu": _fill("api.cu", facts),
+        f"{name}/spec.json": _json(_spec(winner, facts)),
+    }
+
+
+def all_files(winner: Winner) -> dict[str, str]:
+    """It runs the task's reference, to set the bounds of the test."""
+    name, facts = winner.name, _facts(winner)
+    modules = {path.name: path for path in _HERE.glob("package/*.py")} | {"dims.py": Path(dims.__file__)}
+    return {
+        **library_files(winner),
+        **{f"{name}/{module}": path.read_text(encoding="utf-8") for module, path in modules.items()},
+        f"{name}/__init__.py": _fill("init.py", facts),
+        f"{name}/reference.txt": winner.task.reference,
+        f"{name}/trial.json": _json(trial(winner.task, winner.folder)),
+        f"test_{name}.py": _fill("test.py", facts),
+        "CMakeLists.txt": _fill("CMakeLists.txt", facts),
+        "build.sh": _fill("build.sh", facts),
+        "README.md": _fill("README.md", facts),
+    }
+
+
+def _facts(winner: Winner) -> dict[str, Any]:
+    task, source = winner.task, winner.source
+    code = _COMMENT_OR_STRING.sub(" ", "\n".join([source.text, *source.headers.values()]))
+    rows = [[inline(cell) for cell in row] for row in summary_rows(winner.result)]
+
+    def pointer(tensor: Tensor) -> str:
+        c_type = tensor.dtype.c_type
+        return f"{'const ' * (not task.writes(tensor.name))}{'struct ' * c_type.startswith('__')}{c_type}*"
+
+    def role(tensor: Tensor) -> str:
+        if not task.writes(tensor.name):
+            return "input"
+        return "updated in place" if any(each.name == tensor.name for each in task.inputs) else "output"
+
+    return {
+        **vars(winner),
+        "NAME": winner.name.upper(),
+        "version": __version__,
+        "label": label(winner.candidate.id),
+        "caveats": winner.caveats,
+        "figures": table(rows[0], rows[1:]) if rows else "",
+        "signature": Signature(task).header.removeprefix("#pragma once\n"),
+        "conditions": conditions(task),
+        "pointer": pointer,
+        "role": role,
+        # The built-in Coder names the stream of every launch, and has no variable in device memory.
+        "direct": winner.candidate.author == BUILTIN,
+        "flags": [*COMPILE_FLAGS, _HIDING, gencode(winner.device.arch)],
+        "link_flags": _LINK_FLAGS,
+        "libraries": sorted(set(_VENDOR_CALL.findall(code))) if "libraries" in task.allow else [],
+        "calls_driver": bool(_DRIVER_CALL.search(code)),
+    }
+
+
+def _spec(winner: Winner, facts: dict[str, Any]) -> dict[str, Any]:
+    task = winner.task
+    return {
+        "name": winner.name,
+        "capability": winner.device.capability,
+        "sources": [MAIN, f"{winner.name}.cu"],
+        "flags": [*facts["flags"], f"-Xlinker={','.join(_LINK_FLAGS)}", *(f"-l{each}" for each in facts["libraries"])],
+        "calls_driver": facts["calls_driver"],
+        "tensors": {tensor.name: {"shape": tensor.shape, "dtype": tensor.dtype.value} for tensor in task.tensors},
+        "inputs": [tensor.name for tensor in task.inputs],
+        "outputs": [tensor.name for tensor in task.outputs],
+        "dimensions": task.dimensions,
+        "scalars": task.scalars,
+        "conditions": facts["conditions"],
+        "equations": equations(task),
+    }
+
+
+def _fill(template: str, facts: dict[str, Any]) -> str:
+    return _ENVIRONMENT.get_template(f"{template}.jinja").render(facts)
+
+
+def _json(document: dict[str, Any]) -> str:
+    return json.dumps(document, indent=1) + "\n"

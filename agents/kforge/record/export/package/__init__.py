@@ -1,0 +1,1 @@
+"""The Python package of an export. There, a template takes the place of this file."""

@@ -1,0 +1,94 @@
+"""Builds the folder's shared library with nvcc, and loads copies of it."""
+
+import ctypes
+import hashlib
+import importlib.metadata
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+_BAD_ARGUMENT, _BUSY = 1, 3
+
+
+class Busy(RuntimeError):
+    """This copy's streams are part of a graph capture that is still open."""
+
+
+class Library:
+    """A copy with statics of its own. It serves the GPU that it is first used on, and holds its own lock."""
+
+    def __init__(self, binary: bytes, folder: Path, spec: Mapping[str, Any]) -> None:
+        if spec["calls_driver"]:
+            ctypes.CDLL("libcuda.so.1", mode=ctypes.RTLD_GLOBAL)
+        # The loader would hand back the same library for the same file. /tmp may not allow code to run.
+        with tempfile.NamedTemporaryFile(suffix=".so", dir=folder if os.access(folder, os.W_OK) else None) as copy:
+            copy.write(binary)
+            copy.flush()
+            library = ctypes.CDLL(copy.name)
+        self._name = name = spec["name"]
+        self._run, self._size = library[f"{name}_run"], library[f"{name}_workspace_bytes"]
+        self._error = library[f"{name}_last_error"]
+        sizes = [ctypes.c_int] * len(spec["dimensions"])
+        tensors, scalars = [ctypes.c_void_p] * len(spec["tensors"]), [ctypes.c_float] * len(spec["scalars"])
+        self._run.argtypes = [*tensors, *sizes, *scalars, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p]
+        self._size.argtypes = [*sizes, ctypes.c_void_p]
+        self._error.restype = ctypes.c_char_p
+
+    def workspace_bytes(self, sizes: Sequence[int]) -> int:
+        count = ctypes.c_size_t()
+        self._check(self._size(*sizes, ctypes.byref(count)))
+        return count.value
+
+    def run(self, *arguments: float) -> None:
+        """Takes the arguments of the C function, with addresses as integers."""
+        self._check(self._run(*arguments))
+
+    def _check(self, status: int) -> None:
+        if status:
+            kind = {_BAD_ARGUMENT: ValueError, _BUSY: Busy}.get(status, RuntimeError)
+            raise kind(f"{self._name}: {self._error().decode(errors='replace')}")
+
+
+def build(folder: Path, spec: Mapping[str, Any], nvcc: Path | None = None) -> bytes:
+    """The library. It is kept in `build/` under a digest of its sources, if the folder can be written to."""
+    paths = [*(folder / name for name in spec["sources"]), folder / f"{spec['name']}.h"]
+    paths += sorted(path for path in folder.glob("include/**/*") if path.is_file())
+    digest = hashlib.sha256(b"\0".join([json.dumps(spec).encode(), *map(Path.read_bytes, paths)])).hexdigest()
+    kept = folder / "build" / f"{spec['name']}-{digest[:16]}.so"
+    if kept.is_file():
+        return kept.read_bytes()
+    nvcc = nvcc or _find_nvcc()
+    roots = [path for name in ("lib64", "lib") if (path := nvcc.resolve().parent.parent / name).is_dir()]
+    with tempfile.TemporaryDirectory() as scratch:
+        made = Path(scratch, "library.so")
+        command = [str(nvcc), "-shared", "--threads=2", "-Iinclude", *spec["sources"], *spec["flags"], "-o", str(made)]
+        command += (flag for root in roots for flag in (f"-L{root}", f"-Xlinker=-rpath={root}"))
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", check=False)
+        if done.returncode:
+            raise RuntimeError(f"{nvcc} cannot build {spec['name']}:\n{(done.stdout + done.stderr)[-4000:]}")
+        binary = made.read_bytes()
+    try:
+        kept.parent.mkdir(exist_ok=True)
+        draft = kept.with_suffix(f".{os.urandom(8).hex()}")  # so that no other process reads half a file
+        draft.write_bytes(binary)
+        draft.replace(kept)
+    except OSError:
+        pass  # the next process builds it again
+    return binary
+
+
+def _find_nvcc() -> Path:
+    homes = filter(None, (os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"))
+    chosen = os.environ.get("CUDACXX")
+    places = [chosen] if chosen else ["nvcc", *(f"{home}/bin/nvcc" for home in homes)]
+    for package in () if chosen else importlib.metadata.distributions(name="nvidia-cuda-nvcc"):
+        places += (str(file.locate()) for file in package.files or () if file.name == "nvcc")
+    if found := next(filter(None, map(shutil.which, places)), None):
+        return Path(found).absolute()
+    remedy = "Name one in CUDACXX, or run: pip install 'cuda-toolkit[nvcc,cudart,cccl]'"
+    raise RuntimeError(f"there is no nvcc; {', '.join(places)} were tried. {remedy}")

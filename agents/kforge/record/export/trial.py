@@ -1,0 +1,85 @@
+"""What an export's test needs to know: its shapes, how inputs are drawn, and how far outputs may be from the truth."""
+
+import contextlib
+import random
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kforge.record.export.package.verify import deviations
+from kforge_toolchain.check.observe import Operation, evaluate
+from kforge_toolchain.check.precision import normal_range, underflow, unit
+from kforge_toolchain.check.rounding import Rounding
+from kforge_toolchain.check.shapes import SMALL_WORK, shrink, valid
+from kforge_toolchain.task import Sizes, Task, Tensor, dims
+from kforge_toolchain.task.draw import Data, draw_inputs, file_fits
+from kforge_toolchain.task.files import read_stored
+from kforge_toolchain.task.reference import ReferenceFailed
+
+_MOST_BYTES = 16 << 20  # of a shape that counts as small
+_SAMPLES = 3
+_MARGIN = 3  # times the error that rounding was seen to make
+_LEAST_ERROR = 1e-4  # room for the long float32 sums of a timed shape
+_LEAST_SHARE = 1e-3  # of the elements, which a comparison near a tie may turn
+
+
+def trial(task: Task, folder: Path) -> dict[str, Any]:
+    rng = random.Random(0)
+    wishes = [{name: rng.randint(low, 2 * low) | 1 for name in task.dimensions} for low in (5, 40)]
+    small = valid(task, (shrink(task, wish, SMALL_WORK) for wish in wishes))
+    small = [sizes for sizes in small if task.nbytes(sizes) <= _MOST_BYTES]
+    cases = [
+        {"timed": timed, "sizes": sizes, "ranges": ranges}
+        for timed, shapes in ((False, small), (True, list(task.shapes.values())))
+        for sizes in shapes
+        if (ranges := _ranges(task, folder, sizes)) is not None
+    ]
+    floats = [tensor for tensor in task.inputs if tensor.dtype.is_float]
+    return {
+        "cases": cases,
+        "scales": {t.name: (read_stored(folder, t).rms or 1.0) if t.file else t.scale for t in floats},
+        "expressions": {tensor.name: tensor.expression.strip() for tensor in task.inputs if tensor.expression},
+        "bounds": _bounds(task, folder, small),
+    }
+
+
+def _ranges(task: Task, folder: Path, sizes: Sizes) -> dict[str, tuple[int, int]] | None:
+    """The [low, high) of each integer input. None where a file's integers may be indices that these sizes lack."""
+    ranges = {}
+    for tensor in (tensor for tensor in task.inputs if not tensor.dtype.is_float):
+        if tensor.range:
+            ranges[tensor.name] = dims.evaluate(tensor.range[0], sizes), dims.evaluate(tensor.range[1], sizes)
+        elif not tensor.file:
+            ranges[tensor.name] = 0, min(tensor.dtype.span[1], 1 << 16)
+        elif file_fits(task, tensor, stored := read_stored(folder, tensor), sizes):
+            ranges[tensor.name] = max(int(stored.least), 0), max(int(stored.most), 0) + 1
+        else:
+            return None
+    return ranges
+
+
+def _bounds(task: Task, folder: Path, shapes: list[dict[str, int]]) -> dict[str, dict[str, float]]:
+    """The least bounds of the types, widened by what the checker's model of rounding does to the reference."""
+    bounds = {tensor.name: _least_bound(task, tensor) for tensor in task.outputs}
+    for sizes in shapes:
+        inputs = draw_inputs(task, folder, sizes, Data(0))
+        truth = evaluate(task, sizes, inputs, np, Operation.__call__)
+        for seed in range(_SAMPLES):
+            rounding = Rounding(task, np, seed)
+            with contextlib.suppress(ReferenceFailed):  # rounding may push an index out of range
+                for name, values in evaluate(task, sizes, inputs, np, rounding).items():
+                    bound = bounds[name]
+                    error, share = deviations(values, truth[name], bound)
+                    if bound["error"] and np.isfinite(error):
+                        bound["error"] = max(bound["error"], _MARGIN * error)
+                    if rounding.decisions:
+                        bound["share"] = min(max(bound["share"], _MARGIN * share, _LEAST_SHARE), 0.1)
+    return bounds
+
+
+def _least_bound(task: Task, tensor: Tensor) -> dict[str, float]:
+    if not tensor.dtype.is_float:
+        return {"error": 0, "share": 0}
+    error = max(_LEAST_ERROR, _MARGIN * unit(tensor.dtype)) + task.tolerance.get(tensor.name, 0)
+    return {"error": error, "share": 0, "tiny": underflow(tensor.dtype), "largest": normal_range(tensor.dtype)[1]}
