@@ -8,7 +8,6 @@ from typing import Any
 
 import jinja2
 
-from kforge import __version__
 from kforge.record.describe import summary_rows
 from kforge.record.export.formulas import conditions, equations, to_cpp
 from kforge.record.export.trial import trial
@@ -115,7 +114,6 @@ def _facts(winner: Winner) -> dict[str, Any]:
     return {
         **vars(winner),
         "NAME": winner.name.upper(),
-        "version": __version__,
         "label": label(winner.candidate.id),
         "caveats": winner.caveats,
         "figures": table(rows[0], rows[1:]) if rows else "",

@@ -1,0 +1,154 @@
+import json
+import os
+import re
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+
+from exports import run_of
+from kforge.record.export.files import COMPILE_FLAGS
+from kforge.record.export.naming import export_name
+from kforge.record.export.package.sizes import infer
+from kforge.record.export.package.verify import _allowed, deviations
+from kforge.workflows.export import export, load
+from kforge_toolchain.build import library
+from kforge_toolchain.build.nvcc import find_nvcc
+from kforge_toolchain.errors import InputError, MachineError
+from kforge_toolchain.source import Source
+from support import CASES, ROOT, kforge, pointwise, write_task
+
+UNTIMED, TIMED = ROOT / "tests/formats/run-1", ROOT / "tests/formats/run-1-timed"
+
+
+@pytest.mark.parametrize(
+    "run", [ROOT / "runs/example", *sorted(ROOT.glob("tests/formats/run-*"))], ids=lambda path: path.name
+)
+def test_a_stored_run_exports_its_own_files_and_figures(run, tmp_path):
+    result, stored = export(run, out=tmp_path), json.loads((run / "result.json").read_text())
+    assert (tmp_path / "kernel.cu").read_text().endswith((run / "best.cu").read_text())
+    for header in run.glob("include/**/*.cuh"):
+        assert (tmp_path / header.relative_to(run)).read_text() == header.read_text()
+    readme = (tmp_path / "README.md").read_text()
+    assert ("untimed" in readme) == (stored["times_us"] is None) == (result.times_us is None)
+    for time in (stored["times_us"] or {}).values():
+        assert f"| {time:.1f} |" in readme
+        assert stored["device"] in readme
+    for module in tmp_path.rglob("*.py"):
+        assert not re.search(r"^\s*(from|import) kforge", module.read_text(), re.MULTILINE), module
+
+
+def test_a_moved_run_exports_and_a_full_folder_is_left_alone(tmp_path):
+    run, out = shutil.copytree(UNTIMED, tmp_path / "moved here"), tmp_path / "a/b"
+    done = kforge("export", run, "--out", out, "--name", "mine", "--json")
+    assert (done.returncode, done.document["name"], done.document["times_us"]) == (0, "mine", None)
+    assert "untimed" in done.stderr
+    assert done.document["files"] == sorted(str(path.relative_to(out)) for path in out.rglob("*.*"))
+    (out / "kernel.cu").write_text("edited")
+    for taken in (out, out / "kernel.cu", out / "kernel.cu/below"):
+        with pytest.raises(InputError, match=r"not an empty folder|cannot write"):
+            export(run, out=taken)
+    assert (out / "kernel.cu").read_text() == "edited"
+
+
+def test_what_cannot_be_handed_over_is_refused(tmp_path, monkeypatch):
+    lost = run_of(tmp_path / "lost", CASES / "softmax/task.yaml", "", verdict="rejected")
+    changed = shutil.copytree(UNTIMED, tmp_path / "changed")
+    (changed / "candidates/1.cu").write_text("// other")
+    for run, name, message in [
+        (lost, None, "no winner"),
+        (changed, None, "was changed"),
+        (tmp_path, None, "not a run folder"),
+        (UNTIMED, "../x", "must be a letter"),
+        (UNTIMED, "json", "json_op"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            export(run, out=tmp_path / "out", name=name)
+    assert not (tmp_path / "out").exists()
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    with pytest.raises(MachineError, match="no GPU"):
+        load(UNTIMED)
+
+
+def test_a_name_hides_nothing():
+    source = Source(text="", headers={"gelu.h": ""})
+    wanted = {"a b+c": "a_b_c", "math": "math_op", "lambda": "lambda_op", "kernel": "kernel_op", "gelu": "gelu_op"}
+    wanted |= {"3d": "op_3d", "+": "op", "cuda_runtime": "cuda_runtime_op", "cuda": "cuda_op"}
+    assert {task: export_name(task, source, None) for task in wanted} == wanted
+
+
+def test_the_flags_are_those_of_the_check():
+    assert set(library._FLAGS) - set(COMPILE_FLAGS) <= {"--threads=2", "-Xptxas=-v"}
+
+
+def test_only_allowed_libraries_that_are_called_are_linked(tmp_path):
+    text = "// cudnnCreate()\nvoid f() { cublasSgemm(h); curand_init(s); cuTensorMapEncodeTiled(m); }"
+    task = write_task(tmp_path, "y = 2 * x", allow="[libraries]")
+    export(run_of(tmp_path / "run", task, text), out=tmp_path / "out")
+    assert re.findall(r" -l(cu\w+)", (tmp_path / "out/build.sh").read_text()) == ["cublas", "cuda"]
+    assert re.findall(r"CUDA::(\w+)", (tmp_path / "out/CMakeLists.txt").read_text()) == ["cublas", "cuda_driver"]
+
+
+def test_a_files_indices_are_tested_only_where_they_fit(tmp_path):
+    np.save(tmp_path / "ids.npy", np.arange(512))
+    inputs = "{x: [R, C], ids: {shape: [R], dtype: int32, file: ids.npy}}"
+    export(run_of(tmp_path / "run", write_task(tmp_path, "y = x[ids]", inputs), ""), out=tmp_path / "out")
+    cases = json.loads((tmp_path / "out/task/trial.json").read_text())["cases"]
+    assert [(case["sizes"]["R"], case["ranges"]) for case in cases] == [(512, {"ids": [0, 512]})]
+
+
+@pytest.mark.parametrize(
+    ("axes", "equations", "shape", "sizes"),
+    [
+        (["N * M", "M - 1"], [], (12, 2), {"N": 4, "M": 3}),
+        (["100 - N"], ["M - 4 * N"], (93,), {"N": 7, "M": 28}),
+        (["2 ** N", "M"], [], (8, 1), {"N": 3, "M": 1}),
+        (["N // 2", "M"], [], (3, 1), None),
+        (["N % 4", "M"], [], (2, 1), None),
+        (["2 * N", "M"], [], (7, 1), None),
+    ],
+)
+def test_a_size_is_inferred_only_where_one_fits(axes, equations, shape, sizes):
+    spec = {"tensors": {"x": {"shape": axes}}, "dimensions": ["N", "M"], "equations": equations, "conditions": []}
+    if sizes:
+        assert infer(spec, {"x": shape}, {}) == sizes
+    else:
+        with pytest.raises(ValueError, match="no single size of N"):
+            infer(spec, {"x": shape}, {})
+
+
+def test_the_bound_of_a_16_bit_task_admits_rounding_and_no_more(tmp_path):
+    export(TIMED, out=tmp_path)
+    bound = json.loads((tmp_path / "mlp_backward/trial.json").read_text())["bounds"]["dx"]
+    rng = np.random.default_rng(0)
+    dy, w2, w1 = (rng.standard_normal((64, 64)) for _ in range(3))
+    truth, rounded = dy @ w2 @ w1, ((dy @ w2).astype("bfloat16").astype(float) @ w1).astype("bfloat16")
+    error, share = deviations(rounded, truth, bound)
+    assert error < _allowed(bound, truth.size) / 3
+    assert share == 0
+    assert deviations((dy[:, 1:] @ w2[1:]) @ w1, truth, bound)[0] > 3 * _allowed(bound, truth.size)
+
+
+def test_nvcc_builds_a_library_that_shows_only_its_own_three_functions(tmp_path):
+    """So any two exports link into one program. This one stops short of the GPU."""
+    nvcc, task = find_nvcc(), write_task(tmp_path, "y = 2 * x", constraints="[C % 4 == 0]")
+    export(run_of(tmp_path / "run", task, pointwise(), author="builtin"), out=tmp_path / "one", name="one")
+    script = ["sh", tmp_path / "one/build.sh", *(f"-L{path}" for path in nvcc.libraries)]
+    subprocess.run(script, env=os.environ | {"CUDACXX": str(nvcc.path)}, check=True)
+    (tmp_path / "main.c").write_text(
+        '#include <stdio.h>\n#include "one/one.h"\nint main(void) {\n  size_t bytes;\n'
+        '  printf("%d ", one_workspace_bytes(1, 6, &bytes));\n  puts(one_last_error());\n}\n'
+    )
+    command = "gcc main.c one/libone.so && ./a.out && nm -DC --defined-only one/libone.so >&2"
+    done = subprocess.run(command, shell=True, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert done.stdout == "1 the task asks for C % 4 == 0, and the sizes are R=1, C=6\n"
+    shown = {line.split()[-1] for line in done.stderr.splitlines() if "std::" not in line}
+    assert shown == {"one_run", "one_workspace_bytes", "one_last_error"}
+
+
+def test_the_tutorial_quotes_its_files_as_they_are():
+    page = (ROOT / "docs/tutorial.md").read_text()
+    for language, file in {"yaml": "unit_rows.yaml", "cpp": "main.cu", "python": "use.py"}.items():
+        (quoted,) = re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)
+        assert quoted in (ROOT / "docs/tutorial" / file).read_text()

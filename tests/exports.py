@@ -1,0 +1,96 @@
+"""For the tests of exports: a run made of a given kernel, and a CuPy whose arrays lie in host memory."""
+
+import contextlib
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+
+from kforge.record import events as ev
+from kforge.record.folder import Run
+from kforge.record.types import Settings
+from kforge_toolchain.device import emulated
+from kforge_toolchain.examiner import Report
+from kforge_toolchain.source import Source
+from kforge_toolchain.task import load_task, store_task
+
+
+def run_of(folder, task, source, device=None, author="user", verdict="correct"):
+    """A run whose log calls `source` its leader, unless it is rejected. Nothing is checked."""
+    folder.mkdir()
+    started = ev.Started(version="0", task=store_task(load_task(task), folder))
+    with contextlib.closing(Run(folder, None, started)) as run:
+        run.log(ev.Configured(settings=Settings(model="builtin", last_round=0)))
+        run.propose(0, source if isinstance(source, Source) else Source.of(source), author=author)
+        run.log(ev.Placed(device=device or emulated(), floors={}))
+        run.log(ev.Evaluated(candidate=0, rival=None, report=Report(verdict=verdict, seed=0)))
+        if verdict != "rejected":
+            run.log(ev.Promoted(candidate=0))
+    return folder
+
+
+def host_cupy(runtime):
+    """The part of CuPy that the wrapper uses, over tests/export/host_runtime.cpp."""
+
+    class Current(threading.local):
+        device, stream = 0, None
+
+    current = Current()
+
+    class Array:
+        def __init__(self, values):
+            self.values, self.data = values, SimpleNamespace(ptr=values.ctypes.data, device_id=current.device)
+
+        def __getattr__(self, name):
+            return getattr(self.values, name)
+
+    class Device:
+        def __init__(self, number=None):
+            self.id = current.device if number is None else number
+            self.compute_capability = "80" if self.id == 2 else "90"
+
+        def __enter__(self):
+            self.before, current.device = current.device, self.id
+            runtime.host_use(self.id)
+
+        def __exit__(self, *_):
+            current.device = self.before
+            runtime.host_use(self.before)
+
+    class Stream:
+        def __init__(self, ptr):
+            self.ptr, self.capturing = ptr, False
+
+        def __enter__(self):
+            self.before, current.stream = current.stream, self
+
+        def __exit__(self, *_):
+            current.stream = self.before
+
+        def is_capturing(self):
+            return self.capturing
+
+        @contextlib.contextmanager
+        def capture(self):
+            self.capturing = True
+            runtime.host_begin(self.ptr)
+            try:
+                yield
+            finally:
+                self.capturing = False
+                runtime.host_end()
+
+    def empty(shape, dtype):
+        size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+        block = np.full(size + 256, 255, np.uint8)
+        return Array(block[-block.ctypes.data % 256 :][:size].view(dtype).reshape(shape))
+
+    def asarray(values):
+        array = empty(values.shape, values.dtype)
+        array.values[...] = values
+        return array
+
+    cuda = SimpleNamespace(
+        Device=Device, Stream=Stream, ExternalStream=Stream, get_current_stream=lambda: current.stream or Stream(0)
+    )
+    return SimpleNamespace(ndarray=Array, empty=empty, asarray=asarray, asnumpy=lambda x: x.values.copy(), cuda=cuda)
