@@ -54,7 +54,8 @@ def made(tmp_path_factory):
     (folder / "task.yaml").write_text(TASK)
     run = run_of(folder / "run", folder / "task.yaml", (HERE / "host_kernel.cpp").read_text())
     out = Path(workflow.export(run, out=folder / "out").folder)
-    gxx = f"g++ -std=c++17 -w -Wl,--no-as-needed -shared -fPIC -DCUDA_API_PER_THREAD_DEFAULT_STREAM -I{find_nvcc().include}"
+    gxx = f"g++ -std=c++17 -w -Wl,--no-as-needed -shared -fPIC -I{find_nvcc().include}"
+    gxx += " -DCUDA_API_PER_THREAD_DEFAULT_STREAM"
     # With versioned symbols, a real CUDA runtime in this process cannot answer instead.
     (folder / "version").write_text("HOST { global: *; };")
     command = f"{gxx} {HERE}/host_runtime.cpp -Wl,--version-script=version -o runtime.so"
