@@ -4,18 +4,39 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from kforge.record.comparison import Comparison, Contender
     from kforge.record.result import Result
     from kforge.workflows.check import CheckResult, check
+    from kforge.workflows.compare import compare
+    from kforge.workflows.export import ExportResult, export, load
     from kforge.workflows.optimize import optimize, resume
     from kforge_toolchain.errors import InputError, KforgeError, MachineError
 
 __version__ = "0.1.0"
-__all__ = ["CheckResult", "InputError", "KforgeError", "MachineError", "Result", "check", "optimize", "resume"]
+__all__ = [
+    "CheckResult",
+    "Comparison",
+    "Contender",
+    "ExportResult",
+    "InputError",
+    "KforgeError",
+    "MachineError",
+    "Result",
+    "check",
+    "compare",
+    "export",
+    "load",
+    "optimize",
+    "resume",
+]
 
 # Loaded on first use, since LangGraph alone takes a second.
 _HOMES = {
+    "kforge.record.comparison": ("Comparison", "Contender"),
     "kforge.record.result": ("Result",),
     "kforge.workflows.check": ("CheckResult", "check"),
+    "kforge.workflows.compare": ("compare",),
+    "kforge.workflows.export": ("ExportResult", "export", "load"),
     "kforge.workflows.optimize": ("optimize", "resume"),
     "kforge_toolchain.errors": ("InputError", "KforgeError", "MachineError"),
 }

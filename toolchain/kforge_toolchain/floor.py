@@ -12,6 +12,7 @@ from kforge_toolchain.frozen import Frozen
 from kforge_toolchain.outcomes import Work
 from kforge_toolchain.task import DType, Task, dims
 from kforge_toolchain.task.draw import Data
+from kforge_toolchain.task.origin import handed_on
 
 # A kernel may skip work that the reference spells out, such as the masked half of causal attention.
 _IMPLAUSIBLE = 0.4
@@ -50,7 +51,8 @@ def weigh(setting: Setting) -> Work:
 
 def _wholly_used(task: Task) -> set[str]:
     """Names that the reference uses other than by picking from them. A table that is only looked up costs no bytes."""
-    tree, picked = ast.parse(task.reference), set()
+    tree = ast.parse(task.reference)
+    picked = handed_on(task.reference, tree)
     for node in ast.walk(tree):
         if isinstance(node, ast.Subscript):
             indices = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]

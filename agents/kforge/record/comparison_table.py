@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Iterator
 
-from kforge.record.bench.table import _aligned, _ratio, one_line
+from kforge.record.bench.table import aligned, one_line, ratio_cell
 from kforge.record.comparison import Comparison, Contender
 from kforge.record.contrast import METRICS
 from kforge_toolchain.timing import Ratio
@@ -19,7 +19,7 @@ def comparison_lines(comparison: Comparison) -> Iterator[Line]:
     )
     for title, rows in _tables(comparison):
         yield f"\n{title}", "bold"
-        yield from ((line.rstrip(), "") for line in _aligned(rows))
+        yield from ((line.rstrip(), "") for line in aligned(rows))
     yield "", ""
     for kernel in comparison.kernels:
         yield from _verdict(kernel)
@@ -84,7 +84,7 @@ def _timed(kernel: Contender, shape: str, comparison: Comparison) -> list[str]:
 
 
 def _speedup(kernel: Contender, ratio: Ratio, comparison: Comparison) -> str:
-    return "1" if kernel.name == comparison.speedup_over else _ratio(ratio)
+    return "1" if kernel.name == comparison.speedup_over else ratio_cell(ratio)
 
 
 def _metric(kernel: Contender, shape: str, name: str) -> str:

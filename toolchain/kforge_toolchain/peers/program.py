@@ -67,6 +67,7 @@ def _derived(task: Task, sizes: Sizes, tensors: dict[str, Tensor]) -> dict[str, 
             raise error.__cause__ from None
         what = error.__cause__ if isinstance(error.__cause__, Untranslatable) else f"the reference ({error.cause})"
         where = f", at line {error.line} of the reference" if error.line else ""
+        where = f", at {error.place}" if error.place else where
         raise Absent(f"no PyTorch is derived for {what}{where}; state it under the task's `peer:` key") from None
     return {
         name: value.tensor if isinstance(value, Array) else functions.asarray(value) for name, value in results.items()

@@ -88,9 +88,13 @@ def _time_rows(task: TaskBench, remarks: list[str]) -> Iterator[list[str]]:
         cells = [_cell(column, shape.contenders.get(column), remarks) for column in columns]
         if shape.error:
             cells[0] = f"failed {_mark(one_line(shape.error), remarks)}"
-        yield [one_line(name), *cells, f"{shape.floor_us:.1f}", *(_ratio(shape.speedups.get(r)) for r in rivals)]
+        yield [one_line(name), *cells, f"{shape.floor_us:.1f}", *(ratio_cell(shape.speedups.get(r)) for r in rivals)]
     if len(task.shapes) > 1 and task.speedups:
-        yield ["geometric mean", *[""] * (len(columns) + 1), *(_ratio(task.speedups.get(rival)) for rival in rivals)]
+        yield [
+            "geometric mean",
+            *[""] * (len(columns) + 1),
+            *(ratio_cell(task.speedups.get(rival)) for rival in rivals),
+        ]
 
 
 def _cell(name: str, entry: Timed | None, remarks: list[str]) -> str:
@@ -110,7 +114,7 @@ def _mark(remark: str, remarks: list[str]) -> str:
     return f"[{remarks.index(remark) + 1}]"
 
 
-def _ratio(ratio: Ratio | None) -> str:
+def ratio_cell(ratio: Ratio | None) -> str:
     if ratio is None:
         return "-"
     return f"{'slower ' if is_loss(ratio) else '' if ratio.is_gain else 'tie '}{ratio}"
