@@ -179,3 +179,21 @@ def test_a_float32_intermediate_may_be_rounded_for_a_product(tmp_path):
     rounded = (x.astype(np.float32) + b).astype(x.dtype).astype(np.float32)
     assert not misses(case, {"y": np.tanh(rounded @ w.astype(np.float32)).sum(axis=0).astype(x.dtype)})
     assert misses(case, {"y": np.tanh(rounded[:, 1:] @ w[1:].astype(np.float32)).sum(axis=0).astype(x.dtype)})
+
+
+def test_a_float32_sum_may_start_from_its_bias_but_not_take_16_bit_terms(tmp_path):
+    fields = {"inputs": "{x: [B, I], w: {shape: [I, H], scale: 0.05}, b: [H]}", "outputs": "{y: [B, H]}"}
+    task = load_task(write_task(tmp_path, "y = x @ w + b", shape="{B: 64, I: 2048, H: 128}", **fields)).task
+
+    def from_bias(case, through=np.float32):
+        x, w = (case.inputs[name].astype(through).astype(np.float32) for name in "xw")
+        y = np.tile(case.inputs["b"], (len(x), 1))
+        for k in range(len(w)):
+            y += x[:, k, None] * w[k]
+        return {"y": y}
+
+    setting = Setting(task, tmp_path, task.shapes["main"])
+    usual = Case(setting, Data(0))
+    for case in (usual, *varied_cases(setting, random.Random(0))):
+        assert not misses(case, from_bias(case)), case.data.name
+    assert misses(usual, from_bias(usual, through=np.float16))

@@ -39,7 +39,7 @@ class Cast:
             self._traceable = False
             if settings.model == BUILTIN and settings.last_round:  # with no round, it is never asked
                 raise InputError(
-                    f"the built-in Coder cannot trace this reference: {error}\n"
+                    f"{error}\n"
                     "A model can take the task: name one with --model. With --max-rounds 0, a baseline is only tuned."
                 ) from None
 

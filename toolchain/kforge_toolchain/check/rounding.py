@@ -2,6 +2,7 @@
 
 import math
 import re
+import weakref
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ EXACT = frozenset(
 )
 _SUMS = PRODUCTS | {"sum", "nansum", "mean", "cumsum", "bincount", "trace", "convolve", "correlate"}
 _SUMS |= {"add.reduce", "add.reduceat", "add.accumulate", "add.at"}
+_ADDITIONS = frozenset({"add", "sub", "subtract"})
 # Operations whose result jumps when an operand moves by a hair.
 _PICKS = frozenset({"argmax", "argmin", "argsort", "argpartition"})
 _DECISIONS = _PICKS | frozenset(
@@ -64,6 +66,7 @@ class Rounding:
         self.decisions: list[Any] = []
         self._task, self._xp, self._strength, self._literal = task, xp, strength, literal
         self._rngs, self._precisions = {each: each.random.default_rng(seed) for each in {np, xp}}, Precisions()
+        self._products: dict[int, tuple[weakref.ref[Any], Any]] = {}  # with their counts of terms
 
     def __call__(self, operation: Operation) -> Any:
         precision = self._precisions.of_result(operation)
@@ -73,6 +76,8 @@ class Rounding:
             result = self._nudge(operation())
         else:
             result = self._round(operation, precision)
+            if operation.name in PRODUCTS and is_float(result) and result.ndim:
+                self._products[id(result)] = (weakref.ref(result), terms(operation, result, self._module(result)))
         return self._precisions.mark(result, precision)
 
     def _decide(self, operation: Operation) -> Any:
@@ -90,6 +95,7 @@ class Rounding:
     def _round(self, operation: Operation, precision: Precision) -> Any:
         name = operation.name
         squares = operation.on(lambda x: x * x) if name in _SUMS and not operation.in_place else None
+        carried = self._carried(operation)
         result = operation()
         target = operation.operands[0] if name == "add.at" else result
         masked = name in {"mul", "multiply"} and any(is_array(x) and x.dtype == bool for x in operation.operands)
@@ -99,13 +105,21 @@ class Rounding:
         reach = size * 0 if self._literal else size * unit(dtype) + (size > 0) * underflow(dtype)
         if precision is Precision.CONSTANT:
             reach = reach * (rounded(target, dtype) != target)  # so that arithmetic on indices stays exact
-        move = self._finite(reach + self._summing(operation, size, squares)) * self._noise(target)
+        move = self._finite(reach + carried + self._summing(operation, size, squares)) * self._noise(target)
         if self._literal:
             move = move + self._finite(rounded(target, dtype) - target)
         if (operation.in_place or name == "add.at") and target.ndim:
             target += move
             return result
         return result + move
+
+    def _carried(self, operation: Operation) -> Any:
+        """A product's accumulator may start from what is added to it, such as a bias, and then rounds at that size."""
+        pair = operation.operands if operation.name in _ADDITIONS and len(operation.operands) == 2 else ()
+        for product, start in zip(pair, reversed(pair), strict=True):
+            if (known := self._products.get(id(product))) and known[0]() is product and is_float(start):
+                return FLOAT32_UNIT * known[1] ** 0.5 * abs(start)
+        return 0
 
     def _summing(self, operation: Operation, size: Any, squares: Any) -> Any:
         name, first = operation.name, operation.operands[0]

@@ -93,7 +93,7 @@ def _time_rows(task: TaskBench, remarks: list[str]) -> Iterator[list[str]]:
         yield [
             "geometric mean",
             *[""] * (len(columns) + 1),
-            *(ratio_cell(task.speedups.get(rival)) for rival in rivals),
+            *(ratio_cell(task.speedups.get(r)) for r in rivals),
         ]
 
 
