@@ -24,9 +24,6 @@ outputs:
 reference: |
   rows = np.searchsorted(offsets, np.arange(NNZ), side="right") - 1
   y = np.bincount(rows, weights=values * x[columns], minlength=R)
-# PyTorch cannot trace its sparse tensors. Differences of a running sum take the same time however skewed the rows are.
 peer: |
-  running = (values * x.index_select(0, columns)).cumsum(0, dtype=torch.float64)
-  before = torch.where(offsets > 0, running.index_select(0, (offsets - 1).clamp(min=0)), 0)
-  y = before[1:] - before[:-1]
+  y = torch.sparse_csr_tensor(offsets, columns, values, (R, C), check_invariants=False) @ x   # cuSPARSE
 baseline: ../baselines/spmv_csr.cu

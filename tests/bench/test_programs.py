@@ -16,7 +16,7 @@ from support import ROOT, write_task
 
 torch = pytest.importorskip("torch", reason="needs PyTorch, which is the extra `torch`")
 
-from kforge_toolchain.peers.program import trace_peer  # noqa: E402
+from kforge_toolchain.peers.program import trace_peer, untraced_peer  # noqa: E402
 
 MORE = {
     "writes_its_input": make_task("x[B,H]", "y[B,H]", "x -= x.max(axis=1, keepdims=True)\nx[x < -2] = 0\ny = x"),
@@ -142,7 +142,6 @@ def test_the_shipped_peers_are_right_and_deriving_them_gives_as_few_operators(na
     ("name", "sizes", "tolerance"),
     [
         ("attention_forward", {"B": 3, "T": 70, "D": 64}, 1e-2),
-        ("spmv_csr", {"R": 90, "C": 40, "NNZ": 200}, 1e-6),
         ("stencil_3d", {"Z": 5, "Y": 6, "X": 7}, 1e-6),
     ],
 )
@@ -150,6 +149,15 @@ def test_the_peers_of_the_tasks_for_a_model_are_right_and_compile_as_one_graph(n
     task = load_task(ROOT / f"tasks/{name}.yaml").task
     program = torch.compile(traced(task, sizes), fullgraph=True, dynamic=False, backend="aot_eager")
     assert_agrees(task, program, tolerance, sizes)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_a_sparse_peer_cannot_be_traced_and_is_right_as_it_is_written():
+    task, sizes = load_task(ROOT / "tasks/spmv_csr.yaml").task, {"R": 90, "C": 40, "NNZ": 200}
+    with pytest.raises(Absent):
+        traced(task, sizes)
+    inputs = tensors(draw_inputs(task, ROOT, sizes, Data(1)))
+    assert_agrees(task, untraced_peer(task, sizes, inputs), 1e-6, sizes)
 
 
 def test_an_output_is_copied_only_where_nothing_else_writes_it():

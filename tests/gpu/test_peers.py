@@ -8,7 +8,7 @@ from kforge_toolchain.peers.marshal import race_shape
 from kforge_toolchain.pools.local import LocalPool, local_device
 from kforge_toolchain.source import Source
 from kforge_toolchain.task import load_task
-from support import pointwise, write_task
+from support import ROOT, pointwise, write_task
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not has_pytorch(), reason="needs PyTorch")]
 
@@ -70,3 +70,13 @@ def test_a_wrong_peer_is_timed_and_marked_with_idle_gaps_too(race, tmp_path):
     assert "`y`" in eager.miss
     assert eager.relative_error == pytest.approx(0.5, rel=1e-3)
     assert 1 < min(eager.samples_us) < 100
+
+
+def test_a_peer_that_cannot_be_traced_runs_eagerly():
+    task = load_task(ROOT / "tasks/spmv_csr.yaml").task
+    baseline = Source.read(ROOT / "baselines/spmv_csr.cu")
+    with LocalPool(local_device(), ROOT) as pool:
+        entries = race_shape(pool, task, "main", baseline, None, ("eager", "compile"), "back-to-back").entries
+    assert entries["eager"].absent is None
+    assert entries["eager"].relative_error < 1e-5
+    assert "only eagerly" in entries["compile"].absent

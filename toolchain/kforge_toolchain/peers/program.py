@@ -23,8 +23,7 @@ def trace_peer(task: Task, sizes: Sizes, inputs: Sequence[Tensor]) -> Program:
     """
     versions = [tensor._version for tensor in inputs]
     module = _traced(task, sizes, inputs, set())
-    written = zip(task.inputs, inputs, versions, strict=True)
-    if borrowed := {t.name for t, tensor, version in written if tensor._version != version and not task.writes(t.name)}:
+    if borrowed := _borrowed(task, inputs, versions):
         module = _traced(task, sizes, inputs, borrowed)
     if task.peer is None:
         fuse(module.graph)
@@ -34,7 +33,24 @@ def trace_peer(task: Task, sizes: Sizes, inputs: Sequence[Tensor]) -> Program:
     return program
 
 
+def untraced_peer(task: Task, sizes: Sizes, inputs: Sequence[Tensor]) -> Program:
+    """A stated peer as it is written, for what no trace can follow, such as sparse tensors. It is run on `inputs`."""
+    versions = [tensor._version for tensor in inputs]
+    _function(task, sizes, set())(*inputs)
+    return _function(task, sizes, _borrowed(task, inputs, versions))
+
+
+def _borrowed(task: Task, inputs: Sequence[Tensor], versions: Sequence[int]) -> set[str]:
+    written = zip(task.inputs, inputs, versions, strict=True)
+    return {t.name for t, tensor, version in written if tensor._version != version and not task.writes(t.name)}
+
+
 def _traced(task: Task, sizes: Sizes, inputs: Sequence[Tensor], borrowed: set[str]) -> Any:
+    # A stated peer may call autograd, which only the later trace follows. The earlier one keeps `matmul` whole.
+    return make_fx(_function(task, sizes, borrowed), pre_dispatch=task.peer is None)(*inputs)
+
+
+def _function(task: Task, sizes: Sizes, borrowed: set[str]) -> Program:
     """The code gets copies of the `borrowed` inputs, which it writes to although they are not outputs."""
 
     def run(*tensors: Tensor) -> list[Tensor]:
@@ -43,8 +59,7 @@ def _traced(task: Task, sizes: Sizes, inputs: Sequence[Tensor], borrowed: set[st
         results = _derived(task, sizes, own) if task.peer is None else _stated(task, task.peer, sizes, own)
         return [_output(task, sizes, index, results[t.name], given) for index, t in enumerate(task.outputs)]
 
-    # A stated peer may call autograd, which only the later trace follows. The earlier one keeps `matmul` whole.
-    return make_fx(run, pre_dispatch=task.peer is None)(*inputs)
+    return run
 
 
 def _stated(task: Task, text: str, sizes: Sizes, tensors: dict[str, Tensor]) -> dict[str, Any]:

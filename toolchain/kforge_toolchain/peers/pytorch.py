@@ -12,8 +12,8 @@ import torch
 
 from kforge_toolchain.backends.gpu.backend import STREAM
 from kforge_toolchain.peers.functions import Tensor, torch_dtype
-from kforge_toolchain.peers.lineup import COMPILE, EAGER, MAX_AUTOTUNE, TF32
-from kforge_toolchain.peers.program import Program, trace_peer
+from kforge_toolchain.peers.lineup import COMPILE, EAGER, MAX_AUTOTUNE, TF32, Absent
+from kforge_toolchain.peers.program import Program, trace_peer, untraced_peer
 from kforge_toolchain.task import Sizes, Task
 
 _MODES = {COMPILE: "default", MAX_AUTOTUNE: "max-autotune-no-cudagraphs"}
@@ -31,7 +31,15 @@ def build(task: Task, sizes: Sizes, inputs: Sequence[Tensor], peer: str) -> Prog
     tf32 = peer.endswith(TF32) or "tf32" in task.allow
     torch.set_float32_matmul_precision("high" if tf32 else "highest")
     torch.backends.cudnn.allow_tf32 = tf32
-    program, peer = trace_peer(task, sizes, inputs), peer.removesuffix(TF32)
+    peer = peer.removesuffix(TF32)
+    try:
+        program = trace_peer(task, sizes, inputs)
+    except Absent as untraceable:
+        if task.peer is None:
+            raise
+        program = untraced_peer(task, sizes, inputs)
+        if peer != EAGER:
+            raise Absent(f"it runs only eagerly. When it is traced, {untraceable}") from None
     return program if peer == EAGER else torch.compile(program, fullgraph=True, dynamic=False, mode=_MODES[peer])
 
 
