@@ -40,6 +40,17 @@ def test_prompts_share_their_fixed_part_and_then_contrast_measured_kernels(promp
     assert "```diff" in prompts[1]
 
 
+def test_the_lines_that_stall_most_are_shown(tmp_path):
+    run = shutil.copytree(STORED, tmp_path / "run")
+    line = '{"file": "kernel.cu", "line": 7, "text": "sum += x[i];", "share": 0.62, "reason": "long_scoreboard"}'
+    log = run / "events.jsonl"
+    log.write_text(log.read_text().replace('"roof_percent":', f'"lines": [{line}], "roof_percent":'))
+    result = resume(run, SimulatedPool("cpu"), model="manual", no_builtin=True, no_lessons=True)
+    prompt = (run / result.waiting_for[0].prompt).read_text()
+    assert "You are the Judge" in prompt
+    assert prompt.count("- 62%, mostly long_scoreboard, at kernel.cu:7: sum += x[i];\n") == 3
+
+
 def test_the_plan_goes_by_what_can_be_won_and_not_by_share():
     here = read_history(STORED).here
     diagnosis = here.diagnoses[max(here.diagnoses)]

@@ -11,11 +11,13 @@ from kforge_toolchain.check.sanitize import read_findings, sanitize
 from kforge_toolchain.device import emulated
 from kforge_toolchain.jobs import Inspect, Sanitize
 from kforge_toolchain.outcomes import Rejected
+from kforge_toolchain.pools.local import LocalPool, local_device
 from kforge_toolchain.process import Finished
 from kforge_toolchain.profile import inspect, read_profile
 from kforge_toolchain.source import Source
+from kforge_toolchain.stalls import read_stalls
 from kforge_toolchain.task import load_task
-from support import ROOT, write_task
+from support import ROOT, pointwise, write_task
 
 NCU = """==WARNING== Note: Running with unmodified GPU clocks.
 ==PROF== Connected to process 736 (/usr/bin/python3)
@@ -132,3 +134,34 @@ def test_a_promotion_meets_both_sanitizers_and_the_audit_at_more_shapes(tmp_path
     assert dict.fromkeys("BIHO", 1) in quick_memcheck
     assert all(sizes in memcheck for sizes in task.shapes.values())
     assert 1 < len(quick_racecheck) < len(racecheck) == 4
+
+
+def source_table(path, *rows):
+    head = "Line No,Source,Address,Source,stall_barrier,stall_long_sb,stall_selected,stall_barrier (Not Issued)"
+    return [f"File Path,{path}", "Function Name,_Z1k", head, *rows]
+
+
+def test_each_stalled_instruction_counts_once_and_for_a_line_of_the_kernel_file():
+    own = source_table(
+        "/cache/kernels/abc.draft1/src/kernel.cu",
+        *("1,,-,-,0,10,500,0", ",,0x10,LDG,0,10,500,0", ",,...,...,-,-,-,-"),
+        *("2,,-,-,50,0,0,50", ",,0x30,BAR,50,0,0,50"),
+    )
+    inlined = ",,0x20,SHF,0,140,0,0"
+    toolkit = source_table("/cuda/include/cuda_bf16.hpp", "585,,-,-,0,140,0,0", inlined, "597,,-,-,0,140,0,0", inlined)
+    both, alone = read_stalls([*own, *toolkit, *own], Source(text="  v = x[i];\n  __syncthreads();"))
+    assert [(each.line, each.text, each.share, each.reason) for each in both[1]] == [
+        (1, "v = x[i];", 0.75, "long_scoreboard"),
+        (2, "__syncthreads();", 0.25, "barrier"),
+    ]
+    assert alone == ("_Z1k", ())  # too few samples to tell
+
+
+@pytest.mark.gpu
+def test_a_copy_stalls_at_the_line_that_waits_for_memory(tmp_path):
+    task = load_task(write_task(tmp_path, "y = 2 * x", shape="{R: 8192, C: 4096}")).task
+    with LocalPool(local_device(), tmp_path) as pool:
+        profile = pool.run(Inspect(task=task, source=Source(text=pointwise()), lines=True))
+    assert not profile.missing
+    worst = profile.shapes["main"][0].lines[0]
+    assert (worst.reason, "x[i]" in worst.text) == ("long_scoreboard", True)

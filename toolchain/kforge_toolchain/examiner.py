@@ -191,10 +191,10 @@ class Examiner:
         except _Failed as failed:
             return failed.failure
 
-    def profile(self, source: Source) -> Profile:
+    def profile(self, source: Source, lines: bool = False) -> Profile:
         if not self._pool.device.is_gpu:
             return Profile(missing="there is no GPU")
-        outcome = self._pool.run(Inspect(task=self._task, source=source))
+        outcome = self._pool.run(Inspect(task=self._task, source=source, lines=lines))
         return Profile(missing=outcome.reason) if isinstance(outcome, Failure) else outcome
 
     def _examine(self, source: Source, rival: Source | None, seed: int | None, audit: bool) -> Report:

@@ -117,10 +117,13 @@ class Sanitize(Job[Checked]):
 
 
 class Inspect(Job[Profile]):
+    """With `lines`, it also finds the source lines that stall most, which takes more passes."""
+
     gives = Profile
     stage: Stage = "timing"
     task: Task
     source: Source
+    lines: bool = False
 
 
 class Contest(Job[Standings]):

@@ -124,11 +124,22 @@ class Standings(Frozen):
     versions: dict[str, str] = {}
 
 
+class StalledLine(Frozen):
+    """`share` is of its launch's samples of a waiting warp, and `reason` the commonest among them."""
+
+    file: str
+    line: int
+    text: str
+    share: float
+    reason: str
+
+
 class KernelProfile(Frozen):
     """One launch of one function. A metric that the profiler lacks is absent, never zero."""
 
     symbol: str
     metrics: dict[str, float]
+    lines: tuple[StalledLine, ...] = ()
 
 
 class Profile(Frozen):

@@ -3,12 +3,16 @@
 import contextlib
 import csv
 import re
+import tempfile
 from pathlib import Path
 
 from kforge_toolchain.backends.gpu.tools import SoloRun, find_tool
 from kforge_toolchain.device import Device
 from kforge_toolchain.jobs import Inspect
 from kforge_toolchain.outcomes import KernelProfile, Profile
+from kforge_toolchain.process import run_bounded
+from kforge_toolchain.source import Source
+from kforge_toolchain.stalls import read_stalls
 
 _SUSTAINED = "avg.pct_of_peak_sustained_elapsed"
 STALLS = (
@@ -57,9 +61,19 @@ def inspect(device: Device, folder: Path, job: Inspect) -> Profile:
     ncu = find_tool("ncu")
     if not ncu:
         return Profile(missing=MISSING)
+    if job.lines:
+        with tempfile.TemporaryDirectory(prefix="kforge-") as scratch:
+            report = Path(scratch, "lines.ncu-rep")
+            flags = ["--section=SourceCounters", "--force-overwrite", f"--export={report}"]
+            if not (profile := _measure(ncu, device, folder, job, flags)).missing:
+                return _with_lines(profile, ncu, report, job.source)
+    return _measure(ncu, device, folder, job, [])
+
+
+def _measure(ncu: Path, device: Device, folder: Path, job: Inspect, more: list[str]) -> Profile:
     shapes = tuple(job.task.shapes.values())
     solo = SoloRun(device=device, task=job.task, folder=folder, source=job.source, shapes=shapes, profiled=True)
-    flags = ["--profile-from-start=off", "--clock-control=none", "--csv", "--page=raw", "--print-units=base"]
+    flags = ["--profile-from-start=off", "--clock-control=none", "--csv", "--page=raw", "--print-units=base", *more]
     wanted = list(METRICS.values())
     while True:
         done = solo.under([ncu, *flags, "--print-kernel-base=mangled", f"--metrics={','.join(wanted)}"], _SECONDS)
@@ -71,6 +85,25 @@ def inspect(device: Device, folder: Path, job: Inspect) -> Profile:
     if done.limit:
         return Profile(missing=f"Nsight Compute {done.limit}")
     return read_profile(done.output, list(job.task.shapes))
+
+
+def _with_lines(profile: Profile, ncu: Path, report: Path, source: Source) -> Profile:
+    """The profile stays as it is where the source page does not list the same launches."""
+    page = report.with_suffix(".csv")
+    flags = ["--page=source", "--print-source=cuda,sass", "--csv", "--print-kernel-base=mangled", f"--log-file={page}"]
+    if run_bounded([ncu, "--import", report, *flags], report.parent, _SECONDS).status != 0 or not page.exists():
+        return profile
+    with page.open(errors="replace", newline="") as rows:
+        found = read_stalls(rows, source)
+    if [symbol for symbol, _ in found] != [each.symbol for launches in profile.shapes.values() for each in launches]:
+        return profile
+    lines = (each for _, each in found)
+    return Profile(
+        shapes={
+            shape: tuple(launch.model_copy(update={"lines": next(lines)}) for launch in launches)
+            for shape, launches in profile.shapes.items()
+        }
+    )
 
 
 def read_profile(output: str, shapes: list[str]) -> Profile:

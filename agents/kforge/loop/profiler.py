@@ -41,4 +41,5 @@ def _kernel(launch: KernelProfile, stats: KernelStats | None, total_ns: float) -
         roof=_ROOFS[roof] if roof else None,
         roof_percent=metrics[roof] if roof else None,
         metrics={name: round(value, 3) for name, value in metrics.items()},
+        lines=launch.lines,
     )

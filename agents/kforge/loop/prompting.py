@@ -10,13 +10,14 @@ from kforge.loop.roles import Brief, Shown
 from kforge.loop.targets import targets
 from kforge.record.describe import diagnosis_text, times_text, verdict_line
 from kforge.record.markdown import fenced
-from kforge.record.types import Role, label
+from kforge.record.types import Diagnosis, KernelDiagnosis, Role, label
 from kforge_toolchain.check.bounds import ELEMENT_MARGIN, NORM_MARGIN
 from kforge_toolchain.process import excerpt
 from kforge_toolchain.source import Source
 from kforge_toolchain.task import Signature
 
 _PARENT, _DONOR, _CONTRAST, _HEADERS = 100_000, 50_000, 20_000, 40_000  # characters
+_STALLED_KERNELS = 3
 _PRODUCT = re.compile(r"@|\b(dot|matmul|einsum|tensordot|linear|bmm)\b")
 # The prompts' reference to the device library stands in for these.
 _DESCRIBED = re.compile(
@@ -49,9 +50,19 @@ def prompt(role: Role, brief: Brief, short: bool, **more: object) -> str:
         "beside": [(other, *_listing(other, brief.source, merges)) for other in beside],
         "text": excerpt(brief.source.text, _PARENT) if brief.source else None,
         "headers": {} if short else _headers(brief.source, library=role == "coder"),
+        "stalled": _stalled(brief.diagnosis) if brief.diagnosis and not short else [],
         "plan": targets(brief.diagnosis, brief.device) if brief.diagnosis else [],
     }
     return _PROMPTS.get_template(f"{role}.md.jinja").render(vars(brief) | shown | more)
+
+
+def _stalled(diagnosis: Diagnosis) -> list[tuple[str, KernelDiagnosis]]:
+    """Of the kernels with the largest shares, each at the shape where it weighs most."""
+    launches = [(name, kernel) for name, shape in diagnosis.shapes.items() for kernel in shape.kernels if kernel.lines]
+    heaviest: dict[str, tuple[str, KernelDiagnosis]] = {}
+    for shape, kernel in sorted(launches, key=lambda each: -(each[1].share or 0)):
+        heaviest.setdefault(kernel.name, (shape, kernel))
+    return list(heaviest.values())[:_STALLED_KERNELS]
 
 
 def _listing(other: Shown, parent: Source | None, whole: bool) -> tuple[str, str]:

@@ -7,7 +7,7 @@ from kforge.loop.profiler import diagnose
 from kforge.record import events as ev
 from kforge.record.describe import partial_warning
 from kforge.record.folder import Run
-from kforge.record.types import BASELINE, label
+from kforge.record.types import BASELINE, BUILTIN, label
 from kforge_toolchain.check.shapes import stand_ins
 from kforge_toolchain.device import Device
 from kforge_toolchain.errors import InputError, KforgeError
@@ -133,7 +133,7 @@ class Referee:
             return
         profile = self._no_profiler or Profile()
         if self._device.is_gpu and not self._no_profiler:
-            profile = self._examiner.profile(self._run.source(candidate))
+            profile = self._examiner.profile(self._run.source(candidate), lines=self._history.settings.model != BUILTIN)
         if profile.missing:
             self._no_profiler = profile
             self._run.note(f"{profile.missing}. The Profiler goes on with times, compiler statistics and the floor")

@@ -6,7 +6,7 @@ from pydantic import Field, JsonValue
 
 from kforge_toolchain.floor import Floor
 from kforge_toolchain.frozen import Frozen
-from kforge_toolchain.outcomes import KernelStats
+from kforge_toolchain.outcomes import KernelStats, StalledLine
 from kforge_toolchain.timing import Ratio
 
 BUILTIN = "builtin"
@@ -152,6 +152,7 @@ class KernelDiagnosis(Frozen):
     roof: str | None
     roof_percent: float | None
     metrics: dict[str, float]
+    lines: tuple[StalledLine, ...] = ()
 
 
 class ShapeDiagnosis(Frozen):

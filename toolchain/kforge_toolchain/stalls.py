@@ -1,0 +1,73 @@
+"""Reads Nsight Compute's source page: the lines at which each launch's warps were found waiting."""
+
+import csv
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from kforge_toolchain.outcomes import StalledLine
+from kforge_toolchain.source import MAIN, Source
+
+_MOST_LINES, _LEAST_SHARE, _FEWEST_SAMPLES = 5, 0.04, 100
+_NOT_STALLS = ("stall_selected", "stall_not_selected")
+_NAMES = {"long_sb": "long_scoreboard", "short_sb": "short_scoreboard", "math": "math_pipe_throttle"}
+_NAMES |= {"mio": "mio_throttle", "lg": "lg_throttle"}
+
+_Place = tuple[str, int]
+
+
+@dataclass
+class _Launch:
+    """By an instruction's address: its samples by reason, and its lines. An inlined one may have several."""
+
+    symbol: str
+    files: set[str] = field(default_factory=set)
+    samples: dict[int, dict[str, int]] = field(default_factory=dict)
+    places: dict[int, list[_Place]] = field(default_factory=lambda: defaultdict(list))
+
+
+def read_stalls(page: Iterable[str], source: Source) -> list[tuple[str, tuple[StalledLine, ...]]]:
+    """For each launch in order, its symbol and its worst lines."""
+    files = {MAIN: source.text, **source.headers}
+    return [(launch.symbol, tuple(_worst(launch, files))) for launch in _launches(page)]
+
+
+def _launches(page: Iterable[str]) -> list[_Launch]:
+    """The page has a table for each file of each launch, and no mark between launches."""
+    launches: list[_Launch] = []
+    file, line, reasons = "", 0, dict[int, str]()
+    for row in csv.reader(page):
+        match row:
+            case ["File Path", path]:
+                file = re.sub(r"^.*/kernels/[^/]+/src/(\./)?", "", path)
+            case ["Function Name", symbol]:
+                if not launches or launches[-1].symbol != symbol or file in launches[-1].files:
+                    launches.append(_Launch(symbol))
+                launches[-1].files.add(file)
+            case ["Line No", *_]:
+                named = (each for each in enumerate(row) if re.fullmatch(r"stall_\w+", each[1]))
+                reasons = {at: name.removeprefix("stall_") for at, name in named if name not in _NOT_STALLS}
+            case [number, *_] if number.isdigit():
+                line = int(number)
+            case ["", "", address, *_] if launches and re.fullmatch("0x[0-9a-f]+", address):
+                counts = {reasons[at]: int(cell) for at, cell in enumerate(row) if at in reasons and cell.isdigit()}
+                launches[-1].samples[int(address, 16)] = counts
+                launches[-1].places[int(address, 16)].append((file, line))
+    return launches
+
+
+def _worst(launch: _Launch, files: Mapping[str, str]) -> Iterator[StalledLine]:
+    """An instruction from the toolkit's headers, such as a conversion, counts for the last line before it."""
+    waits, place = defaultdict[_Place, Counter[str]](Counter), None
+    for address, samples in sorted(launch.samples.items()):
+        own = (each for each in launch.places[address] if each[0] in files)
+        if place := min(own, key=lambda each: each[0] != MAIN, default=place):
+            waits[place].update(samples)
+    total = sum(sum(samples.values()) for samples in launch.samples.values())
+    for (file, line), reasons in sorted(waits.items(), key=lambda each: -each[1].total())[:_MOST_LINES]:
+        if total >= _FEWEST_SAMPLES and (share := reasons.total() / total) >= _LEAST_SHARE:
+            text, reason = "".join(files[file].split("\n")[line - 1 : line]), reasons.most_common(1)[0][0]
+            yield StalledLine(
+                file=file, line=line, text=text.strip()[:160], share=round(share, 3), reason=_NAMES.get(reason, reason)
+            )
