@@ -33,7 +33,8 @@ def host_cupy(runtime):
     """The part of CuPy that the wrapper uses, over tests/export/host_runtime.cpp."""
 
     class Current(threading.local):
-        device, stream = 0, None
+        def __init__(self):
+            self.device, self.stream, self.entered = 0, None, [None]
 
     current = Current()
 
@@ -62,10 +63,15 @@ def host_cupy(runtime):
             self.ptr, self.capturing = ptr, False
 
         def __enter__(self):
-            self.before, current.stream = current.stream, self
+            current.entered.append(self)
+            self.use()
 
         def __exit__(self, *_):
-            current.stream = self.before
+            current.entered.pop()
+            current.stream = current.entered[-1]
+
+        def use(self):
+            current.stream = self
 
         def is_capturing(self):
             return self.capturing

@@ -66,5 +66,8 @@ def test_streams_threads_graphs_and_the_exported_test(author, tmp_path):
         assert beside
         assert all(pool.map(eager, range(1, 5)))
     with cupy.cuda.Stream.null:
-        assert np.array_equal(kernel(cupy.asarray(values)).get(), values * 2)
+        x = cupy.asarray(values)
+        assert np.array_equal(kernel(x).get(), values * 2)
+        assert np.array_equal(kernel(x, stream=stream).get(stream), values * 2)
+        assert cupy.cuda.get_current_stream().ptr == 0
     assert its_test.communicate()[0].endswith("passed\n")

@@ -40,7 +40,11 @@ outputs:
   self: [I, D]
   marks: {shape: [min], dtype: int64}
 reference: |
-  step = bytes * grad[:, :D]
+  import dataclasses
+  @dataclasses.dataclass
+  class Options:
+      first: "int" = 0
+  step = bytes * grad[:, Options().first:D]
   np.add.at(self, restrict[1:], -step)
   norm = (step * step).sum()
   marks = np.arange(min) + restrict[0]
@@ -141,6 +145,16 @@ def test_a_hand_kernel_runs_on_the_default_stream_between_the_callers_work(made)
     assert made.log() == "record 50,wait 2,wait 2,launch 2,record 2,record 2,wait 50,"
     made.run(*inputs(made), min=1)
     assert made.log().startswith("record 1,")  # the legacy stream, though the library's own 0 is the thread's
+
+
+def test_a_given_stream_leaves_the_callers_current_one_as_it_was(made):
+    cuda = made.cupy.cuda
+    with cuda.Stream(50):
+        cuda.Stream(51).use()
+        made.log()
+        made.run(*inputs(made), min=1, stream=cuda.Stream(52))
+        assert made.log().startswith("record 52,")
+        assert cuda.get_current_stream().ptr == 51
 
 
 def test_threads_and_gpus_never_share_statics(made):

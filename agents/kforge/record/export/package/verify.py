@@ -89,7 +89,8 @@ def _scope(spec: Mapping[str, Any], sizes: Mapping[str, int], arrays: Mapping[st
     wide = {name: x.astype(np.int64 if x.dtype.kind in "iu" else np.float64) for name, x in arrays.items()}
     scalars = {name: float(np.float32(value)) for name, value in spec["scalars"].items()}
     erf = np.vectorize(math.erf, otypes=[np.float64])
-    return {"__name__": "reference", "__builtins__": builtins, "np": np, "erf": erf, **sizes, **scalars, **wide}
+    # A dataclass looks its module up by this name.
+    return {"__name__": __name__, "__builtins__": builtins, "np": np, "erf": erf, **sizes, **scalars, **wide}
 
 
 def _launch(run: Any, spec: Mapping[str, Any], sizes: Mapping[str, int], inputs: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import json
 import numbers
 import operator
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -51,8 +52,7 @@ class Kernel:
             raise TypeError(f"stream must be a CuPy stream, and is a {type(stream).__name__}")
 
         # CuPy's pool lends freed memory again only to the same stream, so the workspace may go when this call returns.
-        with cupy.cuda.Device(device), contextlib.nullcontext() if stream is None else stream:
-            stream = cupy.cuda.get_current_stream()
+        with cupy.cuda.Device(device), _using(stream) as stream:
             library = self._library(device)
             made = {name: cupy.empty(shape, self._dtypes[name]) for name, shape in extents.items()}
             arrays |= made
@@ -139,6 +139,20 @@ class Kernel:
                 self._binary = self._binary or build(self._folder, self._spec, self._nvcc)
                 copies.append(Library(self._binary, self._folder, self._spec))
             return copies[index]
+
+
+@contextlib.contextmanager
+def _using(stream: Any) -> Iterator[Any]:
+    """Makes it current, unless it is None. Leaving `with stream` would drop one that the caller had set with `use`."""
+    before = cupy.cuda.get_current_stream()
+    if stream is None:
+        yield before
+        return
+    stream.use()
+    try:
+        yield stream
+    finally:
+        before.use()
 
 
 def _scalar(name: str, value: Any) -> float:
