@@ -48,7 +48,7 @@ def test_all_are_timed_in_one_race_and_a_rejected_one_stops_nothing(tmp_path):
     fates = "fails build", "100 us", "50.5 us", "50 us", "20 us, fails small", "101 us"
     result = compared(tmp_path, *fates, pool=pool)
     broken, slow, near, best, partial, _ = result.kernels
-    assert [len(job.sources) for job in pool.jobs if isinstance(job, jobs.Time)][-1] == 5
+    assert [len(job.sources) for job in pool.jobs if isinstance(job, jobs.Time) and job.sources[1:]] == [5]
     assert (broken.verdict, broken.times_us, broken.stage) == ("rejected", None, "build")
     assert (result.speedup_over, result.fastest) == ("b.cu", ("d.cu", "c.cu"))
     assert (best.speedup.value, best.over_floor, best.workspace_bytes) == (2, {"main": 5}, {"main": 4096})
@@ -72,6 +72,20 @@ def test_a_run_gives_its_winner_and_shapes_have_tables_of_their_own(tmp_path):
     assert result.kernels[2].name == f"{tmp_path}/a.cu (2)"
     assert not any(isinstance(job, jobs.Inspect) for job in pool.jobs)
     assert all(words in text_of(result) for words in ("slower 0.50x", "other (floor 10.0 µs)", "Geometric mean"))
+
+
+def test_none_is_called_the_fastest_without_an_audit(tmp_path):
+    def audited(pool):
+        return [job.source for job in pool.jobs if job.stage == "audit"]
+
+    pool = ProfiledPool()
+    result = compared(tmp_path, "100 us", "20 us, fails audit", "50 us", pool=pool)
+    assert (result.fastest, result.kernels[1].partial, result.kernels[1].speedup.value) == (("c.cu",), True, 5)
+    assert [source.text for source in audited(pool)] == [kernel("20 us, fails audit"), kernel("50 us")]
+    task, pool = write_task(tmp_path, "y = 2 * x"), ProfiledPool()
+    run = optimize(tmp_path, task=task, max_rounds=1).run  # its winner has had one
+    assert compared(tmp_path, "100 us", more=[run], task=task, pool=pool).kernels[1].times_us == {"main": 40}
+    assert not audited(pool)
 
 
 def test_a_time_under_the_floor_is_not_the_fastest_and_a_missing_profiler_is_asked_once(tmp_path):

@@ -10,6 +10,7 @@ from typing import Any
 from kforge.record.comparison import Comparison, Contender
 from kforge.record.contrast import most_different, totals
 from kforge.record.folder import LOG, read_history, read_source
+from kforge.record.result import result_of
 from kforge.record.types import source_path
 from kforge.workflows.shipped import PathLike, find_task
 from kforge_toolchain.build.remedies import for_its_author
@@ -34,6 +35,7 @@ class _Entrant:
     file_name: str
     notes: list[str] = field(default_factory=list)
     name: str = ""
+    audited: bool = False
     report: Report = field(init=False)
     times: Times | None = None
     workspace_bytes: dict[str, int] | None = None
@@ -71,6 +73,7 @@ def compare(
             if each.report.built and each.report.is_workable:
                 each.workspace_bytes = examiner.workspace_bytes(each.source)
         notes += _race(examiner, entrants, _step)
+        _audit_the_fastest(examiner, entrants, _step)
         timed = [each for each in entrants if each.times]
         if not no_profile:
             notes += _profile(examiner, timed, _step)
@@ -106,6 +109,8 @@ def _entrant(path: Path, task: Task) -> _Entrant:
     entrant = _Entrant(path, read_source(path, history.candidates[history.leader]), source_path(history.leader))
     if (history.task.reference, history.task.shapes) != (task.reference, task.shapes):
         entrant.notes.append(f"its run, of {history.task.name}, had another reference or other shapes")
+    else:
+        entrant.audited = bool(result_of(history, path.name).times_us)
     if not history.here.device.is_gpu:
         entrant.notes.append("its run was never timed, so this is only the last of its kernels that passed")
     return entrant
@@ -139,6 +144,20 @@ def _race(examiner: Examiner, entrants: Sequence[_Entrant], step: Step) -> list[
                 f"only at times. Compare fewer to find it. The fault: {outcome.reason}"
             )
     return []
+
+
+def _audit_the_fastest(examiner: Examiner, entrants: Sequence[_Entrant], step: Step) -> None:
+    """So that none is called the fastest which `check` would reject. Where one fails, the next takes its place."""
+
+    def unaudited() -> _Entrant | None:
+        fastest = _fastest([each for each in entrants if each.times], examiner.floors)
+        return next((each for each in fastest if not each.audited), None)
+
+    while each := unaudited():
+        step(f"auditing {each.name}")
+        each.report, each.audited = examiner.second_look(each.source, examiner.audit(each.source)), True
+        if not each.report.times:
+            each.times = None
 
 
 def _profile(examiner: Examiner, timed: Sequence[_Entrant], step: Step) -> list[str]:
