@@ -1,4 +1,4 @@
-"""Runs that a release stored must open, whole, in every later one. The folders in tests/formats never change."""
+"""Runs and tasks that a release stored must open in every later one. The folders in tests/formats never change."""
 
 import json
 import shutil
@@ -10,6 +10,7 @@ from kforge.record.result import result_of
 from kforge.record.transcript import transcript
 from kforge.workflows.report import report
 from kforge.workflows.show import show
+from kforge_toolchain.task import load_task
 from support import NO_GPU, ROOT, kforge
 
 EXAMPLE = ROOT / "runs/example"
@@ -22,6 +23,12 @@ def test_the_log_gives_the_stored_result(run):
     stored = json.loads((run / "result.json").read_text())
     derived = json.loads(result_of(read_history(run), stored["run"]).model_dump_json())
     assert stored.items() <= derived.items()
+
+
+@pytest.mark.parametrize("folder", sorted((ROOT / "tests/formats").glob("task-*")), ids=lambda path: path.name)
+def test_a_stored_task_means_what_it_did(folder):
+    task = load_task(folder / "task.yaml").task
+    assert task == type(task).model_validate_json((folder / "read.json").read_text())
 
 
 def test_the_examples_transcript_is_what_its_log_gives():
