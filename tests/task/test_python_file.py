@@ -109,6 +109,15 @@ def test_it_runs_in_cupy(load):
     assert_same({name: each.get() for name, each in truth(loaded, cupy).items()}, truth(loaded))
 
 
+def test_a_comprehensions_variable_is_no_global(load):
+    loaded = load("""
+        TWO = [x + 1 for x in range(2)][1] * {w: w for w in (1,)}[1]
+        def f(x):
+            return TWO * x
+    """)
+    assert run_reference(loaded.task, scope(loaded.task, SIZES, {"x": 4})) == {"y": 8}
+
+
 def test_every_import_of_numpy_gives_the_stand_in(load):
     task = load("""
         import numpy, numpy.linalg as la

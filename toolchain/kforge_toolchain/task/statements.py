@@ -45,7 +45,8 @@ def statements_of(text: str) -> list[Statement]:
         end = nodes[-1].end_lineno or start
         if not _is_main(nodes[0]):
             own = "\n".join(lines[start - 1 : end])
-            table = symtable.symtable(f"{LAZY_ANNOTATIONS}\n{own}\n\n", "<reference>", "exec")
+            scoped = ast.unparse(_AsGenerators().visit(ast.parse(f"{own}\n\n")))
+            table = symtable.symtable(f"{LAZY_ANNOTATIONS}\n{scoped}", "<reference>", "exec")
             binds = {each.get_name() for each in table.get_symbols() if each.is_assigned() or each.is_imported()}
             found.append(Statement(tuple(nodes), start, own, frozenset(binds - {"__lazy"}), _reads(table)))
     return found
@@ -61,6 +62,18 @@ def needed(statements: list[Statement], wanted: Collection[str], given: Collecti
         kept = more
         names.update(*(each.reads for each in kept))
     return kept
+
+
+class _AsGenerators(ast.NodeTransformer):
+    """From Python 3.12 on, a symbol table lists the variables of other comprehensions as globals."""
+
+    def visit(self, node: ast.AST) -> ast.AST:
+        match self.generic_visit(node):
+            case ast.ListComp(element, loops) | ast.SetComp(element, loops):
+                return ast.GeneratorExp(element, loops)
+            case ast.DictComp(key, value, loops):
+                return ast.GeneratorExp(ast.Tuple([key, value], ast.Load()), loops)
+        return node
 
 
 def _is_main(node: ast.stmt) -> bool:
