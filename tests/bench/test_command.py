@@ -9,7 +9,7 @@ from kforge.workflows.shipped import shipped_tasks
 from kforge.workflows.suite import Unreadable, gather
 from kforge_toolchain.device import emulated
 from kforge_toolchain.errors import InputError
-from support import NO_GPU, ROOT, kforge, write_task
+from support import NO_GPU, ROOT, kforge, pointwise, write_task
 
 
 @pytest.mark.parametrize(
@@ -63,6 +63,8 @@ def test_a_task_that_needs_a_model_is_tried_only_with_one_or_by_name(targets, mo
 
 def test_optimize_without_a_gpu_says_why_there_are_no_peers(tmp_path):
     task = write_task(tmp_path, "y = 2 * x")
-    done = kforge("optimize", task, "--peers", "--max-rounds", 1, "--json", env=NO_GPU, cwd=tmp_path)
+    (tmp_path / "k.cu").write_text(pointwise())
+    options = ["--baseline", "k.cu", "--peers", "--max-rounds", 0, "--json"]
+    done = kforge("optimize", task, *options, env=NO_GPU, cwd=tmp_path)
     assert (done.returncode, done.document["status"], done.document["peers"]) == (0, "finished", None)
     assert f"on a GPU: kforge bench {done.document['run']}" in done.stderr

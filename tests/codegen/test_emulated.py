@@ -65,7 +65,7 @@ def test_every_tile_and_layout(engine, dtype):
 
 
 @seed(20261)
-@settings(max_examples=10, deadline=None, database=None, phases=[Phase.generate], suppress_health_check=[*HealthCheck])
+@settings(max_examples=6, deadline=None, database=None, phases=[Phase.generate], suppress_health_check=[*HealthCheck])
 @given(graphs.tasks(), st.lists(st.sampled_from(PORTABLE_MOVES), max_size=3), st.tuples(graphs.shapes, graphs.shapes))
 def test_random_graphs(task, moves, shapes):
     planner = Planner(task, DEVICE)

@@ -46,7 +46,11 @@ def at_every_size(planner, schedule):
 @pytest.mark.parametrize(("left", "right", "product"), LAYOUTS)
 @pytest.mark.parametrize(("arch", "dtype", "tiles"), [("sm_80", "float32", TILES), ("sm_75", "float16", TILES[::5])])
 def test_tiles_and_layouts_meet_the_bound(arch, dtype, tiles, left, right, product, tmp_path):
-    """Every product carries the sum of its left operand, and every other one is split."""
+    """Every product carries the sum of its left operand, and every other one is split.
+
+    Of many tiles, each layout takes every other one, so that each tile meets both layouts of each operand.
+    """
+    tiles = tiles[LAYOUTS.index((left, right, product)) in (1, 2) :: 2] if len(tiles) > 2 else tiles
     numbers, axis = range(len(tiles)), left.split(",").index("K")
     task = make_task(
         " ".join([f"b[{right}]", *(f"a{i}[{left}]" for i in numbers)]),

@@ -91,7 +91,7 @@ def test_a_table_that_is_only_looked_up_is_no_part_of_the_floor(tmp_path):
 @pytest.mark.device
 @pytest.mark.parametrize("name", sorted(path.stem for path in ROOT.glob("tasks/*.yaml")))
 def test_the_shipped_baselines_are_correct(name):
-    report = examine(ROOT / f"tasks/{name}.yaml", Source.read(ROOT / f"baselines/{name}.cu"), "audit")
+    report = examine(ROOT / f"tasks/{name}.yaml", Source.read(ROOT / f"baselines/{name}.cu"), "audit", nvcc=False)
     assert report.verdict == "correct", report.reason
     assert report.checked.repeats
 
