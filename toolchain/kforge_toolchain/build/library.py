@@ -19,14 +19,16 @@ from kforge_toolchain.source import MAIN, Source
 from kforge_toolchain.task import Signature, Task
 
 _SECONDS = 300
-_FLAGS = (
+# An export builds with these too.
+COMPILE_FLAGS = (
     *("-std=c++17", "-O3", "-lineinfo", "--expt-relaxed-constexpr", "--extended-lambda"),
-    *("--split-compile=0", "--threads=2"),
+    "--split-compile=0",
     # Launches that name no stream are captured too.
     "--default-stream=per-thread",
     # Without no-gnu-unique, a static in a template would be shared by every library in the worker.
-    *("-Xcompiler=-fPIC,-fno-gnu-unique", "-Xptxas=-v"),
+    "-Xcompiler=-fPIC,-fno-gnu-unique",
 )
+_FLAGS = (*COMPILE_FLAGS, "--threads=2", "-Xptxas=-v")
 _EXPORTS = "{ global: launch; workspace_bytes; kforge_choice; kforge_last_error; local: *; };"
 _WRAPPED = ("cudaGetDriverEntryPointByVersion_ptsz", "cudaGetDriverEntryPoint_ptsz")
 _MACHINE_TROUBLE = re.compile(

@@ -82,6 +82,10 @@ class Task(Frozen):
         """The timed shapes at which the tensor has this extent."""
         return [sizes for sizes in self.shapes.values() if tensor.extent(sizes) == extent]
 
+    def role(self, tensor: Tensor) -> str:
+        """Of one of `tensors`, in words."""
+        return "input" if not self.writes(tensor.name) else "updated in place" if tensor in self.inputs else "output"
+
     def writes(self, name: str) -> bool:
         return any(tensor.name == name for tensor in self.outputs)
 

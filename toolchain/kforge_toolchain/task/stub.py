@@ -51,8 +51,7 @@ def _free(name: str, taken: dict[str, str]) -> str:
 
 
 def _about(task: Task, tensor: Tensor) -> str:
-    role = "input" if not task.writes(tensor.name) else "updated in place" if tensor in task.inputs else "output"
-    return f"{c_name(tensor.name)}: {tensor.dtype} [{', '.join(tensor.shape)}], {role}"
+    return f"{c_name(tensor.name)}: {tensor.dtype} [{', '.join(tensor.shape)}], {task.role(tensor)}"
 
 
 def _elements(tensor: Tensor) -> str:

@@ -14,16 +14,12 @@ from kforge.record.export.trial import trial
 from kforge.record.markdown import inline, table
 from kforge.record.result import Result
 from kforge.record.types import BUILTIN, Candidate, label
+from kforge_toolchain.build.library import COMPILE_FLAGS
 from kforge_toolchain.build.nvcc import gencode
 from kforge_toolchain.device import Device
 from kforge_toolchain.source import MAIN, Source
 from kforge_toolchain.task import Signature, Task, Tensor, dims
 
-# As the checked kernel was compiled.
-COMPILE_FLAGS = (
-    *("-std=c++17", "-O3", "-lineinfo", "--expt-relaxed-constexpr", "--extended-lambda", "--split-compile=0"),
-    *("--default-stream=per-thread", "-Xcompiler=-fPIC,-fno-gnu-unique"),
-)
 # A library shows its C functions alone, so no kernel, static or CUDA runtime is shared with another.
 _HIDING = "-Xcompiler=-fvisibility=hidden"
 _LINK_FLAGS = ("--exclude-libs=ALL", "-Bsymbolic")
@@ -106,11 +102,6 @@ def _facts(winner: Winner) -> dict[str, Any]:
         c_type = tensor.dtype.c_type
         return f"{'const ' * (not task.writes(tensor.name))}{'struct ' * c_type.startswith('__')}{c_type}*"
 
-    def role(tensor: Tensor) -> str:
-        if not task.writes(tensor.name):
-            return "input"
-        return "updated in place" if any(each.name == tensor.name for each in task.inputs) else "output"
-
     return {
         **vars(winner),
         "NAME": winner.name.upper(),
@@ -120,7 +111,6 @@ def _facts(winner: Winner) -> dict[str, Any]:
         "signature": Signature(task).header.removeprefix("#pragma once\n"),
         "conditions": conditions(task),
         "pointer": pointer,
-        "role": role,
         # The built-in Coder names the stream of every launch, and has no variable in device memory.
         "direct": winner.candidate.author == BUILTIN,
         "flags": [*COMPILE_FLAGS, _HIDING, gencode(winner.device.arch)],
