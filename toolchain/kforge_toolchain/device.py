@@ -2,6 +2,8 @@
 
 import re
 
+from pydantic import Field
+
 from kforge_toolchain.errors import InputError
 from kforge_toolchain.frozen import Frozen
 
@@ -24,6 +26,7 @@ class Device(Frozen):
     """A GPU, or the CPU standing in for one of the given architecture.
 
     With `through_ptx`, a newer GPU stands in: kernels are built only as far as PTX, and its driver compiles the rest.
+    A `pinned` card is one of several, and the only one that the processes which work on it may see.
     """
 
     name: str
@@ -36,6 +39,13 @@ class Device(Frozen):
     driver_major: int | None = None
     rates: Rates | None = None
     through_ptx: bool = False
+    pinned: bool = Field(default=False, exclude=True)
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """For a child process. CUDA and NVML number cards differently, and agree on a UUID."""
+        name = self.uuid.replace("GPU-", "MIG-") if " MIG " in self.name else self.uuid
+        return {"CUDA_VISIBLE_DEVICES": name} if self.pinned else {}
 
     @property
     def is_gpu(self) -> bool:

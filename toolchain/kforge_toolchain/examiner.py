@@ -1,6 +1,5 @@
 """Takes a kernel through the stages, cheapest first, and gives its verdict."""
 
-import functools
 import re
 import secrets
 from collections.abc import Sequence
@@ -86,20 +85,27 @@ class Examiner:
 
     def __init__(self, pool: Pool, task: Task) -> None:
         self._pool, self._task = pool, task
+        # Not `cached_property`: in Python 3.11 it has one lock for all instances, so runs would wait for each other.
+        self._device: Device | None = None
+        self._floors: dict[str, Floor] | None = None
 
-    @functools.cached_property
+    @property
     def device(self) -> Device:
         """With its measured rates, if it is a GPU."""
-        device = self._pool.device
-        return device.model_copy(update={"rates": self._run(Calibrate())}) if device.is_gpu else device
+        if not self._device:
+            device = self._pool.device
+            self._device = device.model_copy(update={"rates": self._run(Calibrate())}) if device.is_gpu else device
+        return self._device
 
-    @functools.cached_property
+    @property
     def floors(self) -> dict[str, Floor]:
         """By shape. Empty without a GPU."""
         if not (rates := self.device.rates):
             return {}
-        shapes = self._run(Weigh(task=self._task)).shapes
-        return {shape: floor_of(self._task, work, rates) for shape, work in shapes.items()}
+        if self._floors is None:
+            shapes = self._run(Weigh(task=self._task)).shapes
+            self._floors = {shape: floor_of(self._task, work, rates) for shape, work in shapes.items()}
+        return self._floors
 
     def build_ahead(self, *sources: Source) -> None:
         """Fills the cache, side by side and while the card is measured."""

@@ -1,6 +1,7 @@
 """What a pool can be asked to do. A job carries its task and sources, so it can run on any machine."""
 
-from typing import Annotated, ClassVar, Generic, Literal, TypeVar
+from collections.abc import Callable
+from typing import Annotated, ClassVar, Generic, Literal, Self, TypeVar
 
 from pydantic import Field
 
@@ -35,6 +36,18 @@ class Job(Frozen, Generic[Result]):
 
     gives: ClassVar[type[Frozen]]
     stage: Stage
+
+    def with_files(self, moved: Callable[[str], str]) -> Self:
+        """The same job, with another path for each of its task's data files."""
+        if not isinstance(task := getattr(self, "task", None), Task):
+            return self
+        inputs = tuple(
+            each.model_copy(update={"file": each.file.model_copy(update={"path": moved(each.file.path)})})
+            if each.file
+            else each
+            for each in task.inputs
+        )
+        return self.model_copy(update={"task": task.model_copy(update={"inputs": inputs})})
 
 
 class Build(Job[Built]):

@@ -10,11 +10,15 @@ FailureKind = Literal["rejected", "unchecked", "rival", "machine", "task"]
 
 
 class Failure(Frozen):
-    """`rejected` is the kernel's fault. The other kinds say nothing against it."""
+    """`rejected` is the kernel's fault. The other kinds say nothing against it.
+
+    With `lost`, the worker died and the cause may lie elsewhere, so the job is worth a second try.
+    """
 
     kind: FailureKind
     stage: Stage
     reason: str
+    lost: bool = False
 
 
 class Rejected(Exception):

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -38,15 +38,17 @@ def clean_environment() -> dict[str, str]:
 
 
 class Child:
-    """A process group of its own, whose output is kept up to a limit."""
+    """A process group of its own, whose output is kept up to a limit. `env` is added to the clean environment."""
 
-    def __init__(self, command: Sequence[str | Path], cwd: Path, pass_fds: Sequence[int] = ()) -> None:
+    def __init__(
+        self, command: Sequence[str | Path], cwd: Path, pass_fds: Sequence[int] = (), env: Mapping[str, str] = {}
+    ) -> None:
         self._watchdog = subprocess.Popen(["/bin/sh", "-c", _WATCHDOG], stdin=subprocess.PIPE, env={}, process_group=0)
         try:
             self.process = subprocess.Popen(
                 command,
                 cwd=cwd,
-                env=clean_environment(),
+                env={**clean_environment(), **env},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -130,8 +132,8 @@ class Finished:
     limit: str | None = None
 
 
-def run_bounded(command: Sequence[str | Path], cwd: Path, seconds: float) -> Finished:
-    child = Child(command, cwd)
+def run_bounded(command: Sequence[str | Path], cwd: Path, seconds: float, env: Mapping[str, str] = {}) -> Finished:
+    child = Child(command, cwd, env=env)
     try:
         limit = child.wait(child.ended, seconds)
     finally:

@@ -28,6 +28,11 @@ app = typer.Typer(
 Task = Annotated[str, typer.Argument(metavar="TASK", help="A task file, or the name of a shipped task.")]
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
 Arch = Annotated[str | None, typer.Option(metavar="SM", help="What to build for without a GPU. [default: sm_90a]")]
+Gpus = Annotated[str | None, typer.Option(metavar="LIST", help="This machine's GPUs to work on, such as 0,1; or all.")]
+Ray = Annotated[str | None, typer.Option(metavar="ADDRESS", help="A Ray cluster to work on, such as ray://HOST:10001.")]
+Card = Annotated[
+    str | None, typer.Option(metavar="KIND", help="The kind of GPU to use, such as H100 or sm_90; or cpu.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document, and all else on standard error.")]
 
 _INTERRUPTED = 130
@@ -35,18 +40,22 @@ _USAGE_ERROR: Any = typer.BadParameter.__base__  # click's UsageError, which Typ
 
 
 @contextlib.contextmanager
-def reporting(as_json: bool) -> Iterator["Terminal"]:
+def reporting(
+    as_json: bool, going_on: str = "`kforge resume` goes on with a run that had begun"
+) -> Iterator["Terminal"]:
     from kforge.cli.terminal import Terminal
 
     terminal = Terminal(as_json)
     try:
-        yield terminal
+        # Ray prints its warnings on standard output.
+        with contextlib.redirect_stdout(sys.stderr) if as_json else contextlib.nullcontext():
+            yield terminal
     except (KforgeError, OSError) as error:
         status = error.exit_status if isinstance(error, KforgeError) else MachineError.exit_status
         terminal.fail(str(error), status)
         raise typer.Exit(status) from None
     except KeyboardInterrupt:
-        terminal.fail("interrupted; `kforge resume` goes on with a run that had begun", _INTERRUPTED)
+        terminal.fail(f"interrupted; {going_on}", _INTERRUPTED)
         raise typer.Exit(_INTERRUPTED) from None
     finally:
         terminal.busy(None)
@@ -58,7 +67,7 @@ def main() -> None:
         stream.reconfigure(errors="replace")  # type: ignore[union-attr]
     try:
         status = app(prog_name="kforge", standalone_mode=False)
-        if status == _INTERRUPTED and any(thread.name == "kforge-loop" for thread in threading.enumerate()):
+        if status and any(thread.name == "kforge-loop" for thread in threading.enumerate()):
             # Python would wait for the attempts that are under way. Their child processes end with this one.
             sys.stdout.flush()
             os._exit(status)

@@ -1,5 +1,6 @@
 """The commands that search and measure: their arguments and exit statuses."""
 
+import contextlib
 import json
 import shlex
 import sys
@@ -8,13 +9,14 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from kforge.cli.app import Arch, Json, Run, Task, app, reporting
+from kforge.cli.app import Arch, Card, Gpus, Json, Ray, Run, Task, app, reporting
 from kforge_toolchain.errors import InputError, MachineError
 
 if TYPE_CHECKING:
     from kforge.cli.terminal import Terminal
     from kforge.record.bench.result import Bench
     from kforge.record.result import Result
+    from kforge_toolchain.pools.fleet import Fleet
 
 Model = Annotated[
     str | None, typer.Option(metavar="NAME", help="The model that plays Coder and Judge; or builtin, or manual.")
@@ -58,17 +60,23 @@ def optimize(
     width: Width = None,
     runs_dir: RunsDir = Path("runs"),
     arch: Arch = None,
+    gpus: Gpus = None,
+    ray: Ray = None,
+    card: Card = None,
     peers: Annotated[bool, typer.Option("--peers", help="End by timing the winner beside PyTorch.")] = False,
     as_json: Json = False,
 ) -> None:
     """Refine a kernel for a task, and keep the run in a folder."""
-    with reporting(as_json) as terminal:
+    with reporting(as_json) as terminal, contextlib.ExitStack() as stack:
         from kforge.workflows.optimize import optimize
 
+        where, fleet = _where(terminal, gpus, ray, card), None
         if peers:
             from kforge.workflows.bench import require_peers
+            from kforge_toolchain.pools.choice import Where, open_fleet
 
-            require_peers()
+            fleet = stack.enter_context(open_fleet(Where(gpus, ray, card, arch)))
+            require_peers(fleet)
         result = optimize(
             task,
             baseline=baseline,
@@ -86,9 +94,13 @@ def optimize(
             width=width,
             runs_dir=runs_dir,
             arch=arch,
+            gpus=gpus,
+            ray=ray,
+            card=card,
             _listener=terminal.follow,
+            _fleet=fleet,
         )
-        _finish(terminal, result, peers)
+        _finish(terminal, result, where, fleet)
 
 
 @app.command()
@@ -105,12 +117,16 @@ def resume(
     no_lessons: NoLessons = False,
     no_builtin: NoBuiltin = False,
     width: Width = None,
+    gpus: Gpus = None,
+    ray: Ray = None,
+    card: Card = None,
     as_json: Json = False,
 ) -> None:
     """Go on with a stopped, waiting or finished run."""
     with reporting(as_json) as terminal:
         from kforge.workflows.optimize import resume
 
+        where = _where(terminal, gpus, ray, card)
         result = resume(
             run,
             model=model,
@@ -124,9 +140,12 @@ def resume(
             no_lessons=no_lessons,
             no_builtin=no_builtin,
             width=width,
+            gpus=gpus,
+            ray=ray,
+            card=card,
             _listener=terminal.follow,
         )
-        _finish(terminal, result)
+        _finish(terminal, result, where)
 
 
 @app.command()
@@ -135,6 +154,9 @@ def check(
     kernel: Annotated[Path, typer.Argument(metavar="KERNEL", help="A kernel file.")],
     arch: Arch = None,
     seed: Annotated[int | None, typer.Option(metavar="N", min=0, help="Repeat the check that had this seed.")] = None,
+    gpus: Gpus = None,
+    ray: Ray = None,
+    card: Card = None,
     as_json: Json = False,
 ) -> None:
     """Give one kernel's verdict, and its times where there is a GPU."""
@@ -142,7 +164,7 @@ def check(
         from kforge.workflows.check import check
 
         terminal.busy("checking")
-        result = check(task, kernel, arch=arch, seed=seed)
+        result = check(task, kernel, arch=arch, seed=seed, gpus=gpus, ray=ray, card=card)
         terminal.show_check(result)
         terminal.document(result.model_dump_json(indent=2))
         raise typer.Exit(_VERDICT_STATUS[result.verdict])
@@ -172,20 +194,26 @@ def bench(
     base_url: BaseUrl = None,
     max_rounds: MaxRounds = None,
     runs_dir: RunsDir = Path("runs"),
+    gpus: Gpus = None,
+    ray: Ray = None,
+    card: Card = None,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Keep nothing from an earlier start of this bench.")] = False,
     as_json: Json = False,
 ) -> None:
     """Time the winners of tasks or runs beside PyTorch, torch.compile and cuBLASLt."""
-    with reporting(as_json) as terminal:
+    with reporting(as_json, "the same command, without --fresh, goes on with the bench") as terminal:
         from kforge.workflows.bench import compile_peers
 
         chosen = {"peers": _listed("--peers", peers), "shapes": _listed("--shapes", shapes)}
+        where = _where(terminal, gpus, ray, card)
         if not compile_only:
             optimizing = {"model": model, "base_url": base_url, "max_rounds": max_rounds, "runs_dir": runs_dir}
-            result = _bench(
-                terminal, targets or [], out=out, mode=mode, with_baseline=not no_baseline, **chosen, **optimizing
-            )
+            timing = {"out": out, "mode": mode, "with_baseline": not no_baseline, "fresh": fresh, **chosen}
+            result = _bench(terminal, targets or [], **timing, **optimizing, gpus=gpus, ray=ray, card=card)
             terminal.document(result.model_dump_json())
             raise typer.Exit(result.exit_status)
+        if where:
+            raise InputError(f"--compile-only fills this machine's cache on its first GPU, so it has no {where[0]}")
         compiled = []
         for what, error in compile_peers(targets or [], **chosen):
             terminal.say(f"{what}: {error or 'compiled'}", "red" if error else "")
@@ -224,10 +252,19 @@ def lessons(
         terminal.document(json.dumps({"store": str(store.path), "lessons": [each.model_dump() for each in found]}))
 
 
-def _finish(terminal: "Terminal", result: "Result", peers: bool = False) -> None:
-    terminal.show_result(result)
+def _where(terminal: "Terminal", gpus: str | None, ray: str | None, card: str | None) -> list[str]:
+    """Those of these options that were given, as words of a command."""
+    if ray:
+        terminal.busy("waiting for the cluster")
+    given = {"--gpus": gpus, "--ray": ray, "--card": card}
+    return [word for option, value in given.items() if value is not None for word in (option, value)]
+
+
+def _finish(terminal: "Terminal", result: "Result", where: list[str], peers: "Fleet | None" = None) -> None:
+    """With `peers`, the winner is timed beside its peers there."""
+    terminal.show_result(result, where)
     figures = (
-        _bench(terminal, [result.run], out=result.run)
+        _bench(terminal, [result.run], out=result.run, fresh=True, _fleet=peers)
         if peers and result.status == "finished" and result.times_us
         else None
     )
@@ -241,7 +278,10 @@ def _finish(terminal: "Terminal", result: "Result", peers: bool = False) -> None
 def _bench(terminal: "Terminal", targets: list[str], **options: Any) -> "Bench":
     from kforge.workflows.bench import Progress, bench
 
-    progress = Progress(terminal.follow, terminal.step, terminal.show_task_bench)
+    progress = Progress(terminal.follow, terminal.step, terminal.show_task_bench, terminal.show_tally)
+    if options.get("gpus") or options.get("ray"):
+        terminal.keep_stdout()
+        progress = Progress(terminal.overhear, task=terminal.show_task_bench, suite=terminal.show_tally)
     result = bench(targets, command=shlex.join(["kforge", *sys.argv[1:]]), progress=progress, **options)
     terminal.show_bench(result)
     return result

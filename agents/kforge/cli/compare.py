@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from kforge.cli.app import Arch, Json, Task, app, reporting
+from kforge.cli.app import Arch, Card, Gpus, Json, Ray, Task, app, reporting
 
 
 @app.command()
@@ -14,6 +14,9 @@ def compare(
     kernels: Annotated[list[Path], typer.Argument(metavar="KERNEL_OR_RUN...", help="Kernel files and run folders.")],
     no_profile: Annotated[bool, typer.Option("--no-profile", help="Leave Nsight Compute's metrics out.")] = False,
     arch: Arch = None,
+    gpus: Gpus = None,
+    ray: Ray = None,
+    card: Card = None,
     as_json: Json = False,
 ) -> None:
     """Check kernel files and runs' winners, and time them side by side. Speedups are over the first."""
@@ -21,7 +24,9 @@ def compare(
         from kforge.record.comparison_table import comparison_lines
         from kforge.workflows.compare import compare
 
-        result = compare(task, kernels, no_profile=no_profile, arch=arch, _step=terminal.step)
+        result = compare(
+            task, kernels, no_profile=no_profile, arch=arch, gpus=gpus, ray=ray, card=card, _step=terminal.step
+        )
         terminal.busy(None)
         for text, style in comparison_lines(result):
             terminal.say(text, style)

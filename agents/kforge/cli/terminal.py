@@ -1,7 +1,11 @@
 """What the commands print. Nothing is read as markup, and control characters are taken out."""
 
 import json
+import os
 import shlex
+import sys
+import time
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from rich.console import Console
@@ -11,7 +15,7 @@ from rich.text import Text
 
 from kforge.record import events as ev
 from kforge.record.bench.result import Bench, TaskBench
-from kforge.record.bench.table import closing_lines, heading, task_lines
+from kforge.record.bench.table import Tally, closing_lines, heading, task_lines
 from kforge.record.describe import aim_text, minutes, players, rounds, stage_name, summary, summary_rows, verdict_line
 from kforge.record.history import History
 from kforge.record.markdown import printable
@@ -31,6 +35,12 @@ class Terminal:
     def __init__(self, as_json: bool) -> None:
         self._as_json, self._console = as_json, Console(stderr=as_json, soft_wrap=True)
         self._status = Status("", console=self._console)
+        self._stdout, self._since, self._said = sys.stdout, time.monotonic(), set[str]()
+
+    def keep_stdout(self) -> None:
+        """While another thread runs a task's code, the process's standard output leads to standard error."""
+        if not self._as_json and sys.stdout is sys.__stdout__:
+            self._console.file = os.fdopen(os.dup(1), "w", encoding=self._stdout.encoding, errors="replace")
 
     def say(self, text: str, style: str = "", console: Console | None = None) -> None:
         (console or self._console).print(Text(printable(text), style))
@@ -45,7 +55,7 @@ class Terminal:
     def document(self, text: str) -> None:
         self.busy(None)
         if self._as_json:
-            print(json.dumps(json.loads(text), indent=2))
+            print(json.dumps(json.loads(text), indent=2), file=self._stdout)
 
     def fail(self, message: str, status: int) -> None:
         self.busy(None)
@@ -96,7 +106,18 @@ class Terminal:
                 self.say("Final audit", "bold")
                 self.busy("checking with new seeds and shapes")
 
-    def show_result(self, result: Result) -> None:
+    def overhear(self, event: ev.Event, history: History) -> None:
+        """Of runs that go side by side: who plays, and each note, once."""
+        text = f"note: {event.text}" if isinstance(event, ev.Noted) else None
+        if isinstance(event, ev.Configured) and not self._said:
+            self._said.add("")
+            self.say(f"For each task: {_opening(history)}", "bold")
+        elif text and text not in self._said:
+            self._said.add(text)
+            self.say(f"{history.task.name}: {text}", "yellow")
+
+    def show_result(self, result: Result, where: Sequence[str] = ()) -> None:
+        """`where` are the options that `resume` needs to find the same cards."""
         self.busy(None)
         self._table(summary_rows(result))
         self.say(summary(result), "bold")
@@ -104,7 +125,7 @@ class Terminal:
             self.say(f"Give this to a model: {result.run}/{awaited.prompt}")
             self.say(f"Save its answer as:   {result.run}/{awaited.reply}")
         if result.status in ("stopped", "waiting") or result.stop_reason in ("cost", "minutes"):
-            self.say(f"Go on with: kforge resume {shlex.quote(result.run)}")
+            self.say(f"Go on with: kforge resume {shlex.join([result.run, *where])}")
         self.say(f"Transcript: {result.run}/transcript.md")
 
     def show_check(self, result: "CheckResult") -> None:
@@ -138,6 +159,13 @@ class Terminal:
             self.say(line)
         for note in task.notes:
             self.say(f"note: {note}", "yellow")
+
+    def show_tally(self, tally: Tally) -> None:
+        line = tally.line(time.monotonic() - self._since)
+        if tally.kept or (tally.done and tally.total > 1):
+            self.say(line, "dim")
+        if tally.lanes > 1:
+            self.busy(printable(line))
 
     def show_bench(self, bench: Bench) -> None:
         self.say("")

@@ -1,47 +1,45 @@
 """Times the winners of a suite beside their peers."""
 
+import contextlib
 import platform
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
 from kforge import __version__
-from kforge.record.bench.chart import chart
 from kforge.record.bench.result import Bench, ShapeBench, TaskBench
-from kforge.record.folder import Listener, new_folder, read_history, read_source, write_whole
+from kforge.record.bench.table import Tally
+from kforge.record.folder import Listener, read_history, read_source
 from kforge.record.types import BASELINE, BUILTIN, MANUAL
+from kforge.workflows.lanes import in_lanes
+from kforge.workflows.ledger import Ledger, digest, open_ledger
 from kforge.workflows.shipped import PathLike
 from kforge.workflows.suite import Member, Unreadable, gather, traceable
-from kforge_toolchain.device import Device
 from kforge_toolchain.errors import InputError, KforgeError, MachineError
 from kforge_toolchain.examiner import Examiner
 from kforge_toolchain.floor import under_floor
 from kforge_toolchain.jobs import Mode
 from kforge_toolchain.outcomes import Failure
-from kforge_toolchain.peers.lineup import (
-    CUBLASLT,
-    EAGER,
-    INSTALL_PYTORCH,
-    PYTORCH,
-    TF32,
-    has_pytorch,
-    known_peers,
-    lineup,
-)
+from kforge_toolchain.peers.lineup import CUBLASLT, EAGER, INSTALL_PYTORCH, PYTORCH, TF32, known_peers, lineup
 from kforge_toolchain.peers.marshal import WINNER, compile_shape, race_shape
-from kforge_toolchain.pools.local import LocalPool, local_device
+from kforge_toolchain.pools.choice import Gpus, Where, open_fleet
+from kforge_toolchain.pools.fleet import Fleet, OneCard
+from kforge_toolchain.pools.local import local_device
+from kforge_toolchain.process import excerpt
 
 _STATUS = {"task": InputError.exit_status, "machine": MachineError.exit_status, "unchecked": MachineError.exit_status}
 
 
 @dataclass(frozen=True)
 class Progress:
-    """Who is told of a run's events, of the step at hand, and of each task's figures."""
+    """Who is told of a run's events, of the step at hand, of each task's figures, and of how the suite stands."""
 
     event: Listener | None = None
     step: Callable[[str], None] = lambda what: None
     task: Callable[[TaskBench], None] = lambda figures: None
+    suite: Callable[[Tally], None] = lambda tally: None
 
 
 def bench(
@@ -56,11 +54,17 @@ def bench(
     base_url: str | None = None,
     max_rounds: int | None = None,
     runs_dir: PathLike = "runs",
+    gpus: Gpus = None,
+    ray: str | None = None,
+    card: str | None = None,
+    fresh: bool = False,
     command: str = "",
     progress: Progress | None = None,
+    _fleet: Fleet | None = None,
 ) -> Bench:
     """Optimizes each task of `targets`, takes each run as it is, and saves the figures in `out` after each.
 
+    With `gpus` or `ray` the tasks go side by side. Unless `fresh`, it keeps what the same bench has done before.
     Bad arguments raise `InputError`, and a machine that can time nothing `MachineError`. A task that fails is a result.
     """
     chosen, suite = None if peers is None else known_peers(peers), gather(targets, shapes)
@@ -68,53 +72,106 @@ def bench(
         raise InputError("--base-url needs --model, to name the model that the endpoint serves")
     if model == MANUAL:
         raise InputError("a bench cannot wait for replies: optimize with --model manual, and then bench that run")
-    device, told = _machine(chosen or ()), progress or Progress()
-    if not targets and model in (None, BUILTIN):
-        suite = traceable(suite, device)
-    result = Bench(
-        command=command,
-        date=datetime.now(UTC).isoformat(timespec="seconds"),
-        out=str((new_folder(Path(runs_dir), "bench") if out is None else Path(out)).absolute()),
-        device=device.name,
-        arch=device.arch,
-        mode=mode,
-        versions={"kforge": __version__, "python": platform.python_version()},
-    )
-
-    def run_of(member: Member) -> Path:
-        if member.is_run:
-            return member.path
-        from kforge.workflows.optimize import optimize
-
-        run = optimize(
-            member.path,
-            model=model or BUILTIN,
-            base_url=base_url,
-            max_rounds=max_rounds,
-            runs_dir=runs_dir,
-            _listener=told.event,
+    told, optimizing = progress or Progress(), _Optimizing(model or BUILTIN, base_url, max_rounds, Path(runs_dir))
+    with open_fleet(Where(gpus, ray, card), given=_fleet) as fleet:
+        _require(fleet, chosen or ())
+        if not targets and model in (None, BUILTIN):
+            suite = traceable(suite, fleet.device)
+        blank = Bench(
+            command=command,
+            date=datetime.now(UTC).isoformat(timespec="seconds"),
+            out="",
+            device=fleet.device.name,
+            arch=fleet.device.arch,
+            mode=mode,
+            versions={"kforge": __version__, "python": platform.python_version()},
         )
+        options = [__version__, blank.device, mode, chosen, with_baseline, fleet.has_pytorch]
+        members = _keyed(suite, options, optimizing)
+
+        def work(key: str) -> TaskBench:
+            member, timing = members[key], _Timing(fleet, chosen, mode, with_baseline, told.step)
+            try:
+                if isinstance(member, Unreadable):
+                    raise member.error
+                run = member.path if member.is_run else optimizing.run_of(member, key, ledger, fleet, told.event)
+                figures = timing.of(run, member.shapes)
+            except Exception as error:  # even a fault of kforge's own is no reason to give the others up
+                if fleet.fault:
+                    raise MachineError(f"{fleet.fault}. The same command goes on with {ledger.result.out}") from None
+                figures = _failed(member.name, error)
+            ledger.add(key, figures, timing.versions)
+            return figures
+
+        with open_ledger(blank, list(members), None if out is None else Path(out), Path(runs_dir), fresh) as ledger:
+            kept = {figures.key: figures for figures in ledger.result.tasks}
+            for figures in kept.values():
+                told.task(figures)
+            tally = Tally(len(members), len(kept), fleet.lanes, ledger.result.out)
+            told.suite(tally)
+            for figures in in_lanes(work, [key for key in members if key not in kept], lambda: fleet.lanes):
+                told.task(figures)
+                told.suite(tally := tally.after(figures))
+            return ledger.result
+
+
+@dataclass(frozen=True)
+class _Optimizing:
+    model: str
+    base_url: str | None
+    max_rounds: int | None
+    runs_dir: Path
+
+    def run_of(self, member: Member, key: str, ledger: Ledger, fleet: Fleet, listener: Listener | None) -> Path:
+        """The run that this bench has begun for the task, taken to its end, or else a new one."""
+        from kforge.workflows.optimize import optimize, resume
+
+        status = _status(begun) if (begun := ledger.run(key)) else "failed"
+        if begun and status == "finished":
+            return begun
+        if begun and status != "failed":
+            run = resume(begun, base_url=self.base_url, _listener=listener, _fleet=fleet)
+        else:
+            run = optimize(
+                member.path,
+                model=self.model,
+                base_url=self.base_url,
+                max_rounds=self.max_rounds,
+                runs_dir=self.runs_dir,
+                _listener=listener,
+                _fleet=fleet,
+                _began=lambda folder: ledger.began(key, folder),
+            )
         if run.status == "stopped":
             raise MachineError(f"its run stopped: {run.message}. Go on with: kforge resume {run.run}")
         return Path(run.run)
 
-    try:
-        Path(result.out).mkdir(parents=True, exist_ok=True)
-        _save(result)
-    except OSError as error:
-        raise InputError(f"{result.out}: cannot write the figures here: {error.strerror}. Use --out") from None
+
+def _status(run: Path) -> str:
+    """One that is gone or damaged is as good as failed."""
+    with contextlib.suppress(InputError):
+        return end.status if (end := read_history(run).end) else "running"
+    return "failed"
+
+
+def _keyed(
+    suite: Sequence[Member | Unreadable], options: Sequence[object], optimizing: _Optimizing
+) -> dict[str, Member | Unreadable]:
+    """By a digest of all that a task's figures depend on. One that is named twice is done twice."""
+    members, seen = {}, Counter[str]()
     for member in suite:
-        timing = _Timing(device, chosen, mode, with_baseline, told.step)
-        try:
-            if isinstance(member, Unreadable):
-                raise member.error
-            figures = timing.of(run_of(member), member.shapes)
-        except KforgeError as error:
-            name = member.task.name if isinstance(member, Member) else member.path.name
-            figures = TaskBench(task=name, error=str(error), exit_status=error.exit_status)
-        result = _save(result.with_task(figures, timing.versions))
-        told.task(figures)
-    return _save(result.model_copy(update={"finished": True}))
+        search = [] if isinstance(member, Member) and member.is_run else [optimizing.model, optimizing.max_rounds]
+        key = digest(member.state, options, search)
+        seen[key] += 1
+        members[digest(key, seen[key])] = member
+    return members
+
+
+def _failed(name: str, error: Exception) -> TaskBench:
+    if isinstance(error, KforgeError):
+        return TaskBench(task=name, error=str(error), exit_status=error.exit_status)
+    reason = f"kforge failed on it with {excerpt(repr(error), 600)}"
+    return TaskBench(task=name, error=reason, exit_status=MachineError.exit_status)
 
 
 def compile_peers(
@@ -122,14 +179,15 @@ def compile_peers(
 ) -> Iterator[tuple[str, str | None]]:
     """Fills the cache with torch.compile's code. Gives each piece of work as it ends, and why it failed, if it did."""
     chosen, suite = None if peers is None else known_peers(peers), gather(targets, shapes)
-    device = _machine(PYTORCH)
+    fleet = OneCard(local_device())
+    _require(fleet, PYTORCH)
     for member in suite:
         if isinstance(member, Unreadable):
             yield member.path.name, str(member.error)
             continue
         entered = lineup(member.task, member.folder, chosen)
         compiled = [peer for peer in entered if peer.removesuffix(TF32) not in (EAGER, CUBLASLT)]
-        with LocalPool(device, member.folder) as pool:
+        with fleet.alone(member.folder) as pool:
             for shape in member.shapes if compiled else ():
                 outcome = compile_shape(pool, member.task, shape, compiled)
                 for peer in compiled:
@@ -137,32 +195,30 @@ def compile_peers(
                     yield f"{member.task.name} at {shape}, {peer}", fault
 
 
-def require_peers() -> None:
+def require_peers(fleet: Fleet) -> None:
     """Raises `MachineError` before a run begins, if it could be timed and PyTorch could not."""
-    if local_device().is_gpu:
-        _machine(PYTORCH)
+    if fleet.device.is_gpu:
+        _require(fleet, PYTORCH)
 
 
-def _machine(peers: Sequence[str]) -> Device:
-    """The GPU. Raises `MachineError` where there is none, or where those peers lack their library."""
-    device = local_device()
-    if not device.is_gpu:
+def _require(fleet: Fleet, peers: Sequence[str]) -> None:
+    """Raises `MachineError` where there is no GPU, or where those peers lack their library."""
+    if not fleet.device.is_gpu:
         raise MachineError(
             "a bench times kernels, and there is no GPU here; `kforge doctor` says what is missing. "
             "A run from this machine can be copied to one with a GPU, resumed and benched there"
         )
-    if set(peers) & set(PYTORCH) and not has_pytorch():
-        raise MachineError(f"these peers need PyTorch; {INSTALL_PYTORCH}")
-    return device
+    if set(peers) & set(PYTORCH) and not fleet.has_pytorch:
+        raise MachineError(f"these peers need PyTorch, on each machine whose GPU is used; {INSTALL_PYTORCH}")
 
 
 class _Timing:
-    """Times one run's winner. `versions` are then those of the libraries that took part."""
+    """Times one run's winner, on a card of its own. `versions` are then those of the libraries that took part."""
 
     def __init__(
-        self, device: Device, chosen: Sequence[str] | None, mode: Mode, with_baseline: bool, step: Callable[[str], None]
+        self, fleet: Fleet, chosen: Sequence[str] | None, mode: Mode, with_baseline: bool, step: Callable[[str], None]
     ) -> None:
-        self._device, self._chosen, self._mode, self._with_baseline = device, chosen, mode, with_baseline
+        self._fleet, self._chosen, self._mode, self._with_baseline = fleet, chosen, mode, with_baseline
         self._step = step
         self.versions: dict[str, str] = {}
 
@@ -176,19 +232,19 @@ class _Timing:
         baseline = read_source(run, start) if start else None
         if not (history.here.device.is_gpu and history.here.audit and history.here.audit.candidate == leader):
             notes.append("this winner has had no final audit on a GPU; `kforge resume` gives it one")
-        elif history.here.device.name != self._device.name:
+        elif history.here.device.name != self._fleet.device.name:
             notes.append(f"this winner was tuned for the {history.here.device.name}")
         if leader == BASELINE:
             notes.append("no candidate beat the baseline, so the winner is the baseline itself")
         if baseline and (report := history.report(BASELINE)) and report.partial:
             notes.append("the baseline is right only at the timed shapes")
         peers = lineup(task, run, self._chosen)
-        if set(peers) & set(PYTORCH) and not has_pytorch():
+        if set(peers) & set(PYTORCH) and not self._fleet.has_pytorch:
             peers = tuple(peer for peer in peers if peer == CUBLASLT)
             notes.append(f"PyTorch's peers are left out, as it is missing; {INSTALL_PYTORCH}")
 
         shapes, status = {}, 0
-        with LocalPool(self._device, run) as pool:
+        with self._fleet.alone(run, notes.append) as pool:
             self._step(f"{task.name}: measuring the device")
             floors = Examiner(pool, task.model_copy(update={"shapes": {s: task.shapes[s] for s in names}})).floors
             pool.close()  # PyTorch gets a worker in which no other cuBLAS is loaded
@@ -215,9 +271,3 @@ class _Timing:
             notes=tuple(dict.fromkeys(notes)),
             exit_status=status,
         ).with_shapes(shapes)
-
-
-def _save(result: Bench) -> Bench:
-    write_whole(Path(result.out, "bench.json"), result.model_dump_json(indent=2) + "\n")
-    write_whole(Path(result.out, "bench.svg"), chart(result))
-    return result

@@ -1,6 +1,5 @@
 """Kernel files and runs' winners side by side: each is checked, and all are timed in one race."""
 
-import contextlib
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -18,7 +17,7 @@ from kforge_toolchain.errors import InputError, KforgeError
 from kforge_toolchain.examiner import Examiner, Pool, Report
 from kforge_toolchain.floor import Floor, under_floor
 from kforge_toolchain.outcomes import Failure, Race, Times
-from kforge_toolchain.pools.local import LocalPool, local_device
+from kforge_toolchain.pools.choice import Gpus, Where, open_fleet
 from kforge_toolchain.source import Source
 from kforge_toolchain.task import Signature, Task, review_task
 from kforge_toolchain.timing import geometric_mean, speedup
@@ -48,6 +47,9 @@ def compare(
     *,
     no_profile: bool = False,
     arch: str | None = None,
+    gpus: Gpus = None,
+    ray: str | None = None,
+    card: str | None = None,
     _step: Step = lambda what: None,
     _pool: Pool | None = None,
 ) -> Comparison:
@@ -62,9 +64,10 @@ def compare(
     if not (entrants := [_entrant(Path(path), loaded.task) for path in paths]):
         raise InputError("there is nothing to compare; name kernel files or run folders")
     _name(entrants)
-    device, notes = _pool.device if _pool else local_device(arch), [*review_task(loaded)]
-    with contextlib.nullcontext(_pool) if _pool else LocalPool(device, loaded.folder) as pool:
-        examiner = Examiner(pool, loaded.task)
+    where, notes = Where(gpus, ray, card, arch), [*review_task(loaded)]
+    with open_fleet(where, pool=_pool) as fleet, fleet.pool(loaded.folder, notes.append) as pool:
+        examiner, device = Examiner(pool, loaded.task), fleet.device
+        notes += fleet.notes
         _step("building" + ", and measuring the device" * device.is_gpu)
         examiner.build_ahead(*(each.source for each in entrants))
         for each in entrants:

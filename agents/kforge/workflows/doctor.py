@@ -11,7 +11,7 @@ from kforge.loop.endpoint import EndpointClient, checked_url
 from kforge.loop.prices import probe_costs
 from kforge.record.types import Call, Settings
 from kforge_toolchain import profile
-from kforge_toolchain.backends.gpu.driver import find_gpu
+from kforge_toolchain.backends.gpu.driver import find_gpu, find_gpus
 from kforge_toolchain.backends.gpu.tools import find_tool
 from kforge_toolchain.build.nvcc import find_nvcc
 from kforge_toolchain.check import sanitize
@@ -59,9 +59,7 @@ def doctor(model: str | None = None, base_url: str | None = None) -> Iterator[Pr
         absent = (
             "no NVIDIA driver or GPU is visible, so nothing can be timed; driver 580 or later serves Turing and newer"
         )
-        yield Probe(
-            name="driver", state="ok" if gpu else "missing", detail=f"for CUDA {gpu.driver_major}" if gpu else absent
-        )
+        yield Probe(name="driver", state="ok" if gpu else "missing", detail=_driver(gpu) if gpu else absent)
     except MachineError as error:
         gpu = None
         yield Probe(name="driver", state="failed", detail=str(error))
@@ -91,6 +89,11 @@ def _probe(name: str, otherwise: State, attempt: Callable[[], str]) -> Probe:
         return Probe(name=name, state="ok", detail=attempt())
     except KforgeError as error:
         return Probe(name=name, state=otherwise, detail=str(error))
+
+
+def _driver(gpu: Device) -> str:
+    cards = [f"{number} is {each.name} ({each.uuid})" for number, each in enumerate(find_gpus())]
+    return f"for CUDA {gpu.driver_major}" + f"; to --gpus, {', '.join(cards)}" * (len(cards) > 1)
 
 
 def _compiler(device: Device) -> str:

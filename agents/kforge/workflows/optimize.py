@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 from kforge import __version__
@@ -16,10 +17,10 @@ from kforge.workflows.cast import Cast
 from kforge.workflows.settings import Options, Texts, first_settings, is_over, next_settings
 from kforge.workflows.shipped import PathLike, find_task
 from kforge_toolchain.build.remedies import for_its_author
-from kforge_toolchain.device import Device, emulated
 from kforge_toolchain.errors import InputError, KforgeError
 from kforge_toolchain.examiner import Pool
-from kforge_toolchain.pools.local import LocalPool, local_device
+from kforge_toolchain.pools.choice import Gpus, Where, open_fleet
+from kforge_toolchain.pools.fleet import Fleet
 from kforge_toolchain.source import Source
 from kforge_toolchain.task import review_task, store_task
 
@@ -42,8 +43,13 @@ def optimize(
     width: int | None = None,
     runs_dir: PathLike = "runs",
     arch: str | None = None,
+    gpus: Gpus = None,
+    ray: str | None = None,
+    card: str | None = None,
     _listener: Listener | None = None,
     _pool: Pool | None = None,
+    _fleet: Fleet | None = None,
+    _began: Callable[[Path], None] = lambda folder: None,
 ) -> Result:
     """Refines a kernel for `task`, which is a task file or the name of a shipped task, in a new run folder.
 
@@ -63,32 +69,34 @@ def optimize(
         no_builtin,
         width,
     )
-    loaded, device = find_task(task), _pool.device if _pool else local_device(arch)
+    loaded, where = find_task(task), Where(gpus, ray, card, arch)
     start = baseline or loaded.baseline
     source = Source.read(Path(start)) if start else None
     if max_rounds == 0 and not source:
         raise InputError("with no baseline and no rounds there is no kernel; give --baseline, or more --max-rounds")
     recording = Recording.of(Path(replay), loaded.task) if replay else None
-    settings = first_settings(options, device, recording)
-    cast, warnings = Cast(settings, loaded.task, device, recording), review_task(loaded)
+    with open_fleet(where, None, _fleet, _pool) as fleet:
+        settings = first_settings(options, fleet.device, recording)
+        cast, warnings = Cast(settings, loaded.task, fleet.device, recording), review_task(loaded)
 
-    folder = new_folder(Path(runs_dir), loaded.task.name)
-    started = ev.Started(version=__version__, task=store_task(loaded, folder))
-    try:
-        with contextlib.closing(Run(folder, _listener, started)) as run:
-            if recording:
-                recording.keep(run)
-            # Together, or a kill between them would leave a run that goes on without its baseline.
-            run.log(
-                ev.Configured(settings=settings), *([run.stored(BASELINE, source, author="user")] if source else [])
-            )
-            for warning in warnings:
-                run.note(warning)
-            return _work(run, cast, device, _pool)
-    except BadBaseline as error:
-        shutil.rmtree(folder)  # it holds nothing but copies of the user's files
-        assert start and source
-        raise InputError(f"{start}: {for_its_author(str(error), source, Path(start).name)}") from None
+        folder = new_folder(Path(runs_dir), loaded.task.name)
+        started = ev.Started(version=__version__, task=store_task(loaded, folder))
+        try:
+            with contextlib.closing(Run(folder, _listener, started)) as run:
+                if recording:
+                    recording.keep(run)
+                # Together, or a kill between them would leave a run that goes on without its baseline.
+                run.log(
+                    ev.Configured(settings=settings), *([run.stored(BASELINE, source, author="user")] if source else [])
+                )
+                for warning in warnings:
+                    run.note(warning)
+                _began(folder)
+                return _work(run, cast, fleet)
+        except BadBaseline as error:
+            shutil.rmtree(folder)  # it holds nothing but copies of the user's files
+            assert start and source
+            raise InputError(f"{start}: {for_its_author(str(error), source, Path(start).name)}") from None
 
 
 def resume(
@@ -105,8 +113,12 @@ def resume(
     no_lessons: bool = False,
     no_builtin: bool = False,
     width: int | None = None,
+    gpus: Gpus = None,
+    ray: str | None = None,
+    card: str | None = None,
     _listener: Listener | None = None,
     _pool: Pool | None = None,
+    _fleet: Fleet | None = None,
 ) -> Result:
     """Goes on with the run in that folder, with its own model unless one is named.
 
@@ -125,19 +137,21 @@ def resume(
         no_builtin,
         width,
     )
+    where = Where(gpus, ray, card)
     with contextlib.closing(Run(Path(run), _listener)) as opened:
-        history, device = opened.history, _pool.device if _pool else local_device()
-        if not device.is_gpu and history.places:
-            device = emulated(history.here.device.arch)
+        history = opened.history
         recording = Recording.kept_by(opened) if history.settings.replay_of and not model else None
-        settings = next_settings(options, history, device, recording)
-        cast = Cast(settings, history.task, device, recording)
-        opened.log(ev.Configured(settings=settings, afresh=is_over(history) or options.adds_budget))
-        return _work(opened, cast, device, _pool)
+        with open_fleet(where, history.here.device if history.places else None, _fleet, _pool) as fleet:
+            settings = next_settings(options, history, fleet.device, recording)
+            cast = Cast(settings, history.task, fleet.device, recording)
+            opened.log(ev.Configured(settings=settings, afresh=is_over(history) or options.adds_budget))
+            return _work(opened, cast, fleet)
 
 
-def _work(run: Run, cast: Cast, device: Device, given: Pool | None) -> Result:
-    with contextlib.nullcontext(given) if given else LocalPool(device, run.folder) as pool:
+def _work(run: Run, cast: Cast, fleet: Fleet) -> Result:
+    for note in fleet.notes:
+        run.note(note)
+    with fleet.pool(run.folder, run.note) as pool:
         try:
             drive(cast.loop(run, pool))
             run.log(_ending(run))

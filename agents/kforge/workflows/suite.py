@@ -1,5 +1,6 @@
 """Turns the arguments of `bench` into tasks and runs."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +9,7 @@ from kforge.record.folder import LOG, read_history
 from kforge.workflows.shipped import PathLike, find_task, shipped_tasks
 from kforge_toolchain.device import Device
 from kforge_toolchain.errors import InputError
+from kforge_toolchain.source import Source
 from kforge_toolchain.task import Task
 from kforge_toolchain.text import suggest
 
@@ -21,6 +23,24 @@ class Member:
     folder: Path
     is_run: bool
     shapes: tuple[str, ...]
+    baseline: Path | None = None
+
+    @property
+    def name(self) -> str:
+        return self.task.name
+
+    @property
+    def state(self) -> list[object]:
+        """What its figures depend on. A file that cannot be read is left for its run to report."""
+        facts: list[object] = [self.task.model_dump_json(), self.shapes]
+        files = [self.folder / each.file.path for each in self.task.inputs if each.file]
+        with contextlib.suppress(OSError, InputError):
+            facts += [(each.stat().st_size, each.stat().st_mtime_ns) for each in files]
+            if self.is_run:
+                facts += [str(self.path.resolve()), (self.path / LOG).stat().st_size]
+            elif self.baseline:
+                facts.append(Source.read(self.baseline).digest)
+        return facts
 
 
 @dataclass(frozen=True)
@@ -29,6 +49,14 @@ class Unreadable:
 
     path: Path
     error: InputError
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
+    def state(self) -> list[object]:
+        return [self.name]
 
 
 def gather(targets: Sequence[PathLike], shapes: Sequence[str] | None) -> list[Member | Unreadable]:
@@ -73,11 +101,12 @@ def _within(folder: Path) -> list[Path]:
 
 def _member(path: Path, shapes: Sequence[str] | None) -> Member:
     if is_run := _is_run(path):
-        task, folder = read_history(path).task, path
+        task, folder, baseline = read_history(path).task, path, None
     else:
         loaded = find_task(path)
-        task, folder = loaded.task, loaded.folder
-    return Member(path, task, folder, is_run, tuple(name for name in task.shapes if shapes is None or name in shapes))
+        task, folder, baseline = loaded.task, loaded.folder, loaded.baseline
+    chosen = tuple(name for name in task.shapes if shapes is None or name in shapes)
+    return Member(path, task, folder, is_run, chosen, baseline)
 
 
 def _tried(path: Path, shapes: Sequence[str] | None) -> Member | Unreadable:

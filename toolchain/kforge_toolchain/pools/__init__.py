@@ -1,1 +1,1 @@
-"""Where a job runs."""
+"""Where a job runs. `choice.open_fleet` is the way in."""

@@ -9,7 +9,7 @@ from types import TracebackType
 from typing import Self, cast
 
 from kforge_toolchain.backends.gpu.driver import find_gpu
-from kforge_toolchain.build.library import build_library
+from kforge_toolchain.build.library import Library, build_library
 from kforge_toolchain.check.sanitize import sanitize
 from kforge_toolchain.device import DEFAULT_ARCH, Device, emulated
 from kforge_toolchain.errors import InputError
@@ -34,6 +34,15 @@ def local_device(arch: str | None = None) -> Device:
     return gpu or stand_in
 
 
+def build(job: Build, device: Device) -> Library | Failure:
+    try:
+        return build_library(job.task, job.source, device)
+    except Exception as error:
+        if failure := failure_of(error, job.stage):
+            return failure
+        raise
+
+
 class LocalPool:
     """Safe to use from several threads. `folder` is where the task's data files are found."""
 
@@ -55,7 +64,8 @@ class LocalPool:
         if isinstance(job, Build):
             self._started_worker()  # it loads its libraries meanwhile
             with self._builders:
-                return build_library(job.task, job.source, self.device).built
+                made = build(job, self.device)
+            return made if isinstance(made, Failure) else made.built
         with self._card(shared=isinstance(job, Precompile)):
             if isinstance(job, Sanitize):
                 return sanitize(self.device, self._folder, job)

@@ -16,6 +16,7 @@ from kforge_toolchain.process import Child, excerpt
 
 _OWN_SECONDS = 1800  # for the toolchain's own work between two launches, such as a large reference on the host
 _MESSAGE_BYTES = 16 << 20
+_FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM)
 
 
 class Worker:
@@ -27,11 +28,11 @@ class Worker:
         with theirs:
             arguments = [str(theirs.fileno()), device.model_dump_json(), str(folder.absolute())]
             command = [sys.executable, "-m", "kforge_toolchain.pools.serve", *arguments]
-            self._child = Child(command, Path(self._scratch.name), pass_fds=[theirs.fileno()])
+            self._child = Child(command, Path(self._scratch.name), pass_fds=[theirs.fileno()], env=device.environment)
         self._connection = Connection(ours.detach())
 
     def run(self, job: Job[Result]) -> Result | Failure:
-        running, seconds = None, float(_OWN_SECONDS)
+        running, seconds, lost = None, float(_OWN_SECONDS), False
         self._child.take_output()
         try:
             self._connection.send_bytes(job.model_dump_json().encode())
@@ -45,12 +46,13 @@ class Worker:
         except (EOFError, OSError, ValueError, KeyError):
             self._child.ended(5)
             cause = _death(self._child.process.returncode)
+            lost = not running or self._child.process.returncode in _FROM_OUTSIDE
         self.stop()
         output = excerpt(self._child.take_output(), 1500)
         cause += f". It printed:\n{output}" if output else ""
         if running:
-            return Failure(kind="rejected", stage=job.stage, reason=f"{running}: it {cause}")
-        return Failure(kind="machine", stage=job.stage, reason=f"outside any kernel, the worker {cause}")
+            return Failure(kind="rejected", stage=job.stage, reason=f"{running}: it {cause}", lost=lost)
+        return Failure(kind="machine", stage=job.stage, reason=f"outside any kernel, the worker {cause}", lost=lost)
 
     def stop(self) -> None:
         self._child.stop()

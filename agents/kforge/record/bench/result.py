@@ -58,7 +58,8 @@ class ShapeBench(Frozen):
 class TaskBench(Frozen):
     """`peer` says where the PyTorch came from. `error` says why nothing was timed. `exit_status` is its first fault's.
 
-    `speedups` are geometric means, for each rival that was timed at every shape.
+    `speedups` are geometric means, for each rival that was timed at every shape. `key` is a digest of the task and of
+    the options, by which a later bench knows that it need not do this again.
     """
 
     task: str
@@ -72,6 +73,7 @@ class TaskBench(Frozen):
     notes: tuple[str, ...] = ()
     error: str | None = None
     exit_status: int = 0
+    key: str | None = None
 
     def with_shapes(self, shapes: Mapping[str, ShapeBench]) -> Self:
         def times(names: Mapping[str, str]) -> Times:
@@ -96,7 +98,10 @@ class Mean(Frozen):
 
 
 class Bench(Frozen):
-    """`out` is the folder that it is saved in. It is `finished` once every task has been tried."""
+    """`out` is the folder that it is saved in. It is `finished` once every task has been tried.
+
+    `suite` is a digest of all tasks' keys, and `runs` has by key the folder of each run that the bench has begun.
+    """
 
     format: int = FORMAT
     command: str
@@ -109,6 +114,8 @@ class Bench(Frozen):
     finished: bool = False
     speedups: dict[Rival, Mean] = {}
     tasks: tuple[TaskBench, ...] = ()
+    suite: str | None = None
+    runs: dict[str, str] = {}
 
     def with_task(self, task: TaskBench, versions: Mapping[str, str]) -> Self:
         tasks = (*self.tasks, task)

@@ -1,5 +1,6 @@
 """A bench in words and columns. The columns are laid out here, so that a narrow terminal never cuts a figure."""
 
+import math
 from collections.abc import Container, Iterator
 from typing import NamedTuple
 
@@ -58,6 +59,32 @@ def task_lines(task: TaskBench) -> list[str]:
     table = task_table(task)
     tf32 = [WITH_TF32, *aligned(table.tf32)] if table.tf32 else []
     return [*aligned(table.times), *tf32, *table.remarks, *table.verdicts]
+
+
+class Tally(NamedTuple):
+    """How a suite stands. `kept` tasks are an earlier start's, and `done` this one's, of which some have `failed`."""
+
+    total: int
+    kept: int
+    lanes: int
+    out: str
+    done: int = 0
+    failed: int = 0
+
+    def after(self, task: TaskBench) -> "Tally":
+        return self._replace(done=self.done + 1, failed=self.failed + bool(task.exit_status))
+
+    def line(self, seconds: float) -> str:
+        """`seconds` have passed since the start. The first tasks end all at once, and say little about the rest."""
+        ended, left = self.kept + self.done, self.total - self.kept - self.done
+        parts = [f"{ended} of {self.total} tasks done", *[f"{self.failed} of them failed"] * bool(self.failed)]
+        if not self.done and self.kept:
+            parts.append(f"as {self.out} has their figures; --fresh does them again")
+        elif left and self.lanes > 1:
+            parts.append(f"{min(left, self.lanes)} under way")
+        if left and self.done >= self.lanes:
+            parts.append(f"about {math.ceil(seconds / self.done * left / 60)} min left")
+        return ", ".join(parts)
 
 
 def closing_lines(bench: Bench) -> list[str]:

@@ -28,6 +28,26 @@ def driver() -> ctypes.CDLL:
 
 def find_gpu() -> Device | None:
     """The first visible GPU, or None. Raises `MachineError` for one that cannot be used. It makes no context."""
+    version = _start()
+    return None if version is None else usable(_describe(0, version))
+
+
+def find_gpus() -> list[Device]:
+    """Every visible GPU in CUDA's order, `usable` or not, and each pinned."""
+    if (version := _start()) is None:
+        return []
+    count = _ask("cuDeviceGetCount", ctypes.c_int()).value
+    return [_describe(number, version).model_copy(update={"pinned": True}) for number in range(count)]
+
+
+def usable(device: Device) -> Device:
+    if device.capability < 75:
+        raise MachineError(f"the {device.name} is older than Turing, the oldest that kforge runs on. {_WITHOUT_GPU}")
+    return device
+
+
+def _start() -> int | None:
+    """The driver's version, or None where no GPU is visible."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return None
     try:
@@ -42,23 +62,23 @@ def find_gpu() -> Device | None:
     installed = {package.name for package in importlib.metadata.distributions()}
     if problem := driver_problem(version // 1000, installed):
         raise MachineError(f"{problem}\n{_WITHOUT_GPU}")
+    return int(version)
 
+
+def _describe(card: int, version: int) -> Device:
     def attribute(number: int) -> int:
-        return int(_ask("cuDeviceGetAttribute", ctypes.c_int(), number, 0).value)
+        return int(_ask("cuDeviceGetAttribute", ctypes.c_int(), number, card).value)
 
-    device = Device(
-        name=_ask("cuDeviceGetName", ctypes.create_string_buffer(256), 256, 0).value.decode(),
+    return Device(
+        name=_ask("cuDeviceGetName", ctypes.create_string_buffer(256), 256, card).value.decode(),
         capability=10 * attribute(_MAJOR) + attribute(_MINOR),
         multiprocessors=attribute(_MULTIPROCESSORS),
         shared_bytes_per_block=attribute(_SHARED_OPT_IN),
         l2_bytes=attribute(_L2_BYTES),
-        memory_bytes=_ask("cuDeviceTotalMem_v2", ctypes.c_size_t(), 0).value,
-        uuid=f"GPU-{uuid.UUID(bytes=_ask('cuDeviceGetUuid_v2', ctypes.create_string_buffer(16), 0).raw)}",
+        memory_bytes=_ask("cuDeviceTotalMem_v2", ctypes.c_size_t(), card).value,
+        uuid=f"GPU-{uuid.UUID(bytes=_ask('cuDeviceGetUuid_v2', ctypes.create_string_buffer(16), card).raw)}",
         driver_major=version // 1000,
     )
-    if device.capability < 75:
-        raise MachineError(f"the {device.name} is older than Turing, the oldest that kforge runs on. {_WITHOUT_GPU}")
-    return device
 
 
 def driver_problem(major: int, installed: Collection[str]) -> str | None:

@@ -32,7 +32,7 @@ class SoloRun(Frozen):
             order = Path(scratch, "order.json")
             order.write_text(self.model_dump_json())
             solo = [sys.executable, "-m", "kforge_toolchain.backends.gpu.solo", str(order)]
-            return run_bounded([*tool, *solo], Path(scratch), seconds)
+            return run_bounded([*tool, *solo], Path(scratch), seconds, self.device.environment)
 
 
 def find_tool(name: str) -> Path | None:

@@ -1,0 +1,191 @@
+"""A Ray cluster as a fleet: it keeps one actor on each GPU that fits, as nodes come and go."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from kforge_toolchain.device import Device
+from kforge_toolchain.errors import KforgeError, MachineError
+from kforge_toolchain.pools.connection import connected, patience, told
+from kforge_toolchain.pools.dealer import Dealer
+from kforge_toolchain.pools.kinds import fits, kind, pick, roll_call
+from kforge_toolchain.pools.node import Attendant, Greeting, edition_reader, own_edition
+from kforge_toolchain.pools.remote import Builder, RemoteCard
+from kforge_toolchain.pools.shared import SharedFleet
+
+_OWNER = "the cluster"
+_LOOK_SECONDS, _PARTING_SECONDS = 1.0, 2.0
+
+Node = dict[str, Any]  # as `ray.nodes()` gives it
+
+
+@contextlib.contextmanager
+def cluster_fleet(
+    address: str, card: str | None, cpu: Device | None, last: Device | None, attendant: type[Attendant] = Attendant
+) -> Iterator[SharedFleet]:
+    """With `cpu`, each node has one worker that stands in for that device."""
+    with connected(address), contextlib.closing(_Roster(cpu, attendant)) as roster:
+        try:
+            fleet = roster.gather(card, last)
+        except KforgeError:
+            raise
+        except Exception as error:  # Ray's client raises many kinds
+            raise MachineError(f"the cluster at {address} fails: {told(error)}") from None
+        yield fleet
+
+
+@dataclass(eq=False)
+class _Post:
+    """One GPU of a node. `answer` is its actor's greeting, or why it cannot serve."""
+
+    node: Node
+    actor: Any
+    asked: Any
+    answer: Greeting | str | None = None
+    card: RemoteCard | None = None
+    dismissed: bool = False
+
+
+class _Roster:
+    def __init__(self, cpu: Device | None, attendant: type[Attendant]) -> None:
+        self._cpu, self._dealer = cpu, Dealer(patience())
+        self._actors = ray.remote(num_cpus=0, num_gpus=0 if cpu else 1)(attendant)
+        self._posts: list[_Post] = []
+        self._closing = threading.Event()
+        self._keeper: threading.Thread | None = None
+
+    def gather(self, card: str | None, last: Device | None) -> SharedFleet:
+        """Waits for the GPUs that are free. Those that other work holds join when it lets them go."""
+        nodes, deadline = _living(), time.monotonic() + patience()
+        self._survey(nodes)
+        free = len(self._staffed(nodes)) if self._cpu else ray.available_resources().get("GPU", 0)
+        wanted = last if last and last.is_gpu and fits(last, card) else None
+        while True:
+            self._look()
+            greetings = [post.answer for post in self._posts if isinstance(post.answer, Greeting)]
+            devices, silent = [each.device for each in greetings], sum(not post.answer for post in self._posts)
+            found = any(kind(each) == kind(wanted) if wanted else fits(each, card) for each in devices)
+            if not silent or (found and len(self._posts) - silent >= free) or time.monotonic() > deadline:
+                break
+            time.sleep(0.1)
+
+        faults = [f"{_name(post.node)}: {post.answer}" for post in self._posts if isinstance(post.answer, str)]
+        faults += [f"other work holds {silent} of its GPUs, which `ray status` shows"] * bool(silent)
+        faults = list(dict.fromkeys(faults))
+        if not devices or (faults and not any(fits(each, card) for each in devices)):
+            raise MachineError(f"{_OWNER} has no GPU that fits and can be used: {'; '.join(faults)}")
+        device = pick(devices, card, last, _OWNER)
+        builder = Builder(device, self._dealer)
+        self._enlist(device, builder)
+        self._keeper = threading.Thread(target=self._keep, args=(device, builder), daemon=True)
+        self._keeper.start()
+        has_pytorch = all(each.has_pytorch for each in greetings if kind(each.device) == kind(device))
+        notes = [roll_call(devices, device, _OWNER), *(f"not all of {_OWNER} is at work: {each}" for each in faults)]
+        return SharedFleet(device, self._dealer, builder, has_pytorch, notes)
+
+    def _survey(self, nodes: list[Node]) -> None:
+        """Any node with a core may be given a build, so each needs this very kforge."""
+        if not self._staffed(nodes):
+            stand_in = "" if self._cpu else "; with --card cpu it checks kernels on its CPUs, and times nothing"
+            raise MachineError(f"{_OWNER} has no {'CPU' if self._cpu else 'GPU'}{stand_in}")
+        if not any(map(_cores, nodes)):
+            raise MachineError(f"{_OWNER} has no CPU for builds; start a node with --num-cpus above 0")
+        working = [node for node in nodes if _cores(node) or self._places(node)]
+        task = ray.remote(num_cpus=0)(edition_reader())
+        editions = ray.get([task.options(**_on(node)).remote() for node in working], timeout=patience())
+        for node, edition in zip(working, editions, strict=True):
+            if edition != own_edition():
+                raise MachineError(
+                    f"{_name(node)} of {_OWNER} has {edition}, and this machine has {own_edition()}. "
+                    "Install the same on every node, and start Ray there again"
+                )
+
+    def _places(self, node: Node) -> int:
+        return int(bool(_cores(node)) if self._cpu else node["Resources"].get("GPU", 0))
+
+    def _staffed(self, nodes: list[Node]) -> list[Node]:
+        return [node for node in nodes if self._places(node)]
+
+    def _look(self) -> list[Node]:
+        """Drops the posts that are lost, opens those that are missing, and takes the answers that have come."""
+        nodes = _living()
+        living = {node["NodeID"] for node in nodes}
+        for post in list(self._posts):
+            if post.node["NodeID"] not in living or (post.card and post.card.lost):
+                self._dismiss(post)
+                self._posts.remove(post)
+        for node in nodes:
+            for _ in range(self._places(node) - sum(post.node["NodeID"] == node["NodeID"] for post in self._posts)):
+                actor = self._actors.options(**_on(node)).remote()
+                self._posts.append(_Post(node, actor, actor.greet.remote(self._cpu, own_edition())))
+        for post in self._posts:
+            if not post.answer and ray.wait([post.asked], timeout=0)[0]:
+                try:
+                    post.answer = ray.get(post.asked)
+                except ray.exceptions.RayError as error:
+                    post.answer = f"its worker does not start: {told(error)}"
+        return nodes
+
+    def _enlist(self, device: Device, builder: Builder) -> None:
+        """A GPU of another kind goes back to the cluster. Its post stays, so that it is not asked for again."""
+        for post in self._posts:
+            if post.answer and not post.card and not post.dismissed:
+                if isinstance(post.answer, Greeting) and kind(post.answer.device) == kind(device):
+                    post.card = RemoteCard(post.actor, _name(post.node), post.node["NodeID"], builder, self._dealer)
+                    self._dealer.add(post.card)
+                else:
+                    self._dismiss(post)
+
+    def _dismiss(self, post: _Post) -> None:
+        if post.card:
+            self._dealer.retire(post.card)
+        post.dismissed = True
+        ray.kill(post.actor)
+
+    def _keep(self, device: Device, builder: Builder) -> None:
+        seen = time.monotonic()  # when there last was a core for builds
+        try:
+            while not self._closing.wait(_LOOK_SECONDS):
+                if any(map(_cores, self._look())):
+                    seen = time.monotonic()
+                elif time.monotonic() - seen > patience():
+                    self._dealer.stop(f"{_OWNER} has lost every node that can build")
+                self._enlist(device, builder)
+        except Exception as error:
+            self._dealer.stop(f"the connection to {_OWNER} is lost: {told(error)}")
+
+    def close(self) -> None:
+        """Gives the GPUs back. An actor that is idle first clears its worker away."""
+        broken = self._dealer.fault
+        self._dealer.stop("it was interrupted")  # for any run that is still under way
+        self._closing.set()
+        if self._keeper:
+            self._keeper.join(_PARTING_SECONDS)
+        with contextlib.suppress(Exception):  # the cluster may be gone
+            serving = [post.actor.refresh.remote() for post in self._posts if post.card and not broken]
+            if serving:
+                ray.wait(serving, num_returns=len(serving), timeout=_PARTING_SECONDS)
+            for post in self._posts:
+                ray.kill(post.actor)
+
+
+def _living() -> list[Node]:
+    return [node for node in ray.nodes() if node["Alive"]]
+
+
+def _cores(node: Node) -> float:
+    return float(node["Resources"].get("CPU", 0))
+
+
+def _name(node: Node) -> str:
+    return f"the node {node['NodeName']}"
+
+
+def _on(node: Node) -> dict[str, Any]:
+    return {"scheduling_strategy": NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)}

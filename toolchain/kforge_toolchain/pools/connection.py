@@ -1,0 +1,82 @@
+"""Connects to a Ray cluster that is already running, and never starts one."""
+
+import contextlib
+import logging
+import socket
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future
+from urllib.parse import urlsplit
+
+import ray
+
+from kforge_toolchain.errors import InputError, MachineError
+from kforge_toolchain.process import excerpt, number_setting
+
+_AUTO, _CLIENT = "auto", "ray://"
+_KNOCK_SECONDS = 10
+
+
+def patience() -> float:
+    """Seconds. Ray keeps the GPUs of a lost ray:// driver for half a minute, and its `resume` must outwait that."""
+    return number_setting("KFORGE_CLUSTER_SECONDS", 90)
+
+
+@contextlib.contextmanager
+def connected(address: str) -> Iterator[None]:
+    """A program that has its own connection lends it as `auto`, and keeps it."""
+    if ray.is_initialized():
+        if address != _AUTO:
+            raise InputError(f'this program is connected to a Ray cluster already; ray="{_AUTO}" uses that one')
+        yield
+        return
+    if address != _AUTO:
+        _knock(address)
+    _connect(address)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(Exception):  # the cluster may be gone
+            ray.shutdown()
+
+
+def told(error: BaseException) -> str:
+    """Ray's messages may hold a whole traceback, whose last line says the most."""
+    text = str(error).strip() or type(error).__name__
+    return excerpt(" ".join((text.splitlines()[-1] if "Traceback" in text else text).split()), 600)
+
+
+def _knock(address: str) -> None:
+    """Ray itself tries a closed port for minutes."""
+    try:
+        parts = urlsplit("//" + address.removeprefix(_CLIENT))
+        host, port = parts.hostname, None if parts.path or parts.username else parts.port
+    except ValueError:
+        host = port = None
+    if not (host and port):
+        raise InputError(f"--ray takes ray://HOST:PORT, or on a node of the cluster HOST:PORT or auto; not {address!r}")
+    try:
+        socket.create_connection((host, port), _KNOCK_SECONDS).close()
+    except (OSError, UnicodeError) as error:
+        raise MachineError(f"the cluster at {address} cannot be reached: {told(error)}") from None
+
+
+def _connect(address: str) -> None:
+    """In a thread of its own, which can be given up on, and where Ray leaves the signal handlers alone."""
+    done: Future[None] = Future()
+    seconds = patience()
+
+    def connect() -> None:
+        try:
+            ray.init(address, log_to_driver=False, logging_level=logging.CRITICAL)
+            done.set_result(None)
+        except BaseException as error:
+            done.set_exception(error)
+
+    threading.Thread(target=connect, daemon=True).start()
+    try:
+        done.result(seconds)
+    except Exception as error:
+        cause = told(error) if done.done() else f"it has not answered in {seconds:.0f} s"
+        ports = "ray:// takes the client port, 10001 by default. Without ray://, this machine must be one of its nodes"
+        raise MachineError(f"the cluster at {address} cannot be reached: {cause.rstrip('.')}. {ports}") from None

@@ -1,0 +1,158 @@
+"""Several cards that several runs share: which card a job goes to, and what follows when its worker is lost."""
+
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Self, cast
+
+from kforge_toolchain.device import Device
+from kforge_toolchain.jobs import Build, Calibrate, Job, Result, Time
+from kforge_toolchain.outcomes import Built, Failure
+from kforge_toolchain.pools.dealer import Card, Dealer, Gone
+from kforge_toolchain.pools.fleet import Note
+
+_RUNS_A_CARD = 2  # one builds or waits for its model while the other has the card
+
+
+class SharedFleet:
+    """`build` runs a build wherever there is a core for it."""
+
+    def __init__(
+        self,
+        device: Device,
+        dealer: Dealer,
+        build: Callable[[Build], Built | Failure],
+        has_pytorch: bool,
+        notes: Sequence[str] = (),
+    ) -> None:
+        self.device, self.dealer, self.build = device, dealer, build
+        self.has_pytorch, self.notes = has_pytorch, tuple(notes)
+        # One at a time. Else a kernel that takes whole machines down could take its neighbours along twice.
+        self.second_try = threading.Lock()
+
+    @property
+    def lanes(self) -> int:
+        return _RUNS_A_CARD * max(len(self.dealer.cards), 1)
+
+    @property
+    def fault(self) -> str | None:
+        return self.dealer.fault
+
+    def pool(self, folder: Path, note: Note = lambda text: None) -> "_SharedPool":
+        return _SharedPool(self, folder, note)
+
+    def alone(self, folder: Path, note: Note = lambda text: None) -> "_Lease":
+        return _Lease(self, folder, note)
+
+
+class _SharedPool:
+    """One run's jobs. A race is one job, so its contenders meet on one card.
+
+    All of a run's races go to its home card, on which its floor is measured too: two cards of one kind may differ by
+    more than a promotion takes, and the agents compare times across rounds. Other jobs go to any card that is free.
+    """
+
+    def __init__(self, fleet: SharedFleet, folder: Path, note: Note) -> None:
+        self.device, self._fleet, self._dealer = fleet.device, fleet, fleet.dealer
+        self._folder, self._note = folder.absolute(), note
+        self._home: Card | None = None
+
+    def run(self, job: Job[Result]) -> Result | Failure:
+        job = job.with_files(lambda path: str(self._folder / path))
+        first, card = self._try(job, None)
+        if not isinstance(first, Failure):
+            return first
+        suspect = card if first.kind == "machine" and not first.lost and len(self._dealer.cards) > 1 else None
+        if not (first.lost or suspect):
+            return first
+        self._leave_card()
+        with self._fleet.second_try:
+            second, _ = self._try(job, card)
+        if isinstance(second, Failure) and second.lost:
+            if first.kind == second.kind == "rejected":
+                return second.model_copy(update={"reason": f"{second.reason}. It has killed two workers"})
+            return first if first.kind == "machine" else second
+        if first.lost:
+            self._note(f"a worker was lost{f' on {card.name}' if card else ' in a build'}, and its job was run again")
+        elif suspect and not (isinstance(second, Failure) and second.kind == "machine"):
+            self._dealer.retire(suspect)
+            self._note(f"{suspect.name} is left out from here on, as it failed where another did not: {first.reason}")
+        return second
+
+    def _try(self, job: Job[Result], avoid: Card | None) -> tuple[Result | Failure, Card | None]:
+        """Once the fleet is stopped no outcome counts, since the stop itself kills workers."""
+        self._dealer.require()
+        if isinstance(job, Build):
+            built = self._fleet.build(job)
+            self._dealer.require()
+            return cast(Result | Failure, built), None
+        while True:
+            card = self._take(job, avoid)
+            try:
+                outcome = card.run(job)
+            except Gone:
+                self._dealer.retire(card)
+                continue
+            finally:
+                self._done(card)
+            self._dealer.require()
+            return outcome, card
+
+    def _take(self, job: Job[Result], avoid: Card | None) -> Card:
+        def wish(cards: Sequence[Card]) -> Sequence[Card]:
+            if avoid:
+                return _away_from(avoid, cards)
+            if self._home not in cards:
+                self._home = self._dealer.settle()
+            assert self._home
+            return [self._home] if isinstance(job, Time | Calibrate) else [self._home, *cards]
+
+        return self._dealer.take(wish)
+
+    def _done(self, card: Card) -> None:
+        self._dealer.give_back(card)
+
+    def _leave_card(self) -> None:
+        """It holds none between jobs."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._leave_card()
+        if self._home:
+            self._dealer.leave(self._home)
+
+
+class _Lease(_SharedPool):
+    """Keeps its card from the first job to the last. For one thread."""
+
+    _card: Card | None = None
+
+    def _take(self, job: Job[Result], avoid: Card | None) -> Card:
+        if self._card not in self._dealer.cards:
+            self._leave_card()
+            self._card = self._dealer.take(lambda cards: _away_from(avoid, cards) if avoid else cards)
+            self.close()
+        assert self._card
+        return self._card
+
+    def _done(self, card: Card) -> None:
+        pass
+
+    def _leave_card(self) -> None:
+        if self._card:
+            try:
+                self.close()
+            finally:
+                self._dealer.give_back(self._card)
+                self._card = None
+
+    def close(self) -> None:
+        if self._card:
+            self._card.refresh()
+
+
+def _away_from(card: Card, cards: Sequence[Card]) -> Sequence[Card]:
+    """On another machine if there is one, and else on another card if there is one."""
+    return [each for each in cards if each.host != card.host] or [each for each in cards if each is not card] or cards
