@@ -73,8 +73,8 @@ def time_suite(folder, workers, tasks, seconds, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tasks", type=int, default=48)
-    parser.add_argument("--seconds", type=float, default=0.25, help="that each job holds its card")
+    parser.add_argument("--tasks", type=int, default=40)
+    parser.add_argument("--seconds", type=float, default=0.5, help="that each job holds its card")
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--workers", type=int, nargs="+", default=[1, 8])
     options = parser.parse_args()

@@ -55,7 +55,7 @@ class Terminal:
     def document(self, text: str) -> None:
         self.busy(None)
         if self._as_json:
-            print(json.dumps(json.loads(text), indent=2), file=self._stdout)
+            print(json.dumps(json.loads(text), indent=2), file=self._stdout, flush=True)
 
     def fail(self, message: str, status: int) -> None:
         self.busy(None)

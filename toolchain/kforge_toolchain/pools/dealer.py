@@ -104,10 +104,12 @@ class Dealer:
             raise MachineError(self.fault)
 
     def _deal(self) -> None:
-        for claim in list(self._claims):
-            if self.fault or self._taken.issuperset(self.cards):
-                return
-            if card := next((each for each in claim.wish(self.cards) if each not in self._taken), None):
+        """A claim that only one card can meet goes first, which leaves the others for any card that comes free."""
+        if self.fault or self._taken.issuperset(self.cards):
+            return
+        wishes = [(claim, claim.wish(self.cards)) for claim in self._claims]
+        for claim, cards in sorted(wishes, key=lambda each: len(each[1]) > 1):
+            if card := next((each for each in cards if each not in self._taken), None):
                 self._claims.remove(claim)
                 self._taken.add(card)
                 claim.card = card

@@ -11,7 +11,7 @@ from kforge_toolchain.outcomes import Built, Failure
 from kforge_toolchain.pools.dealer import Card, Dealer, Gone
 from kforge_toolchain.pools.fleet import Note
 
-_RUNS_A_CARD = 2  # one builds or waits for its model while the other has the card
+_RUNS_A_CARD = 3  # some build or wait for their model while another has the card
 
 
 class SharedFleet:

@@ -1,0 +1,124 @@
+"""A real Ray cluster on loopback, for tests/ray. Each node has a cache of its own, as if it were a machine."""
+
+import contextlib
+import os
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from kforge_toolchain.cache import cache_root
+from kforge_toolchain.pools.node import Attendant
+from support import ROOT, eventually
+
+ADDRESS, CLIENT = "127.0.0.1:6379", "ray://127.0.0.1:10001"
+# A dead node is noticed in seconds.
+_HEAD = {
+    "RAY_health_check_initial_delay_ms": "0",
+    "RAY_health_check_period_ms": "500",
+    "RAY_health_check_timeout_ms": "5000",
+    "RAY_health_check_failure_threshold": "3",
+}
+_COMMON = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_memory_monitor_refresh_ms": "0",
+    "CUDA_VISIBLE_DEVICES": "",
+}
+_SHARED = ("compilers", "shims", "emulator")  # a machine makes these once, which takes longer than these tests
+
+
+class Cluster:
+    def __init__(self):
+        if [name for _, name in socket.if_nameindex() if name != "lo" and _is_up(name)]:
+            raise RuntimeError("Ray may only start in a network that has nothing but loopback: use scripts/test-ray")
+        self.folder = Path(tempfile.mkdtemp(prefix="ray-"))  # short, as it holds sockets
+        self._nodes = {}
+        os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))  # for its nodes and its drivers
+
+    def start(self, name, cpus=1, cards=(), env=None):
+        """The first is the head. `cards` are the kinds of its simulated GPUs."""
+        cache = self.cache(name)
+        for part in () if cache.exists() else _SHARED:
+            cache.mkdir(parents=True, exist_ok=True)
+            (cache_root() / part).mkdir(parents=True, exist_ok=True)
+            (cache / part).symlink_to(cache_root() / part)
+        head = ["--head", "--port=6379", "--include-dashboard=false", f"--temp-dir={self.folder}/t"]
+        head.append("--ray-client-server-port=10001")
+        options = [f"--num-cpus={cpus}", f"--num-gpus={len(cards)}", f"--node-name={name}", "--disable-usage-stats"]
+        options += ["--object-store-memory=100000000", *([f"--address={ADDRESS}"] if self._nodes else head)]
+        own = {
+            "KFORGE_CACHE": str(cache),
+            "SIMULATED_CARDS": ",".join(cards),
+            "PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])]),
+        }
+        environment = os.environ | _COMMON | _HEAD | own | (env or {})
+        if cards:
+            del environment["CUDA_VISIBLE_DEVICES"]
+        log = self.folder / f"{name}.log"
+        with log.open("w") as output:
+            self._nodes[name] = node = subprocess.Popen(
+                [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", *options],
+                env=environment | {"PYTHONUNBUFFERED": "1"},
+                cwd=self.folder,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        eventually(lambda: "Ray runtime started" in log.read_text() or node.poll() is not None, 120)
+        assert node.poll() is None, log.read_text()
+
+    def cache(self, name):
+        return self.folder / name
+
+    def node_of(self, pid):
+        return next((name for name, node in self._nodes.items() if pid in _family(node.pid)), None)
+
+    def kill(self, name):
+        """As a power cut does: every process of the node, and with no warning."""
+        node = self._nodes.pop(name)
+        family = _family(node.pid)
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            for pid in family:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, number)
+        node.wait()
+
+    def close(self):
+        for name in reversed(list(self._nodes)):
+            self.kill(name)
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+class SimulatedAttendant(Attendant):
+    """Its card is of the kind that the node lists for the GPU that Ray has given it."""
+
+    def open_card(self, cpu):
+        from simulated_fleet import SimulatedCard
+
+        number = int(os.environ["CUDA_VISIBLE_DEVICES"])
+        return SimulatedCard(number, kind=os.environ["SIMULATED_CARDS"].split(",")[number])
+
+
+def _is_up(name):
+    """A new namespace may list tunnels, which are down."""
+    listed = subprocess.run(["ip", "-o", "link", "show", "up"], capture_output=True, text=True, check=True).stdout
+    return f" {name}:" in listed or f" {name}@" in listed
+
+
+def _family(root):
+    """A process, its descendants, and those of its session that have lost their parent."""
+    facts = {}
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError, IndexError):
+            fields = stat.read_bytes().rpartition(b")")[2].split()
+            facts[int(stat.parent.name)] = {int(fields[1]), int(fields[3])}
+    family = {root}
+    while more := {pid for pid, elders in facts.items() if elders & family} - family:
+        family |= more
+    return family
