@@ -5,7 +5,6 @@ import os
 import secrets
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -16,33 +15,34 @@ from kforge_toolchain.pools.node import Attendant
 from support import ROOT, eventually
 
 ADDRESS, CLIENT = "127.0.0.1:6379", "ray://127.0.0.1:10001"
-# A dead node is noticed in seconds.
-_HEAD = {
+_SETTINGS = {
+    # A dead node is noticed in seconds.
     "RAY_health_check_initial_delay_ms": "0",
     "RAY_health_check_period_ms": "500",
     "RAY_health_check_timeout_ms": "5000",
     "RAY_health_check_failure_threshold": "3",
-}
-_COMMON = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_memory_monitor_refresh_ms": "0",
-    "CUDA_VISIBLE_DEVICES": "",
+    "CUDA_VISIBLE_DEVICES": "90,91",  # GPUs that Ray can count and that no machine has
 }
 _SHARED = ("compilers", "shims", "emulator")  # a machine makes these once, which takes longer than these tests
 
 
 class Cluster:
     def __init__(self):
-        if [name for _, name in socket.if_nameindex() if name != "lo" and _is_up(name)]:
+        links = subprocess.run(["ip", "-o", "link", "show", "up"], capture_output=True, text=True, check=True).stdout
+        if [line.split()[1] for line in links.splitlines()] != ["lo:"]:
             raise RuntimeError("Ray may only start in a network that has nothing but loopback: use scripts/test-ray")
         self.folder = Path(tempfile.mkdtemp(prefix="ray-"))  # short, as it holds sockets
         self._nodes = {}
         os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))  # for its nodes and its drivers
 
-    def start(self, name, cpus=1, cards=(), env=None):
-        """The first is the head. `cards` are the kinds of its simulated GPUs."""
+    def start(self, name, cards):
+        """Unless it is running. The first is the head. `cards` are the kinds of its simulated GPUs."""
+        if name in self._nodes:
+            return
         cache = self.cache(name)
         for part in () if cache.exists() else _SHARED:
             cache.mkdir(parents=True, exist_ok=True)
@@ -50,16 +50,14 @@ class Cluster:
             (cache / part).symlink_to(cache_root() / part)
         head = ["--head", "--port=6379", "--include-dashboard=false", f"--temp-dir={self.folder}/t"]
         head.append("--ray-client-server-port=10001")
-        options = [f"--num-cpus={cpus}", f"--num-gpus={len(cards)}", f"--node-name={name}", "--disable-usage-stats"]
+        options = ["--num-cpus=1", f"--num-gpus={len(cards)}", f"--node-name={name}", "--disable-usage-stats"]
         options += ["--object-store-memory=100000000", *([f"--address={ADDRESS}"] if self._nodes else head)]
         own = {
             "KFORGE_CACHE": str(cache),
             "SIMULATED_CARDS": ",".join(cards),
             "PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])]),
         }
-        environment = os.environ | _COMMON | _HEAD | own | (env or {})
-        if cards:
-            del environment["CUDA_VISIBLE_DEVICES"]
+        environment = os.environ | _SETTINGS | own
         log = self.folder / f"{name}.log"
         with log.open("w") as output:
             self._nodes[name] = node = subprocess.Popen(
@@ -76,8 +74,14 @@ class Cluster:
     def cache(self, name):
         return self.folder / name
 
-    def node_of(self, pid):
-        return next((name for name, node in self._nodes.items() if pid in _family(node.pid)), None)
+    def holds(self, secret):
+        """Whether it is in the environment of a process of the cluster, or in one of the cluster's files."""
+        paths = [Path(f"/proc/{pid}/environ") for node in self._nodes.values() for pid in _family(node.pid)]
+        for path in [*paths, *self.folder.glob("t/session_latest/logs/*"), *self.folder.glob("*.log")]:
+            with contextlib.suppress(OSError):
+                if secret in path.read_bytes():
+                    return True
+        return False
 
     def kill(self, name):
         """As a power cut does: every process of the node, and with no warning."""
@@ -101,14 +105,8 @@ class SimulatedAttendant(Attendant):
     def open_card(self, cpu):
         from simulated_fleet import SimulatedCard
 
-        number = int(os.environ["CUDA_VISIBLE_DEVICES"])
+        number = int(os.environ["CUDA_VISIBLE_DEVICES"]) - 90
         return SimulatedCard(number, kind=os.environ["SIMULATED_CARDS"].split(",")[number])
-
-
-def _is_up(name):
-    """A new namespace may list tunnels, which are down."""
-    listed = subprocess.run(["ip", "-o", "link", "show", "up"], capture_output=True, text=True, check=True).stdout
-    return f" {name}:" in listed or f" {name}@" in listed
 
 
 def _family(root):

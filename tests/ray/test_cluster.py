@@ -1,0 +1,179 @@
+"""A real Ray cluster of two nodes, with the CPU back end."""
+
+import json
+import os
+import subprocess
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import kforge as api
+import ray
+from endpoint import code, endpoint
+from kforge.workflows.bench import bench
+from kforge_toolchain.device import emulated
+from kforge_toolchain.examiner import Examiner
+from kforge_toolchain.pools import node
+from kforge_toolchain.pools.choice import Where, open_fleet
+from kforge_toolchain.pools.cluster import cluster_fleet
+from kforge_toolchain.pools.local import LocalPool
+from kforge_toolchain.source import Source
+from kforge_toolchain.task import load_task
+from ray_cluster import ADDRESS, CLIENT, SimulatedAttendant
+from simulated_fleet import without_nvcc, write_suite
+from support import command, events, eventually, kforge, pointwise, write_task
+
+RIGHT, WRONG = pointwise(), pointwise("y[i] = x[i];")
+CRASHES = pointwise(before="#include <cstdlib>", host="abort();")
+SHAPE, NODES = "{R: 4, C: 8}", ("head", "second")
+
+# A test reaches into an evaluation through the task's reference, which runs in the worker.
+IN_A_WORKER = """
+import os, pathlib, sys, time
+marks, node = pathlib.Path({marks!r}), os.path.basename(os.environ.get("KFORGE_CACHE", ""))
+if sys.argv[0].endswith("serve.py"):
+{code}
+y = 2 * x
+"""
+
+
+def task_that(folder, *lines):
+    text = IN_A_WORKER.format(marks=str(folder), code="\n".join(f"    {line}" for line in lines))
+    return write_task(folder, text, shape=SHAPE)
+
+
+def start(*arguments, env=None):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(command(*arguments, "--card", "cpu", "--json"), env=os.environ | (env or {}), **pipes)
+
+
+def test_verdicts_through_a_client_connection_are_those_of_a_local_run(cluster, tmp_path, monkeypatch):
+    np.save(tmp_path / "x.npy", np.arange(32, dtype=np.float32).reshape(4, 8))
+    task = load_task(write_task(tmp_path, "y = 2 * x", "{x: {shape: [R, C], file: x.npy}}", shape=SHAPE)).task
+    monkeypatch.setenv("KFORGE_CACHE", str(cluster.cache("head")))  # so that the local run builds little
+
+    with open_fleet(Where(ray=CLIENT, card="cpu")) as fleet, fleet.pool(tmp_path) as pool:
+        assert fleet.notes == ("it works on 2 x cpu of the cluster",)
+        Examiner(pool, task).build_ahead(*(Source(text=text) for text in (RIGHT, WRONG, CRASHES)))
+        with fleet.pool(tmp_path) as other:  # each has its own home
+            assert all(Examiner(each, task).workspace_bytes(Source(text=RIGHT)) for each in (pool, other))
+        head, second = (list(cluster.cache(name).glob("kernels/*/kernel.so")) for name in NODES)
+        built = [path for path in head + second if (path.parent / "src").exists()]
+        assert (len(built), len(head + second)) == (3, 4)  # the one that both have needed was sent, and not built twice
+        with LocalPool(emulated(), tmp_path) as here:
+
+            def both(text, seed=1):
+                there, local = (Examiner(each, task).audit(Source(text=text), seed=seed) for each in (pool, here))
+                assert there == local
+                return there
+
+            @settings(max_examples=3, deadline=None, database=None)
+            @given(st.integers(0, 2**32 - 1))
+            def whatever_the_seed(seed):
+                assert both(RIGHT, seed).verdict == "correct"
+
+            whatever_the_seed()
+            rejected = [both(text) for text in (WRONG, CRASHES, "#error no")]
+    assert [(each.verdict, each.stage) for each in rejected] == [("rejected", s) for s in ("small", "small", "build")]
+    assert rejected[1].reason.endswith("it crashed (Aborted)")
+    copies = [path.read_bytes() for name in NODES for path in cluster.cache(name).glob("data/*/tensor")]
+    assert set(copies) == {(tmp_path / "x.npy").read_bytes()}
+
+
+def test_one_lost_actor_is_forgiven_and_a_kernel_that_kills_two_is_rejected(cluster, tmp_path):
+    task = task_that(
+        tmp_path,
+        "for fuse in list(marks.glob('fuse-*'))[:1]:",
+        "    fuse.rename(marks / f'{node}-{fuse.name}')",
+        "    os.kill(os.getppid(), 9)",
+        "    time.sleep(60)",
+    )
+    notes, source = [], Source(text=RIGHT)
+    with open_fleet(Where(ray=CLIENT, card="cpu")) as fleet, fleet.pool(tmp_path, notes.append) as pool:
+        examiner = Examiner(pool, load_task(task).task)
+        for name in ("fuse-1", "fuse-2"):
+            (tmp_path / name).touch()
+        report = examiner.screen(source)
+        assert (report.verdict, report.reason.endswith("It has killed two workers")) == ("rejected", True)
+        assert {path.name.partition("-")[0] for path in tmp_path.glob("*-fuse-*")} == set(NODES)
+        (tmp_path / "fuse-3").touch()
+        assert examiner.screen(source).verdict == "correct"
+    assert len(notes) == 1
+    assert notes[0].startswith("a worker was lost on the node ")
+
+
+def test_a_suite_takes_every_card_of_one_kind_and_gives_the_others_back(cluster, tmp_path):
+    suite = write_suite(tmp_path / "suite", 4)
+    with cluster_fleet(CLIENT, None, None, None, SimulatedAttendant) as fleet:
+        assert fleet.notes[0].startswith("it works on 2 x Simulated A of the cluster, and leaves out 1 x Simulated B")
+        result = bench([suite], peers=["none"], max_rounds=0, runs_dir=tmp_path, _fleet=without_nvcc(fleet))
+        eventually(lambda: ray.available_resources().get("GPU") == 1)
+    assert (result.device, result.exit_status) == ("Simulated A", 0)
+    assert [each.task for each in result.tasks] == ["t0", "t1", "t2", "t3"]
+
+
+def test_a_cluster_that_cannot_serve_says_why(cluster, tmp_path, monkeypatch):
+    task, runs = write_task(tmp_path, "y = 2 * x"), tmp_path / "runs"
+    done = kforge("optimize", task, "--ray", "ray://127.0.0.1:10000", "--runs-dir", runs, "--json")
+    assert (done.returncode, "cannot be reached" in done.document["error"]) == (3, True)
+    with pytest.raises(api.InputError, match="--ray takes ray://HOST:PORT"):
+        api.optimize(task, ray="local", runs_dir=runs)
+
+    with ray.init(CLIENT):  # a program's own connection is lent, and stays open
+        with pytest.raises(api.MachineError, match=r"no GPU that fits.*the node head: Ray counts a GPU there that"):
+            api.optimize(task, ray="auto", runs_dir=runs)
+        monkeypatch.setattr(api, "__version__", "9.9")
+        node.own_edition.cache_clear()
+        try:
+            with pytest.raises(api.MachineError, match=r"of the cluster has kforge 0\..*this machine has kforge 9\.9"):
+                api.optimize(task, ray="auto", card="cpu", runs_dir=runs)
+        finally:
+            node.own_edition.cache_clear()
+        assert ray.is_initialized()
+    assert not runs.exists()
+
+
+def test_a_lost_driver_resumes(cluster, tmp_path):
+    task = task_that(
+        tmp_path, "if not (marks / 'reached').exists():", "    (marks / 'reached').touch()", "    time.sleep(60)"
+    )
+    (tmp_path / "k.cu").write_text(RIGHT)
+    options = ["--baseline", tmp_path / "k.cu", "--max-rounds", 0, "--runs-dir", tmp_path / "runs"]
+    with start("optimize", task, "--ray", CLIENT, *options) as driver:
+        eventually(lambda: (tmp_path / "reached").exists() or driver.poll() is not None)
+        driver.kill()
+    (run,) = (tmp_path / "runs").iterdir()
+    assert not events(run, "evaluated")
+    result = api.resume(run, ray=CLIENT, card="cpu")
+    assert (result.status, result.verdict, len(events(run, "evaluated"))) == ("finished", "correct", 1)
+
+
+def test_a_node_that_dies_in_mid_evaluation_loses_no_candidate_and_counts_none_twice(cluster, tmp_path):
+    """The head holds its candidate until the second node is at work on the other, where the test kills it."""
+    task = task_that(
+        tmp_path,
+        "(marks / f'on-{node}').touch()",
+        "while node == 'second' or not (marks / 'on-second').exists():",
+        "    time.sleep(0.1)",
+    )
+    with endpoint([code(RIGHT), code(WRONG)]) as server:
+        model = ["--model", "scripted", "--base-url", server.url, "--no-builtin", "--width", 2, "--max-rounds", 1]
+        arguments = ["optimize", task, "--ray", ADDRESS, *model, "--runs-dir", tmp_path / "runs"]
+        with start(*arguments, env={"OPENAI_API_KEY": "sk-stays-with-the-driver"}) as driver:
+            try:
+                eventually(lambda: (tmp_path / "on-second").exists() or driver.poll() is not None)
+                assert not cluster.holds(b"sk-stays-with-the-driver")
+                cluster.kill("second")
+                output, errors = driver.communicate(timeout=120)
+            finally:
+                driver.kill()
+    assert driver.returncode == 0, errors
+    result = json.loads(output)
+    verdicts = {each["candidate"]: each["report"] for each in events(result["run"], "evaluated")}
+    assert len(events(result["run"], "proposed")) == len(events(result["run"], "evaluated")) == len(verdicts) == 2
+    assert sorted(each["verdict"] for each in verdicts.values()) == ["correct", "rejected"]
+    assert not any("lost" in (each["reason"] or "") for each in verdicts.values())
+    assert "a worker was lost on the node second, and its job was run again" in result["notes"]
+    assert len(server.prompts["Coder"]) == 2
