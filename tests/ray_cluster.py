@@ -27,7 +27,8 @@ _SETTINGS = {
     "RAY_memory_monitor_refresh_ms": "0",
     "CUDA_VISIBLE_DEVICES": "90,91",  # GPUs that Ray can count and that no machine has
 }
-_SHARED = ("compilers", "shims", "emulator")  # a machine makes these once, which takes longer than these tests
+# These never travel. Each node would make its own, which takes longer than the tests.
+_SHARED = ("compilers", "shims", "emulator", "emulated")
 
 
 class Cluster:

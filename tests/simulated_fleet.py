@@ -60,13 +60,13 @@ def write_suite(folder, count):
     return folder
 
 
-def time_suite(folder, workers, tasks, seconds, rounds):
+def time_suite(folder, workers, tasks, seconds, rounds, task=None):
     """Seconds on the clock, seconds of this process's CPU, and how many jobs the cards had."""
     cards = [SimulatedCard(number, seconds) for number in range(workers)]
-    suite = write_suite(folder / f"suite-{workers}", tasks)
+    suite = [task] * tasks if task else [write_suite(folder / f"suite-{workers}", tasks)]
     with simulated_fleet(cards) as fleet:
         start, cpu = time.monotonic(), time.process_time()
-        result = bench([suite], peers=["none"], max_rounds=rounds, runs_dir=folder / f"runs-{workers}", _fleet=fleet)
+        result = bench(suite, peers=["none"], max_rounds=rounds, runs_dir=folder / f"runs-{workers}", _fleet=fleet)
     assert (len(result.tasks), result.exit_status) == (tasks, 0), result
     return time.monotonic() - start, time.process_time() - cpu, sum(j != "refresh" for c in cards for j in c.log)
 
@@ -77,12 +77,14 @@ def main():
     parser.add_argument("--seconds", type=float, default=0.5, help="that each job holds its card")
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--workers", type=int, nargs="+", default=[1, 8])
+    parser.add_argument("--task", help="a task to repeat, in place of small made-up ones")
     options = parser.parse_args()
     first = None
     with tempfile.TemporaryDirectory() as scratch:
         time_suite(Path(tempfile.mkdtemp(dir=scratch)), 1, 1, 0, options.rounds)  # so that imports count for none
         for workers in options.workers:
-            wall, cpu, count = time_suite(Path(scratch), workers, options.tasks, options.seconds, options.rounds)
+            sizes = options.tasks, options.seconds, options.rounds
+            wall, cpu, count = time_suite(Path(scratch), workers, *sizes, options.task)
             first = first or wall
             busy = count * options.seconds / workers / wall
             print(

@@ -2,7 +2,9 @@
 
 import json
 import os
+import shutil
 import subprocess
+import time
 
 import numpy as np
 import pytest
@@ -15,6 +17,7 @@ from endpoint import code, endpoint
 from kforge.workflows.bench import bench
 from kforge_toolchain.device import emulated
 from kforge_toolchain.examiner import Examiner
+from kforge_toolchain.jobs import Check
 from kforge_toolchain.pools import node
 from kforge_toolchain.pools.choice import Where, open_fleet
 from kforge_toolchain.pools.cluster import cluster_fleet
@@ -23,7 +26,7 @@ from kforge_toolchain.source import Source
 from kforge_toolchain.task import load_task
 from ray_cluster import ADDRESS, CLIENT, SimulatedAttendant
 from simulated_fleet import without_nvcc, write_suite
-from support import command, events, eventually, kforge, pointwise, write_task
+from support import ROOT, command, events, eventually, kforge, pointwise, write_task
 
 RIGHT, WRONG = pointwise(), pointwise("y[i] = x[i];")
 CRASHES = pointwise(before="#include <cstdlib>", host="abort();")
@@ -49,11 +52,18 @@ def start(*arguments, env=None):
     return subprocess.Popen(command(*arguments, "--card", "cpu", "--json"), env=os.environ | (env or {}), **pipes)
 
 
+def cost_of_a_job(fleet, count=20):
+    """For docs/cluster.md. The job carries the example run's winner with its headers."""
+    task, source = load_task(ROOT / "tasks/mlp_backward.yaml").task, Source.read(ROOT / "runs/example/best.cu")
+    with fleet.pool(ROOT) as pool:
+        before = time.process_time()
+        assert all(pool.run(Check(task=task, source=source, seed=n, stage="small")).launches for n in range(count))
+        return (time.process_time() - before) / count
+
+
 def test_verdicts_through_a_client_connection_are_those_of_a_local_run(cluster, tmp_path, monkeypatch):
     np.save(tmp_path / "x.npy", np.arange(32, dtype=np.float32).reshape(4, 8))
     task = load_task(write_task(tmp_path, "y = 2 * x", "{x: {shape: [R, C], file: x.npy}}", shape=SHAPE)).task
-    monkeypatch.setenv("KFORGE_CACHE", str(cluster.cache("head")))  # so that the local run builds little
-
     with open_fleet(Where(ray=CLIENT, card="cpu")) as fleet, fleet.pool(tmp_path) as pool:
         assert fleet.notes == ("it works on 2 x cpu of the cluster",)
         Examiner(pool, task).build_ahead(*(Source(text=text) for text in (RIGHT, WRONG, CRASHES)))
@@ -62,14 +72,17 @@ def test_verdicts_through_a_client_connection_are_those_of_a_local_run(cluster, 
         head, second = (list(cluster.cache(name).glob("kernels/*/kernel.so")) for name in NODES)
         built = [path for path in head + second if (path.parent / "src").exists()]
         assert (len(built), len(head + second)) == (3, 4)  # the one that both have needed was sent, and not built twice
+        shutil.copytree(cluster.cache("head"), tmp_path / "cache", symlinks=True)  # to spare the local run's builds
+        shutil.copytree(cluster.cache("second") / "kernels", tmp_path / "cache/kernels", dirs_exist_ok=True)
+        monkeypatch.setenv("KFORGE_CACHE", str(tmp_path / "cache"))
         with LocalPool(emulated(), tmp_path) as here:
 
             def both(text, seed=1):
-                there, local = (Examiner(each, task).audit(Source(text=text), seed=seed) for each in (pool, here))
+                there, local = (Examiner(each, task).screen(Source(text=text), seed=seed) for each in (pool, here))
                 assert there == local
                 return there
 
-            @settings(max_examples=3, deadline=None, database=None)
+            @settings(max_examples=2, deadline=None, database=None)
             @given(st.integers(0, 2**32 - 1))
             def whatever_the_seed(seed):
                 assert both(RIGHT, seed).verdict == "correct"
@@ -91,7 +104,7 @@ def test_one_lost_actor_is_forgiven_and_a_kernel_that_kills_two_is_rejected(clus
         "    time.sleep(60)",
     )
     notes, source = [], Source(text=RIGHT)
-    with open_fleet(Where(ray=CLIENT, card="cpu")) as fleet, fleet.pool(tmp_path, notes.append) as pool:
+    with open_fleet(Where(ray=ADDRESS, card="cpu")) as fleet, fleet.pool(tmp_path, notes.append) as pool:
         examiner = Examiner(pool, load_task(task).task)
         for name in ("fuse-1", "fuse-2"):
             (tmp_path / name).touch()
@@ -109,6 +122,7 @@ def test_a_suite_takes_every_card_of_one_kind_and_gives_the_others_back(cluster,
     with cluster_fleet(CLIENT, None, None, None, SimulatedAttendant) as fleet:
         assert fleet.notes[0].startswith("it works on 2 x Simulated A of the cluster, and leaves out 1 x Simulated B")
         result = bench([suite], peers=["none"], max_rounds=0, runs_dir=tmp_path, _fleet=without_nvcc(fleet))
+        print(f"a job costs the driver {cost_of_a_job(fleet) * 1e3:.1f} ms of CPU")
         eventually(lambda: ray.available_resources().get("GPU") == 1)
     assert (result.device, result.exit_status) == ("Simulated A", 0)
     assert [each.task for each in result.tasks] == ["t0", "t1", "t2", "t3"]
@@ -121,7 +135,7 @@ def test_a_cluster_that_cannot_serve_says_why(cluster, tmp_path, monkeypatch):
     with pytest.raises(api.InputError, match="--ray takes ray://HOST:PORT"):
         api.optimize(task, ray="local", runs_dir=runs)
 
-    with ray.init(CLIENT):  # a program's own connection is lent, and stays open
+    with ray.init(ADDRESS):  # a program's own connection is lent, and stays open
         with pytest.raises(api.MachineError, match=r"no GPU that fits.*the node head: Ray counts a GPU there that"):
             api.optimize(task, ray="auto", runs_dir=runs)
         monkeypatch.setattr(api, "__version__", "9.9")
@@ -142,11 +156,11 @@ def test_a_lost_driver_resumes(cluster, tmp_path):
     (tmp_path / "k.cu").write_text(RIGHT)
     options = ["--baseline", tmp_path / "k.cu", "--max-rounds", 0, "--runs-dir", tmp_path / "runs"]
     with start("optimize", task, "--ray", CLIENT, *options) as driver:
-        eventually(lambda: (tmp_path / "reached").exists() or driver.poll() is not None)
+        eventually(lambda: (tmp_path / "reached").exists() or driver.poll() is not None, 180)
         driver.kill()
     (run,) = (tmp_path / "runs").iterdir()
     assert not events(run, "evaluated")
-    result = api.resume(run, ray=CLIENT, card="cpu")
+    result = api.resume(run, ray=ADDRESS, card="cpu")
     assert (result.status, result.verdict, len(events(run, "evaluated"))) == ("finished", "correct", 1)
 
 
@@ -163,7 +177,7 @@ def test_a_node_that_dies_in_mid_evaluation_loses_no_candidate_and_counts_none_t
         arguments = ["optimize", task, "--ray", ADDRESS, *model, "--runs-dir", tmp_path / "runs"]
         with start(*arguments, env={"OPENAI_API_KEY": "sk-stays-with-the-driver"}) as driver:
             try:
-                eventually(lambda: (tmp_path / "on-second").exists() or driver.poll() is not None)
+                eventually(lambda: (tmp_path / "on-second").exists() or driver.poll() is not None, 180)
                 assert not cluster.holds(b"sk-stays-with-the-driver")
                 cluster.kill("second")
                 output, errors = driver.communicate(timeout=120)

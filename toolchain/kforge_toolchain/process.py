@@ -1,12 +1,14 @@
 """Child processes that handle untrusted code: no secrets, bounded, and gone with their parent."""
 
 import contextlib
+import functools
 import math
 import os
 import signal
 import subprocess
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +24,7 @@ _KEPT = {
     *("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"),  # where both are set, the first alone can crash NumPy's products
 }
 _OUTPUT_BYTES = 1 << 20
+_LOOK_SECONDS, _CENSUS = 0.25, threading.Lock()
 
 # Blocks on a pipe that only the parent writes to. However the parent ends, the read returns and the group is killed.
 _WATCHDOG = "read -r _; kill -s KILL 0"
@@ -76,7 +79,7 @@ class Child:
     def wait(self, done: Callable[[float], bool], seconds: float) -> str | None:
         """Waits until `done`, which blocks for the time it is given. Returns the limit that was passed, if any."""
         deadline = time.monotonic() + seconds
-        while not done(0.25):
+        while not done(_LOOK_SECONDS):
             if time.monotonic() > deadline:
                 return f"did not finish within {seconds:.0f} s"
             if _resident_bytes(self._watchdog.pid) > memory_limit():
@@ -104,12 +107,19 @@ def memory_limit() -> int:
 
 
 def _resident_bytes(group: int) -> int:
-    pages = 0
+    with _CENSUS:
+        return _resident_pages(int(time.monotonic() / _LOOK_SECONDS))[group] * os.sysconf("SC_PAGE_SIZE")
+
+
+@functools.lru_cache(maxsize=1)
+def _resident_pages(moment: int) -> Counter[int]:
+    """By process group. One look at /proc serves all children at that moment: on a large machine there are dozens."""
+    pages = Counter[int]()
     for stat in Path("/proc").glob("[0-9]*/stat"):
         with contextlib.suppress(OSError, IndexError):
             fields = stat.read_bytes().rpartition(b")")[2].split()
-            pages += int(fields[21]) if int(fields[2]) == group else 0
-    return pages * os.sysconf("SC_PAGE_SIZE")
+            pages[int(fields[2])] += int(fields[21])
+    return pages
 
 
 def number_setting(name: str, default: float) -> float:

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+import ray
 from kforge_toolchain.device import Device
 from kforge_toolchain.errors import KforgeError, MachineError
 from kforge_toolchain.pools.connection import connected, patience, told
@@ -90,16 +90,15 @@ class _Roster:
         return SharedFleet(device, self._dealer, builder, has_pytorch, notes)
 
     def _survey(self, nodes: list[Node]) -> None:
-        """Any node with a core may be given a build, so each needs this very kforge."""
+        """Any node with a core may be given a build, and the head unpacks a client's jobs: each needs this kforge."""
         if not self._staffed(nodes):
             stand_in = "" if self._cpu else "; with --card cpu it checks kernels on its CPUs, and times nothing"
             raise MachineError(f"{_OWNER} has no {'CPU' if self._cpu else 'GPU'}{stand_in}")
         if not any(map(_cores, nodes)):
             raise MachineError(f"{_OWNER} has no CPU for builds; start a node with --num-cpus above 0")
-        working = [node for node in nodes if _cores(node) or self._places(node)]
         task = ray.remote(num_cpus=0)(edition_reader())
-        editions = ray.get([task.options(**_on(node)).remote() for node in working], timeout=patience())
-        for node, edition in zip(working, editions, strict=True):
+        editions = ray.get([task.options(**_on(node)).remote() for node in nodes], timeout=patience())
+        for node, edition in zip(nodes, editions, strict=True):
             if edition != own_edition():
                 raise MachineError(
                     f"{_name(node)} of {_OWNER} has {edition}, and this machine has {own_edition()}. "
