@@ -6,7 +6,7 @@ import hashlib
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import ray
 
@@ -18,6 +18,7 @@ from kforge_toolchain.pools import node
 from kforge_toolchain.pools.connection import told
 from kforge_toolchain.pools.dealer import Dealer, Gone
 from kforge_toolchain.source import Source
+from kforge_toolchain.task import Signature, Task
 
 _PARCELS = 1024  # that the cluster keeps for the cards to fetch
 
@@ -52,15 +53,31 @@ def answer(ask: Callable[[], Any], dealer: Dealer, who: str) -> Any:
         raise MachineError(dealer.fault) from None
 
 
+class _Made(NamedTuple):
+    built: Built
+    name: str
+    parcel: Any
+
+
+def _key(task: Task, source: Source) -> tuple[str, str]:
+    """All of a job that its build depends on."""
+    return source.digest, f"{Signature(task).header}{task.allow}"
+
+
 class Builder:
-    """The libraries stay in the cluster. The driver holds only references to them."""
+    """The libraries stay in the cluster. The driver holds only references to them.
+
+    It remembers what it has built, since the next node to be asked would not have that in its cache.
+    """
 
     def __init__(self, device: Device, dealer: Dealer) -> None:
         self._device, self._dealer, self._lock = device, dealer, threading.Lock()
         self._task = ray.remote(num_cpus=1, num_returns=2, max_retries=0)(node.build)
-        self._parcels: dict[str, dict[str, Any]] = {}  # by source, and then by name
+        self._made: dict[tuple[str, str], _Made] = {}
 
     def __call__(self, job: Build) -> Built | Failure:
+        if made := self._made.get(key := _key(job.task, job.source)):
+            return made.built
         references: list[Any] = []
 
         def ask() -> Any:
@@ -73,15 +90,17 @@ class Builder:
             return Failure(kind="rejected", stage=job.stage, reason="the process that built it was lost", lost=True)
         if name:
             with self._lock:
-                digest = job.source.digest
-                self._parcels[digest] = self._parcels.pop(digest, {}) | {name: references[1]}
-                if len(self._parcels) > _PARCELS:
-                    del self._parcels[next(iter(self._parcels))]
+                self._made[key] = _Made(outcome, name, references[1])
+                if len(self._made) > _PARCELS:
+                    del self._made[next(iter(self._made))]
         return cast(Built | Failure, outcome)
 
     def parcels(self, job: Job[Result]) -> dict[str, Any]:
-        with self._lock:
-            return {name: each for one in _sources(job) for name, each in self._parcels.get(one.digest, {}).items()}
+        """By name, the references to the libraries that the job will load."""
+        if not isinstance(task := getattr(job, "task", None), Task):
+            return {}
+        found = (self._made.get(_key(task, source)) for source in _sources(job))
+        return {made.name: made.parcel for made in found if made}
 
 
 class RemoteCard:
