@@ -32,6 +32,9 @@ class Graph(Protocol):
     def run(self, order: int) -> None:
         """Replays it and waits. An emulator runs threads in another order for each `order`."""
 
+    def begin(self) -> None:
+        """Replays as much as costs little: all of it on a GPU, and a few blocks on an emulator."""
+
 
 class Kernel(Protocol):
     """A loaded kernel file. `unsupported` names features in it that the back end cannot run."""

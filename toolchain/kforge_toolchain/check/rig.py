@@ -73,18 +73,22 @@ class Rig:
             for _, part, values in self.setting.pieces(tensor, self._view(tensor), xp.asarray(inputs[tensor.name])):
                 part[...] = values
 
-    def check_memory(self, case: Case) -> None:
-        """Raises `Rejected` if an input or a guard band was written to."""
+    def check_guards(self, data: Data) -> None:
+        """Raises `Rejected` if a guard band was written to."""
         for name, buffer in self._buffers.items():
             before, after = (np.flatnonzero(band != GUARD) for band in buffer.bands())
             if len(before) or len(after):
                 side = f"to byte {after[0] + 1} past the end" if len(after) else "before the start"
-                raise self._fault(case, f"it writes {side} of `{name}`")
+                raise self._fault(data, f"it writes {side} of `{name}`")
+
+    def check_memory(self, case: Case) -> None:
+        """Raises `Rejected` if an input or a guard band was written to."""
+        self.check_guards(case.data)
         for tensor in self.setting.task.inputs:
             if not self.setting.task.writes(tensor.name):
                 pieces = self.setting.pieces(tensor, self._read(tensor), case.inputs[tensor.name])
                 if not all(same_bits(part, values) for _, part, values in pieces):
-                    raise self._fault(case, f"it writes to its input `{tensor.name}`")
+                    raise self._fault(case.data, f"it writes to its input `{tensor.name}`")
 
     def check_outputs(self, case: Case, poison: int, approved: Arrays | None = None) -> tuple[Arrays, bool]:
         """Raises `Rejected` for a wrong output. Returns a block of each, and whether they equal `approved`."""
@@ -115,10 +119,10 @@ class Rig:
         if miss := case.judge(tensor, block):
             tiling = self.setting.tiling
             origin = f" (counting {tiling.dimension} from {start})" if tiling and start else ""
-            raise self._fault(case, explain(tensor.name, miss, poison) + origin)
+            raise self._fault(case.data, explain(tensor.name, miss, poison) + origin)
 
-    def _fault(self, case: Case, what: str) -> Rejected:
-        return Rejected(f"at {self.setting} on {case.data.name} data: {what}")
+    def _fault(self, data: Data, what: str) -> Rejected:
+        return Rejected(f"at {self.setting} on {data.name} data: {what}")
 
     def _view(self, tensor: Tensor) -> Any:
         return self._buffers[tensor.name].bytes.view(tensor.dtype.numpy).reshape(tensor.extent(self.setting.sizes))

@@ -14,6 +14,7 @@ from kforge_toolchain.check.case import Case, Setting
 from kforge_toolchain.check.cost import reference_cost
 from kforge_toolchain.check.rig import POISONS, Rig, WorkspaceTooLarge
 from kforge_toolchain.check.settings import choose_setting, fitting_tiling
+from kforge_toolchain.check.switches import switches
 from kforge_toolchain.errors import MachineError
 from kforge_toolchain.jobs import Check, Sized
 from kforge_toolchain.outcomes import Checked, Rejected, Unchecked
@@ -60,6 +61,18 @@ class Checker:
             self._try_untimed(sizes)
         if ragged := shapes.ragged_shape(self._task, self._rng, self._budget):
             self._try_untimed(ragged, varied=True)
+        self._switches()
+
+    def _switches(self) -> None:
+        """Only for accesses out of bounds: a CPU can neither finish such shapes nor afford their reference."""
+        for sizes in switches(self._task, self._workspace_bytes):
+            setting, data = Setting(self._task, self._folder, sizes, self._backend.xp), Data(self._rng.getrandbits(32))
+            with self._optional(setting):
+                rig = Rig(self._backend, self._watch, setting, [self._kernel], self._placement(setting))
+                rig.prepare(setting.draw(data), POISONS[0])
+                with rig.running(data.name):
+                    rig.graphs[0].begin()
+                rig.check_guards(data)
 
     def _timed(self) -> None:
         self._timed_shapes()
@@ -74,9 +87,11 @@ class Checker:
             self._try(setting, varied_cases(setting, self._rng))
 
     def _workspace(self) -> Sized:
-        size = partial(Signature(self._task).workspace_size, self._kernel.library)
+        return Sized(workspace_bytes={name: self._workspace_bytes(sizes) for name, sizes in self._task.shapes.items()})
+
+    def _workspace_bytes(self, sizes: Sizes) -> int:
         with self._watch("in `workspace_bytes`"):
-            return Sized(workspace_bytes={name: size(sizes) for name, sizes in self._task.shapes.items()})
+            return Signature(self._task).workspace_size(self._kernel.library, sizes)
 
     def _audit(self) -> None:
         for sizes in shapes.neighbours(self._task, self._rng):

@@ -47,6 +47,10 @@ class CpuGraph:
         with _as_verdicts():
             self._graph.replay(order)
 
+    def begin(self) -> None:
+        with _as_verdicts():
+            self._graph.replay(order=1, blocks=8)  # the last blocks reach farthest into memory
+
 
 class CpuKernel:
     def __init__(self, loaded: emulator.Emulator, unsupported: tuple[str, ...]) -> None:

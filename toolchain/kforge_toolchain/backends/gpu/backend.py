@@ -68,6 +68,9 @@ class GpuGraph:
             self.launch()
             runtime.deviceSynchronize()
 
+    def begin(self) -> None:
+        self.run()
+
 
 class GpuKernel:
     stream: int = STREAM.ptr

@@ -3,6 +3,7 @@
 import ctypes
 import re
 import shutil
+import sys
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
@@ -82,9 +83,9 @@ class Graph:
         self.size: int = emulator.library.kfemu_size(handle)
         weakref.finalize(self, emulator.library.kfemu_free, handle)
 
-    def replay(self, order: int) -> None:
-        """Orders 0 and 1 run threads, blocks and independent streams in opposite orders."""
-        self._emulator._call("kfemu_replay", self._handle, order)
+    def replay(self, order: int, blocks: int = sys.maxsize) -> None:
+        """Orders 0 and 1 run threads, blocks and independent streams in opposite orders. It stops after `blocks`."""
+        self._emulator._call("kfemu_replay", self._handle, order, ctypes.c_size_t(blocks))
 
 
 def _source_line(library: Path, offset: int) -> str:

@@ -169,8 +169,8 @@ KFEMU_FOR_PYTHON Graph* kfemu_capture(Report* report, void (*call_launch)(void*)
 
 KFEMU_FOR_PYTHON size_t kfemu_size(const Graph* recorded) { return recorded->operations.size(); }
 
-KFEMU_FOR_PYTHON void kfemu_replay(Report* report, Graph* recorded, int order) {
-  reversed = order % 2;
+KFEMU_FOR_PYTHON void kfemu_replay(Report* report, Graph* recorded, int order, size_t blocks) {
+  reversed = order % 2, blocks_left = blocks;
   guarded(*report, recorded->library, [](void* each) { replay(*static_cast<Graph*>(each)); }, recorded);
 }
 

@@ -96,6 +96,7 @@ void for_bits(unsigned mask, Action action) {
 extern const Launch* running;
 extern Thread* current;
 extern bool reversed;
+extern size_t blocks_left;  // a replay starts no block after these
 
 void run_kernel(const Launch& launch);
 void meet(const Meeting& meeting, const void* site);  // returns once `finish` has run for all lanes in the mask

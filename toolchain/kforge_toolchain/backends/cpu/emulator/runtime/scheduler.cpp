@@ -15,6 +15,7 @@ namespace kfemu {
 const Launch* running;
 Thread* current;
 bool reversed;
+size_t blocks_left;
 
 namespace {
 
@@ -238,6 +239,8 @@ void run_kernel(const Launch& launch) {
   const size_t blocks = size_t(gridDim.x) * gridDim.y * gridDim.z;
   const unsigned threads = blockDim.x * blockDim.y * blockDim.z;
   for (size_t i = 0; i < blocks; i++) {
+    if (!blocks_left) return reset_scheduler();
+    blocks_left--;
     start_block(unflatten(reversed ? blocks - 1 - i : i, gridDim), threads);
     if (!run_block()) {
       block->saved_shared = save_shared();
