@@ -7,6 +7,7 @@ from typing import NamedTuple
 from kforge.codegen import expressions, lanes
 from kforge.codegen.fusion import Program
 from kforge.codegen.kinds import StepKind
+from kforge.codegen.kinds.joined import Joined
 from kforge.codegen.names import Names
 from kforge.codegen.plan import Engine, Plan, Schedule, Step
 from kforge.codegen.templating import fill
@@ -74,7 +75,7 @@ def _file(
         fill(
             "file",
             task=task,
-            idea=textwrap.wrap(_idea(schedules, steps), _WIDTH - 3),
+            idea=textwrap.wrap(_idea(schedules, steps, kinds), _WIDTH - 3),
             reference=[line.rstrip("\\ \t") for line in task.reference.strip().splitlines()],
             headers=sorted({header for step in steps for header in kinds[step.name].headers(step)}),
             intermediates=[(program.buffers[each], expressions.product(each.shape)) for each in program.intermediates],
@@ -94,13 +95,11 @@ def _address(view: Node, start: Size) -> str:
     return f"p.{view.operands[0].node.op}" + f" + {expressions.product([start, view.shape[1]])}" * (start != ZERO)
 
 
-def _idea(schedules: Sequence[Schedule], steps: Sequence[Step]) -> str:
+def _idea(schedules: Sequence[Schedule], steps: Sequence[Step], kinds: Mapping[str, StepKind]) -> str:
     engines = [idea for engine, idea in _ENGINE_IDEAS.items() if any(step.engine is engine for step in steps)]
-    kinds = [idea for kind, idea in _KIND_IDEAS.items() if any(step.kind == kind for step in steps)]
-    parts = engines[:1] + kinds[:1]
-    paired = {step.paired for step in steps if step.fuses and step.kind == "product"}
-    parts += ["two products of one operand run as one"] * (True in paired)
-    parts += ["products that are added share their accumulators"] * (False in paired)
+    plain = [idea for kind, idea in _KIND_IDEAS.items() if any(step.kind == kind for step in steps)]
+    parts = engines[:1] + plain[:1]
+    parts += sorted({kind.IDEA for step in steps if isinstance(kind := kinds[step.name], Joined)}, reverse=True)
     parts += ["a tile of rows stays on chip through a chain of products"] * any(
         step.fuses and step.kind != "product" for step in steps
     )
@@ -133,9 +132,9 @@ def _guard(task: Task, shape: str, conditions: Sequence[str]) -> str:
     rivals = [other for other in task.shapes.values() if other != sizes and fixed.items() <= other.items()]
     if rivals or not fixed:
         fixed = sizes
-    met = {f"p.{name} % 8 == 0" for name in fixed}
+    met = tuple(f"p.{name} {test}" for name in fixed for test in ("% 8 == 0", "<="))
     terms = [f"p.{name} == {value}" for name, value in fixed.items()]
-    return " && ".join(dict.fromkeys(terms + [each for each in conditions if each not in met]))
+    return " && ".join(dict.fromkeys(terms + [each for each in conditions if not each.startswith(met)]))
 
 
 def _lines(schedule: Schedule, kinds: Mapping[str, StepKind]) -> list[str]:

@@ -1,11 +1,13 @@
 """Puts products that can run as one in the place of their parts."""
 
 from collections.abc import Mapping, Sequence
+from types import UnionType
 
-from kforge.codegen import lanes, pairs, sums
+from kforge.codegen import heads, lanes, pairs, sums
 from kforge.codegen.fusion import Program
 from kforge.codegen.joins import Join
 from kforge.codegen.kinds import StepKind
+from kforge.codegen.kinds.headed import Headed
 from kforge.codegen.kinds.joined import Joined
 from kforge.codegen.kinds.paired import Paired
 from kforge.codegen.kinds.summed import Summed
@@ -27,15 +29,23 @@ class Joining:
         found: list[Joined] = [
             *(Summed(program, each, name_of(each, "into"), device, plain) for each in sums.search(program)),
             *(Paired(program, each, name_of(each, "with"), device, plain) for each in pairs.search(program)),
+            *(Headed(program, each, name_of(each, "then"), device, plain) for each in heads.search(program)),
         ]
         self.kinds = {kind.name: kind for kind in found if not kind.join.races(program)}
 
     def joined(self, schedule: Schedule, shape: str, earlier: Sequence[Step] = ()) -> Schedule:
         """With each join whose parts are plain steps that can run at once. One among `earlier` stays as it was."""
+        return self._with(Summed | Paired, schedule, shape, earlier)
+
+    def headed(self, schedule: Schedule, shape: str) -> Schedule:
+        """The same for heads. They need wgmma, and would take the products that row tiles want, so they come later."""
+        return self._with(Headed, schedule, shape, ())
+
+    def _with(self, wanted: type | UnionType, schedule: Schedule, shape: str, earlier: Sequence[Step]) -> Schedule:
         steps, sizes, kept = list(schedule.steps), self._shapes[shape], {step.name: step for step in earlier}
         for name, kind in self.kinds.items():
             parts = [step for step in steps if step.name in kind.parts and not step.rider]
-            if len(parts) == len(kind.parts) and kind.can_join(sizes):
+            if isinstance(kind, wanted) and len(parts) == len(kind.parts) and kind.can_join(sizes):
                 one = kept.get(name) or kind.first(sizes)
                 together = dict.fromkeys(one if step in parts else step for step in steps)
                 steps = lanes.in_order(list(together), self._groups) or steps

@@ -33,8 +33,8 @@ class Step(Frozen):
     A row-tile step does the work of the groups that it `fuses`. Its `tile` is the rows, the warps that share them, and
     the blocks on a multiprocessor; or on wgmma, the warpgroups of each station.
 
-    A product that `fuses` groups is a sum of products or, if `paired`, two with half of the tile's columns each. If it
-    has `parts`, it runs as those steps instead.
+    A product that `fuses` groups is a sum of products, one with a head or, if `paired`, two with half of the tile's
+    columns each. If it has `parts`, it runs as those steps instead.
 
     The rest are for wgmma. `cluster` is its blocks in rows, in columns and in depth. A `padded` product takes operands
     of any row length, and a `ragged` one such a result.

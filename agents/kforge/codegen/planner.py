@@ -152,11 +152,13 @@ class Planner:
         ]
 
     def _fused(self, schedule: Schedule, shape: str) -> Iterator[Schedule]:
-        """With each grouping, the most promising first."""
-        for grouping in () if any(step.kind == "tile" for step in schedule.steps) else self._groupings[shape]:
-            tiled = Schedule(steps=tuple(self._with_tiles(schedule.steps, shape, grouping)))
-            steps = self._joining.joined(tiled, shape, schedule.steps).steps
-            yield Schedule(steps=steps, overlap=schedule.overlap and self._can_overlap(steps), chained=schedule.chained)
+        """With each grouping, the most promising first, and then with heads alone."""
+        groupings = () if any(step.kind == "tile" for step in schedule.steps) else self._groupings[shape]
+        tiled = (Schedule(steps=tuple(self._with_tiles(schedule.steps, shape, each))) for each in groupings)
+        for each in (*(self._joining.joined(each, shape, schedule.steps) for each in tiled), schedule):
+            if (steps := self._joining.headed(each, shape).steps) != schedule.steps:
+                overlap = schedule.overlap and self._can_overlap(steps)
+                yield Schedule(steps=steps, overlap=overlap, chained=schedule.chained)
 
     def _with_tiles(self, schedule: Sequence[Step], shape: str, grouping: chains.Grouping) -> list[Step]:
         """Riders are dealt out anew, since a chain may take a product and leave its rider, or the other way round."""

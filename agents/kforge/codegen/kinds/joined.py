@@ -25,6 +25,7 @@ class Joined(Product):
     """One of its options has `parts`: the plain steps, one after the other. So the tuner can undo the join."""
 
     ENGINES: tuple[Engine, ...]
+    IDEA: str  # for the top of a kernel file
 
     def __init__(self, program: Program, join: Join, name: str, device: Device, plain: Mapping[str, StepKind]) -> None:
         self.join, self.parts = join, {part.name: plain[part.name] for part in join.parts}
@@ -65,9 +66,12 @@ class Joined(Product):
     def rivals(self, step: Step, sizes: Sizes) -> list[Step]:
         """The parts come early enough to be timed, since estimates of different kernels do not compare well."""
         best, *rest = super().rivals(step, sizes)
-        apart = self.step(parts=[kind.best(kind.space(sizes), sizes, ()) for kind in self.parts.values()])
+        apart = self._apart(sizes)
         worth = self.cost(apart, sizes) < _WORTH_TIMING * self.cost(best, sizes)
         return [best, *[apart] * worth, *rest]
+
+    def _apart(self, sizes: Sizes) -> Step:
+        return self.step(parts=[kind.best(kind.space(sizes), sizes, ()) for kind in self.parts.values()])
 
     def moved(self, step: Step, move: Move, sizes: Sizes, others: Sequence[Step]) -> Step:
         new = super().moved(step, move, sizes, others) if move is Move.WARPGROUP_MMA or not step.parts else step

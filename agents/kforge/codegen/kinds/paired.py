@@ -18,11 +18,12 @@ from kforge_toolchain.task import Sizes
 
 class Paired(Joined):
     SIDES, ENGINES = 2, (Engine.MMA, Engine.THIN, Engine.WGMMA)
+    IDEA = "two products of one operand run as one"
 
     def __init__(self, program: Program, pair: Pair, name: str, device: Device, plain: Mapping[str, StepKind]) -> None:
         super().__init__(program, pair, name, device, plain)
         self._sides = pair.sides
-        self._aligned = [] if self._right_k else [side.start for side in pair.sides]
+        self._aligned = [] if self.right_k else [side.start for side in pair.sides]
 
     @property
     def totals(self) -> dict[Node, str]:
@@ -32,7 +33,7 @@ class Paired(Joined):
     @property
     def _lengths(self) -> list[Size]:
         left, right = super()._lengths
-        return [left, *(right if self._right_k else side.weights.shape[-1] for side in self._sides)]
+        return [left, *(right if self.right_k else side.weights.shape[-1] for side in self._sides)]
 
     def step(self, **parameters: Any) -> Step:
         return super().step(paired=True, **parameters)

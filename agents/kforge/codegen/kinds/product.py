@@ -33,7 +33,7 @@ class Product(StepKind):
         super().__init__(program, group, device)
         self.anchor = group.anchors[0]
         self.left, self.right = self.anchor.operands
-        self._left_k, self._right_k = map(self._is_k_major, self.anchor.operands)
+        self._left_k, self.right_k = map(self._is_k_major, self.anchor.operands)
         batch_axes = sum(axis in self.left.axes for axis in self.right.axes if axis < len(group.shape))
         self.batches, self.rows = count(group.shape[:batch_axes]), count(group.shape[batch_axes:-1])
         self.depth = count(self.anchor.over)
@@ -65,7 +65,7 @@ class Product(StepKind):
     @property
     def _lengths(self) -> list[Size]:
         """Of the rows of both operands, as they lie in memory."""
-        return [self.depth if self._left_k else self.rows, self.depth if self._right_k else self.columns]
+        return [self.depth if self._left_k else self.rows, self.depth if self.right_k else self.columns]
 
     # ---- Planning
 
@@ -103,7 +103,7 @@ class Product(StepKind):
         problem, device, steps = self._problem(sizes), self.device, list[Step]()
         for engine in filter(wanted.__contains__, self._engines(sizes)):
             if engine is Engine.WGMMA:
-                steps += wgmma_model.steps(self.step, problem, self._right_k, device)
+                steps += wgmma_model.steps(self.step, problem, self.right_k, device)
             elif engine is Engine.THIN:
                 steps += thin_model.steps(self.step, problem, device)
             else:
@@ -119,7 +119,7 @@ class Product(StepKind):
         if step.engine is Engine.WGMMA:
             return wgmma_model.microseconds(step, self._problem(sizes), self.device)
         if step.engine is Engine.THIN:
-            return thin_model.microseconds(step, self._problem(sizes), self._right_k, self.device)
+            return thin_model.microseconds(step, self._problem(sizes), self.right_k, self.device)
         gemm = Gemm(step.engine, step.tile[0], step.tile[1], step.tile[2], step.stages)
         return gemm_model.microseconds(gemm, step.splits, self._problem(sizes), self.device)
 
@@ -182,6 +182,7 @@ class Product(StepKind):
         return self.fill(
             "product",
             epilogue=self.epilogue(self._source, staged),
+            functor=self._functor(),
             operands=self._operands(),
             pointers=self._pointers(),
             joined=any(step.fuses for step in steps),
@@ -191,8 +192,11 @@ class Product(StepKind):
             rider=next((step.rider for step in steps if step.rider), None),
         )
 
+    def _functor(self) -> str:
+        return f"Epilogue_{self.name}{{p}}"
+
     def _operands(self) -> str:
-        majors = ("K" if k_major else "MN" for k_major in (self._left_k, self._right_k))
+        majors = ("K" if k_major else "MN" for k_major in (self._left_k, self.right_k))
         each = (f"{dtype.c_type}, kforge::Major::{major}" for dtype, major in zip(self.dtypes, majors, strict=True))
         return f"kforge::Operands<{', '.join(each)}>"
 
@@ -223,7 +227,7 @@ class Product(StepKind):
             own = [depth, step.stages, *["/*EARLY=*/true"] * self._can_fetch_early()]
         else:
             own = [] if step.engine is Engine.FMA else [depth, step.stages, *[sums] * bool(step.rider)]
-        parameters = ", ".join(map(str, [f"Operands_{self.name}", rows, columns, *own]))
+        parameters = ", ".join(map(str, [f"Operands_{self.name}", rows, columns, *own])).replace(" \n", "\n")
         gemm = f"kforge::{_LIBRARY[step.engine][0]}<{parameters}>"
         gemm = f"kforge::Padded<{gemm}>" if step.padded else gemm
         if step.engine is not Engine.WGMMA:

@@ -16,6 +16,7 @@ from kforge_toolchain.device import Device
 
 class Summed(Joined):
     ENGINES = (Engine.MMA, Engine.TF32X3, Engine.THIN, Engine.WGMMA)
+    IDEA = "products that are added share their accumulators"
 
     def __init__(self, program: Program, join: Sum, name: str, device: Device, plain: Mapping[str, StepKind]) -> None:
         super().__init__(program, join, name, device, plain)
@@ -28,7 +29,7 @@ class Summed(Joined):
 
     @property
     def _lengths(self) -> list[Size]:
-        own = ((self._left_k, self.rows), (self._right_k, self.columns))
+        own = ((self._left_k, self.rows), (self.right_k, self.columns))
         return [depth if k_major else size for depth in self._depths.values() for k_major, size in own]
 
     def _can_fetch_early(self) -> bool:

@@ -102,6 +102,11 @@ def staged_columns(step: Step, results: int) -> int:
     return min(columns, room // _finish_bytes(step, results, width) * width)
 
 
+def stages_beside(step: Step, results: int, taken: int) -> int:
+    """The most that fit with all of a tile staged, and `taken` bytes for another use."""
+    return (_ALL_BYTES - taken - _finish_bytes(step, results, step.width)) // _stage_bytes(step)
+
+
 def shared_bytes(step: Step, results: int) -> int:
     staged = staged_columns(step, results) if step.way is Way.STAGED else 0
     return step.stages * _stage_bytes(step) + _finish_bytes(step, results, staged) + 1024
