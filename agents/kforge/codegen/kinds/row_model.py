@@ -177,6 +177,8 @@ def microseconds(layout: Layout, problem: Problem, device: Device) -> float:
     moved *= 1 + 0.1 * (threads < 8 and spans > 1)
     # Of two layouts that both keep memory busy, the one with more warps and fewer copies does so more evenly.
     moved *= 1 + 8 / (block * resident) + 0.03 * (layout.stages > 0) + 0.002 * layout.stages
+    # For a row in registers, 128 threads of four spans measured 0.8% faster than 64 of eight.
+    moved *= 1 + 0.008 * (spans > 4 and not layout.stages)
 
     rate = device.bytes_per_us
     bounds = (problem.rows / teams * moved / rate, turns * issue, math.ceil(turns / resident) * trip)
