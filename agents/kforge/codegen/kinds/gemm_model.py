@@ -30,7 +30,8 @@ class Problem(NamedTuple):
     """`epilogue_reads` and `epilogue_writes` are bytes for each element of the result.
 
     `results` counts its outputs if TMA can store them all, and `source` is whether it can fetch one of its inputs.
-    A pair has two `sides`, and counts as one product with the columns of both.
+    A pair has two `sides`, and counts as one product with the columns of both. An `odd` operand has 16-bit rows of odd
+    length.
     """
 
     batches: int
@@ -44,6 +45,7 @@ class Problem(NamedTuple):
     results: int = 0
     source: bool = False
     sides: int = 1
+    odd: tuple[bool, bool] = (False, False)
 
 
 class Gemm(NamedTuple):
@@ -95,6 +97,7 @@ _TRAITS = {
     Engine.TF32X3: _Traits(0.11, 12, 0.11, 0.12, 0.14, 0.69, 2.7, 0.49),
 }
 _L2_BYTES_PER_US = 230000.0  # into one multiprocessor
+_ODD_ELEMENTS_PER_US = 3500  # an estimate: a block waits for memory once for every 2048, in odd_rows.cuh
 _CROWDING_OUT = 0.04  # the price of taking all the shared memory, which leaves none to L1 or to other kernels
 _SECOND_STAGE_US = 3.1
 _PARTIALS_TRAFFIC = 5.2  # the bytes of DRAM traffic that a partial sum costs as much as
@@ -148,6 +151,7 @@ def microseconds(gemm: Gemm, split: int, problem: Problem, device: Device) -> fl
     blocks = math.ceil(gemm.tiles(problem) * split / multiprocessors)
     steps = math.ceil(math.ceil(problem.depth / gemm.depth) / split)
     paced = slowest(step + traits.wait_us, (traits.latency_us + step) / (gemm.stages - 1))
+    paced += (gemm.rows * problem.odd[0] + gemm.columns * problem.odd[1]) * gemm.depth / _ODD_ELEMENTS_PER_US
     chain = traits.start_us + steps * paced + drain
     resident = min(blocks, gemm.resident(device))
     sharing = (resident - 1) * traits.crowding * (steps * step + drain)

@@ -73,6 +73,7 @@ class Product(StepKind):
         key = tuple(sizes.items())
         if key not in self._problems:
             buffers = self.program.buffers
+            left, right = (each.at(sizes) % 2 == 1 and self.portable is Engine.MMA for each in self._lengths[:2])
             self._problems[key] = Problem(
                 batches=self.batches.at(sizes),
                 rows=self.rows.at(sizes),
@@ -85,6 +86,7 @@ class Product(StepKind):
                 results=len(self._results),
                 source=self._source is not None,
                 sides=self.SIDES,
+                odd=(left, right),
             )
         return self._problems[key]
 

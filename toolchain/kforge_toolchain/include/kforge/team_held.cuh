@@ -265,6 +265,13 @@ class HeldTeam {
       const uint32_t size = least(at.end - piece * ELEMENTS, ELEMENTS) * sizeof(T);
       const uint32_t to = uint32_t(__cvta_generic_to_shared(staged(input, stage, at, piece)));
       const T* from = address(input.tensor, wanted, at) + piece * ELEMENTS;
+      // Memcheck takes a copy to read all of its 16 bytes, so the tensor's last piece goes element by element.
+      if (!ALIGNED && size < BYTES && (rows_ - wanted) * COLUMNS - at.column < (piece + 1) * ELEMENTS) {
+        T* elements = reinterpret_cast<T*>(staged(input, stage, at, piece));
+#pragma unroll 1
+        for (int i = 0; i * sizeof(T) < size; i++) elements[i] = from[i];
+        continue;
+      }
       // Wider spans go through L1, where the second piece finds the sector that the first one brought.
       if constexpr (sizeof(T) == 2)
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(size) : "memory");
