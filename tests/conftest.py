@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import subprocess
@@ -13,11 +14,24 @@ def has_gpu():
     return bool(smi) and subprocess.run([smi, "-L"], capture_output=True, check=False).returncode == 0
 
 
-def pytest_collection_modifyitems(items):
-    if not has_gpu():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="add the exhaustive variants, and never leave nvcc out")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "exhaustive: one more variant of a slow test, skipped without --all")
+    if config.getoption("all"):
+        os.environ["KFORGE_TEST_ALL"] = "1"  # for support.ALL, which is needed while the tests are imported
+    gc.set_threshold(50_000)  # by default, a fifth of the time of imports goes to the collector
+
+
+def pytest_collection_modifyitems(config, items):
+    on_gpu = has_gpu()
+    for item in items:
+        if item.get_closest_marker("gpu") and not on_gpu:
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+        if item.get_closest_marker("exhaustive") and not config.getoption("all"):
+            item.add_marker(pytest.mark.skip(reason="runs with --all"))
 
 
 @pytest.fixture(autouse=True)

@@ -6,6 +6,7 @@ Each life is a fork, so Python's start is paid for once. A moment is counted in 
 seconds, so that the kills land inside the run on a machine of any speed.
 """
 
+import gc
 import itertools
 import os
 import random
@@ -37,6 +38,7 @@ def fatal_listener(events, calls):
 
 def main(folder, calm_url, url, seed, kills, width):
     live(Path(folder, "calm"), calm_url, int(width))
+    gc.freeze()  # else a collection in each fork would copy every page
     chance = random.Random(seed)
     for _ in range(int(kills)):
         listener = fatal_listener(chance.randrange(4), chance.randrange(6000))

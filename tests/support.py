@@ -1,5 +1,7 @@
 """What several test folders share."""
 
+import contextlib
+import io
 import json
 import os
 import re
@@ -8,7 +10,10 @@ import sys
 import textwrap
 import time
 from pathlib import Path
+from unittest import mock
 
+from kforge.cli import main
+from kforge_toolchain.build.library import Library
 from kforge_toolchain.examiner import Examiner
 from kforge_toolchain.jobs import Build
 from kforge_toolchain.outcomes import Built
@@ -19,6 +24,7 @@ from kforge_toolchain.task import load_task
 ROOT = Path(__file__).parent.parent
 CASES = ROOT / "tests" / "cases"
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+ALL = bool(os.environ.get("KFORGE_TEST_ALL"))  # scripts/test --all
 
 
 def write_task(folder, reference, inputs="{x: [R, C]}", outputs="{y: [R, C]}", shape="{R: 512, C: 1024}", **more):
@@ -56,7 +62,8 @@ class PoolWithoutNvcc(LocalPool):
     """For tests of what happens once a kernel runs. nvcc takes seconds, and a CPU runs nothing that it makes."""
 
     def run(self, job):
-        return Built(kernels=()) if isinstance(job, Build) and not self.device.is_gpu else super().run(job)
+        left_out = isinstance(job, Build) and not self.device.is_gpu and not ALL
+        return Built(kernels=()) if left_out else super().run(job)
 
 
 def examine(task_path, text, how="screen", nvcc=True):
@@ -73,8 +80,33 @@ def command(*arguments):
 def kforge(*arguments, env=None, cwd=None):
     """Runs the command as a user would. With `--json`, `document` is what it printed."""
     done = subprocess.run(command(*arguments), capture_output=True, text=True, env=os.environ | (env or {}), cwd=cwd)
+    return _with_document(done)
+
+
+def quick_kforge(*arguments, env=None, cwd=None):
+    """As `kforge` without a GPU, but in this process and with nvcc left out: each of the two saves seconds."""
+    env = NO_GPU | (env or {})
+    if ALL:
+        return kforge(*arguments, env=env, cwd=cwd)
+    out, err = (io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True) for _ in range(2))
+    with (
+        mock.patch.dict(os.environ, env),
+        mock.patch.multiple(sys, argv=["kforge", *map(str, arguments)], stdout=out, stderr=err),
+        mock.patch("signal.signal"),
+        mock.patch("kforge_toolchain.pools.local.build_library", return_value=Library(Path(), Built(kernels=()))),
+        contextlib.chdir(cwd or "."),
+    ):
+        try:
+            main()
+        except SystemExit as ended:
+            status = ended.code or 0
+    printed = (stream.buffer.getvalue().decode() for stream in (out, err))
+    return _with_document(subprocess.CompletedProcess(arguments, status, *printed))
+
+
+def _with_document(done):
     assert "Traceback" not in done.stderr, done.stderr
-    done.document = json.loads(done.stdout) if "--json" in arguments else None
+    done.document = json.loads(done.stdout) if "--json" in done.args else None
     return done
 
 

@@ -13,7 +13,7 @@ import pytest
 import kforge as api
 from endpoint import completion, endpoint
 from kforge.cli import main
-from support import NO_GPU, events, kforge, pointwise, write_task
+from support import NO_GPU, events, kforge, pointwise, quick_kforge, write_task
 
 KERNELS = {"right": pointwise(), "wrong": pointwise("y[i] = 3 * x[i];"), "broken": pointwise("y[i] = 2 * x[i]")}
 
@@ -33,7 +33,7 @@ def task(tmp_path):
 
 
 def test_a_shipped_task_runs_by_name_and_leaves_a_whole_folder():
-    done = kforge("optimize", "mlp_forward", "--max-rounds", 1, "--json")
+    done = quick_kforge("optimize", "mlp_forward", "--max-rounds", 1, "--json")
     result, run = done.document, Path(done.document["run"])
     assert done.returncode == 0
     assert (
@@ -105,7 +105,7 @@ def test_bad_input_names_its_cause_and_leaves_nothing(arguments, words, task, tm
 
 
 def test_a_reference_that_cannot_be_traced_is_left_to_a_model(tmp_path):
-    done = kforge("optimize", write_task(tmp_path, "y = np.sort(x, axis=1)"))
+    done = quick_kforge("optimize", write_task(tmp_path, "y = np.sort(x, axis=1)"))
     assert done.returncode == 2
     assert "sort" in done.stderr
     assert "A model can take the task" in done.stderr
@@ -114,7 +114,7 @@ def test_a_reference_that_cannot_be_traced_is_left_to_a_model(tmp_path):
 def test_an_ignored_input_is_said_before_any_model_call(tmp_path):
     task = write_task(tmp_path, "y = 2 * x", "{x: [R, C], unused: [C]}")
     with endpoint([(401, "{}")]) as server:
-        done = kforge("optimize", task, "--base-url", server.url, env={"KFORGE_MODEL": "from-the-environment"})
+        done = quick_kforge("optimize", task, "--base-url", server.url, env={"KFORGE_MODEL": "from-the-environment"})
     assert done.returncode == 3
     assert done.stdout.index("unused") < done.stdout.index("Round 1")
     assert server.requests[0][0]["model"] == "from-the-environment"
@@ -123,7 +123,7 @@ def test_an_ignored_input_is_said_before_any_model_call(tmp_path):
 def test_a_key_alone_chooses_the_default_model(tmp_path):
     with endpoint([(401, "{}")]) as server:
         env = {"OPENAI_API_KEY": "none", "OPENAI_BASE_URL": server.url}
-        done = kforge("optimize", write_task(tmp_path, "y = 2 * x"), env=env)
+        done = quick_kforge("optimize", write_task(tmp_path, "y = 2 * x"), env=env)
     assert done.stdout.startswith("Coder and Judge: gpt-5 at")
     assert server.requests[0][0]["model"] == "gpt-5"
 

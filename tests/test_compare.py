@@ -1,6 +1,7 @@
 """`compare`: its decisions on a simulated GPU, and real kernels on whatever is here."""
 
 import json
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -12,9 +13,11 @@ from kforge.record.comparison_table import comparison_lines
 from kforge.record.contrast import most_different, totals
 from kforge.workflows.compare import compare
 from kforge_toolchain import jobs, outcomes
+from kforge_toolchain.build.library import Library
+from kforge_toolchain.outcomes import Built
 from kforge_toolchain.source import Source
 from simulated_gpu import SimulatedPool, kernel, optimize
-from support import ROOT, PoolWithoutNvcc, examine, pointwise, write_task
+from support import ROOT, examine, pointwise, write_task
 
 LADDER = sorted((ROOT / "baselines/ladder").glob("*.cu"))
 
@@ -143,8 +146,8 @@ def test_real_kernels_through_the_command(tmp_path, monkeypatch, on_gpu):
     for path, text in zip(paths, texts, strict=True):
         path.write_text(text)
     if not on_gpu:
-        monkeypatch.setattr("kforge.workflows.compare.local_device", lambda arch: SimulatedPool("cpu").device)
-        monkeypatch.setattr("kforge.workflows.compare.LocalPool", PoolWithoutNvcc)
+        monkeypatch.setattr("kforge_toolchain.pools.local.build_library", lambda *_: Library(Path(), Built(kernels=())))
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     task = write_task(tmp_path, "y = 2 * x", shape="{R: 64, C: 128}")
     done = CliRunner().invoke(app, ["compare", str(task), *map(str, paths), "--json", "--no-profile"])
     right, partial, wrong = json.loads(done.stdout)["kernels"]

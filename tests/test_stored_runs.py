@@ -11,7 +11,7 @@ from kforge.record.transcript import transcript
 from kforge.workflows.report import report
 from kforge.workflows.show import show
 from kforge_toolchain.task import load_task
-from support import NO_GPU, ROOT, kforge
+from support import ROOT, quick_kforge
 
 EXAMPLE = ROOT / "runs/example"
 STORED = sorted((ROOT / "tests/formats").glob("run-*"))
@@ -37,14 +37,14 @@ def test_the_examples_transcript_is_what_its_log_gives():
 
 @pytest.mark.parametrize("run", [run for run in STORED if run not in TIMED], ids=lambda path: path.name)
 def test_a_stored_run_resumes(run, tmp_path):
-    done = kforge("resume", shutil.copytree(run, tmp_path / "run"), "--max-rounds", 0, "--json", env=NO_GPU)
+    done = quick_kforge("resume", shutil.copytree(run, tmp_path / "run"), "--max-rounds", 0, "--json")
     assert (done.returncode, done.document["verdict"]) == (0, "correct")
     assert (tmp_path / "run/best.cu").read_text() == (run / "best.cu").read_text()
 
 
 @pytest.mark.parametrize("run", TIMED, ids=lambda path: path.name)
 def test_a_timed_run_waits_for_a_gpu_and_keeps_its_times(run, tmp_path):
-    done = kforge("resume", shutil.copytree(run, tmp_path / "run"), "--json", env=NO_GPU)
+    done = quick_kforge("resume", shutil.copytree(run, tmp_path / "run"), "--json")
     assert (done.returncode, done.document["status"]) == (4, "waiting")
     assert done.document["times_us"] == json.loads((run / "result.json").read_text())["times_us"]
 

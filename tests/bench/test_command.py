@@ -7,9 +7,9 @@ import pytest
 from kforge.workflows.bench import bench
 from kforge.workflows.shipped import shipped_tasks
 from kforge.workflows.suite import Unreadable, gather
-from kforge_toolchain.device import emulated
 from kforge_toolchain.errors import InputError
-from support import NO_GPU, ROOT, kforge, pointwise, write_task
+from simulated_gpu import SimulatedPool
+from support import ROOT, pointwise, quick_kforge, write_task
 
 
 @pytest.mark.parametrize(
@@ -27,7 +27,7 @@ from support import NO_GPU, ROOT, kforge, pointwise, write_task
     ],
 )
 def test_what_cannot_be_benched_is_said_before_any_work(arguments, status, words, tmp_path):
-    done = kforge("bench", *arguments, "--json", env=NO_GPU, cwd=tmp_path)
+    done = quick_kforge("bench", *arguments, "--json", cwd=tmp_path)
     assert (done.returncode, done.document["exit_status"]) == (status, status)
     assert words in done.document["error"]
     assert not list(tmp_path.iterdir())
@@ -56,15 +56,15 @@ def test_a_task_that_needs_a_model_is_tried_only_with_one_or_by_name(targets, mo
     def refuse(*arguments, **options):
         raise InputError("no run is needed here")
 
-    monkeypatch.setattr("kforge.workflows.bench._machine", lambda peers: emulated())
+    monkeypatch.setattr("kforge_toolchain.pools.local.find_gpu", lambda: SimulatedPool().device)
     monkeypatch.setattr("kforge.workflows.optimize.optimize", refuse)
-    assert {each.task for each in bench(targets, model=model, out=tmp_path).tasks} == tried
+    assert {each.task for each in bench(targets, model=model, peers=["cublaslt"], out=tmp_path).tasks} == tried
 
 
 def test_optimize_without_a_gpu_says_why_there_are_no_peers(tmp_path):
     task = write_task(tmp_path, "y = 2 * x")
     (tmp_path / "k.cu").write_text(pointwise())
     options = ["--baseline", "k.cu", "--peers", "--max-rounds", 0, "--json"]
-    done = kforge("optimize", task, *options, env=NO_GPU, cwd=tmp_path)
+    done = quick_kforge("optimize", task, *options, cwd=tmp_path)
     assert (done.returncode, done.document["status"], done.document["peers"]) == (0, "finished", None)
     assert f"on a GPU: kforge bench {done.document['run']}" in done.stderr

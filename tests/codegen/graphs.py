@@ -5,6 +5,7 @@ Every operation keeps values near 1 and is continuous in computed values, so one
 
 import re
 
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 
 from ops.references import make_task
@@ -16,6 +17,13 @@ _REDUCTIONS = ("{}.mean({})", "{}.max({}) / 2", "np.min({}, {}) / 2", "np.tanh({
 
 sizes = st.sampled_from([1, 2, 7, 8, 10, 16, 33, 64, 72, 131, 264])
 shapes = st.fixed_dictionaries(dict.fromkeys(DIMENSIONS, sizes))
+
+
+def examples(count):
+    """For examples that take seconds each, so that none is shrunk."""
+    return settings(
+        max_examples=count, deadline=None, database=None, phases=[Phase.generate], suppress_health_check=[*HealthCheck]
+    )
 
 
 class _Writer:

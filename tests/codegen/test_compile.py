@@ -19,6 +19,7 @@ EVERY_KIND = make_task(
     "bfloat16",
     {"main": {"B": 8192, "I": 1024, "H": 4096}},
 )
+LIKE_SM_80 = [pytest.param(arch, marks=pytest.mark.exhaustive) for arch in ("sm_86", "sm_89")]
 
 
 def compile_quietly(task, arch, folder, only=None):
@@ -38,7 +39,7 @@ def compile_quietly(task, arch, folder, only=None):
     return done.returncode, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_86", "sm_89", "sm_90a", "sm_100a", "sm_120a"])
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80", *LIKE_SM_80, "sm_90a", "sm_100a", "sm_120a"])
 def test_every_kind_compiles(arch, tmp_path):
     assert compile_quietly(EVERY_KIND, arch, tmp_path) == (0, "")
 

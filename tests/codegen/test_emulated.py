@@ -1,13 +1,14 @@
 """Generated CUDA against NumPy, on the CPU emulator."""
 
 import pytest
-from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis import given, seed
 from hypothesis import strategies as st
 
 from codegen import graphs
 from codegen.emulate import DEVICE, assert_right
 from kforge.codegen import Engine, Move, Planner, Schedule
 from ops.references import SIZES, TASKS, make_task
+from support import ALL
 
 RAGGED = [SIZES, dict.fromkeys(SIZES, 1), {"B": 8, "T": 2, "I": 64, "H": 264, "O": 16}, SIZES | {"B": 131, "I": 7}]
 PORTABLE_MOVES = [move for move in Move if move is not Move.WARPGROUP_MMA]
@@ -65,7 +66,7 @@ def test_every_tile_and_layout(engine, dtype):
 
 
 @seed(20261)
-@settings(max_examples=6, deadline=None, database=None, phases=[Phase.generate], suppress_health_check=[*HealthCheck])
+@graphs.examples(10 if ALL else 4)
 @given(graphs.tasks(), st.lists(st.sampled_from(PORTABLE_MOVES), max_size=3), st.tuples(graphs.shapes, graphs.shapes))
 def test_random_graphs(task, moves, shapes):
     planner = Planner(task, DEVICE)

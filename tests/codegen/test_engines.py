@@ -97,7 +97,9 @@ def older_plan(arch, name, engine):
     return task, Source.of(guard + at_every_size(planner, schedule))
 
 
-@pytest.mark.parametrize(("arch", "name", "engine"), OLDER)
+@pytest.mark.parametrize(
+    ("arch", "name", "engine"), [*OLDER[::2], pytest.param(*OLDER[1], marks=pytest.mark.exhaustive)]
+)
 def test_older_cards_plans_on_the_emulator(arch, name, engine):
     assert_passes_small_stage(*older_plan(arch, name, engine), emulated(arch))
 

@@ -1,7 +1,7 @@
 """Seeded random op graphs meet the checker on a GPU, at its ragged shapes and their own."""
 
 import pytest
-from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis import given, seed
 
 from codegen import graphs
 from codegen.test_relay import random_network
@@ -14,9 +14,6 @@ from kforge_toolchain.source import Source
 from support import ROOT
 
 pytestmark = pytest.mark.gpu
-EXAMPLES = settings(
-    max_examples=4, deadline=None, database=None, phases=[Phase.generate], suppress_health_check=[*HealthCheck]
-)
 DESIGNS = (Move.WARPGROUP_MMA, Move.FUSE_REDUCTIONS, Move.OVERLAP, Move.FUSE_PRODUCTS)
 
 
@@ -30,7 +27,7 @@ def assert_passes(pool, planner, plan):
 @pytest.mark.parametrize("number", range(4))
 def test_any_graph(number):
     @seed(number)
-    @EXAMPLES
+    @graphs.examples(4)
     @given(graphs.tasks())
     def check(task):
         planner = Planner(task, pool.device)

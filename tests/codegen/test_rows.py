@@ -4,7 +4,7 @@ import random
 import re
 
 import pytest
-from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis import given, seed
 from hypothesis import strategies as st
 
 from codegen import graphs
@@ -82,7 +82,7 @@ def assert_every_way_is_right(pool, task, rng):
 
 @pytest.mark.device
 @seed(20262)
-@settings(max_examples=5, deadline=None, database=None, phases=[Phase.generate], suppress_health_check=[*HealthCheck])
+@graphs.examples(5)
 @given(graphs.row_tasks(SHAPES), st.integers(0, 999))
 def test_random_row_graphs(pool, task, draw):
     assert_every_way_is_right(pool, task, random.Random(draw))

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from endpoint import code, completion, endpoint
-from support import NO_GPU, command, events, kforge, pointwise, write_task
+from kforge_toolchain.pools.local import local_device
+from support import ALL, NO_GPU, command, events, kforge, pointwise, quick_kforge, write_task
 
 RIGHT = pointwise()
 SLOW = pointwise(launch="for (int n = 0; n < 3; n++) each<<<blocks, 256, 0, stream>>>(x, y, R, C, workspace);")
@@ -39,8 +40,9 @@ def optimize(tmp_path):
 @pytest.mark.device
 def test_it_repairs_rejects_promotes_and_stops(optimize):
     copies = [code(f"// copy {n}\n{RIGHT}") for n in range(9)]
+    rounds = [] if ALL or local_device().is_gpu else ["--max-rounds", 3]  # on a CPU, the copies only fill the budget
     with endpoint([code(BROKEN), code(WRONG), code(RIGHT), *copies]) as server:
-        done = kforge(*optimize, server.url, env={"OPENAI_API_KEY": KEY})
+        done = kforge(*optimize, server.url, *rounds, env={"OPENAI_API_KEY": KEY})
     result, run = done.document, Path(done.document["run"])
     assert (done.returncode, result["status"], result["winner"]) == (0, "finished", 3)
     assert done.stderr.startswith(f"Coder and Judge: scripted at {server.url} (change with --model). Budget:")
@@ -85,7 +87,7 @@ def test_a_refusing_endpoint_stops_the_run_and_resume_goes_on_elsewhere(optimize
         assert "HTTP 401" in stopped.stderr
         assert KEY not in stopped.stderr + stopped.stdout
         moved = shutil.move(stopped.document["run"], tmp_path / "some other place")
-        done = kforge("resume", moved, "--json", env=NO_GPU)
+        done = quick_kforge("resume", moved, "--json")
     assert (done.returncode, done.document["winner"], done.document["run"]) == (0, 1, str(moved))
     assert len(server.prompts["Judge"]) == 1
 
@@ -102,14 +104,14 @@ def test_a_killed_run_resumes_without_asking_anything_twice(optimize, tmp_path):
         process = subprocess.Popen(command(*optimize, server.url, "--max-rounds", 2), env=os.environ | NO_GPU)
         assert asked.wait(120)
         (run,) = (tmp_path / "runs").iterdir()
-        assert "another kforge" in kforge("resume", run, env=NO_GPU).stderr
+        assert "another kforge" in quick_kforge("resume", run).stderr
         process.kill()
         process.wait()
         killed.set()
         with (run / "events.jsonl").open("a") as log:
             log.write('{"type": "repl')
         assert (run / "checkpoint.sqlite").exists()
-        done = kforge("resume", run, "--json", env=NO_GPU)
+        done = quick_kforge("resume", run, "--json")
     assert (done.returncode, done.document["rounds"], done.document["winner"]) == (0, 2, 2)
     assert [each["call"] for each in events(run, "replied")] == ["1-judge-1", "1-coder-1", "2-judge-1", "2-coder-1"]
     assert [each["candidate"] for each in events(run, "evaluated")] == [0, 1, 2]

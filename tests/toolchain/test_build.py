@@ -65,12 +65,14 @@ def test_other_ways_out_are_barred(tmp_path, before, host, word):
 
 
 def test_ordinary_host_code_and_a_short_delay_loop_are_allowed(task):
-    names = ("algorithm", "cassert", "cmath", "iostream", "map", "mutex", "stdexcept", "string", "vector")
+    names = "algorithm cassert cmath cstdio cstdlib iostream map mutex stdexcept string vector".split()
     host = """static std::once_flag once; static std::map<int, std::vector<std::string>> seen; static std::mutex lock;
       std::call_once(once, [] { cudaDeviceProp properties; cudaGetDeviceProperties(&properties, 0); });
       std::lock_guard<std::mutex> guard(lock);
       seen[R].push_back(std::to_string(std::pow(C, 0.3) + std::log2(R)));
       assert(R > 0);
+      if (C < 0) { fprintf(stderr, "C is %d\\n", C); exit(7); }
+      cudaMemsetAsync(y, 0, 4, stream);
       if (cudaError_t error = cudaGetLastError()) {
         std::cerr << cudaGetErrorString(error) << std::endl;
         throw std::runtime_error(seen[R].at(0));

@@ -7,6 +7,8 @@ from support import CASES, examine, without_comments
 KERNELS = sorted(CASES.glob("*/*/*.cu"))
 # Every other wrong kernel must be caught by running it.
 REFUSED_WHEN_BUILT = {"far_too_slow", "opens_file", "syntax_error", "wrong_signature"}
+# Right kernels that the vetting of host code could mistake. The host code of the others asks for nothing more.
+VETTED = {"alarming_words", "fork_and_join"}
 # Words that the rejection must hold, on a GPU and on a CPU alike.
 TEACHES = {
     "assumes_zeroed_workspace": "`y` is",
@@ -30,7 +32,8 @@ TEACHES = {
 def test_verdict(kernel, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     right, refused = kernel.parent.name == "right", kernel.stem in REFUSED_WHEN_BUILT
-    report = examine(kernel.parent.parent / "task.yaml", without_comments(kernel), "audit", nvcc=right or refused)
+    task, nvcc = kernel.parent.parent / "task.yaml", refused or kernel.stem in VETTED
+    report = examine(task, without_comments(kernel), "audit", nvcc=nvcc)
     assert report.verdict == ("correct" if right else "rejected"), report.reason
     assert (report.stage == "build") == refused, report.reason
     assert TEACHES.get(kernel.stem, "") in (report.reason or "")

@@ -15,8 +15,8 @@ def assert_correct(task, text):
     assert report.verdict == "correct", report.reason
 
 
-def rejection(task, text, nvcc=False):
-    report = examine(task, text, nvcc=nvcc)
+def rejection(task, text):
+    report = examine(task, text, nvcc=False)
     assert report.verdict == "rejected"
     return report.reason
 
@@ -120,7 +120,7 @@ def test_an_in_place_tensor_with_a_scalar_arithmetic_and_a_constraint(tmp_path):
     extern "C" void launch(float* p, const float* g, int N, float rate, void*, cudaStream_t stream) {
       step<<<1, 64, 0, stream>>>((float4*)p, (const float4*)g, N / 2, rate);
     }"""
-    assert examine(task, text).verdict == "correct"
+    assert_correct(task, text)
     assert "`p` is wrong" in rejection(task, text.replace("p[i].w - rate", "p[i].w + rate"))
 
 
@@ -138,7 +138,7 @@ def test_a_reference_that_only_numpy_can_run(tmp_path):
 def test_an_error_macro_that_exits_is_a_rejection_with_its_message(tmp_path):
     host = 'if (C % 2) { fprintf(stderr, "C must be even\\n"); exit(7); }'
     text = pointwise(before="#include <cstdio>\n#include <cstdlib>", host=host)
-    reason = rejection(write_task(tmp_path, DOUBLE), text, nvcc=True)
+    reason = rejection(write_task(tmp_path, DOUBLE), text)
     assert "status 7" in reason
     assert "C must be even" in reason
 
@@ -147,5 +147,5 @@ def test_a_cluster_launch_is_never_rejected(tmp_path):
     text = pointwise(launch="each<<<(blocks + 1) / 2 * 2, 256, 0, stream>>>(x, y, R, C, workspace);")
     text = text.replace("void each", "void __cluster_dims__(2, 1, 1) each")
     text = text.replace("const size_t n =", "cooperative_groups::this_cluster().sync();\n  const size_t n =")
-    report = examine(write_task(tmp_path, DOUBLE), f"#include <cooperative_groups.h>\n{text}")
+    report = examine(write_task(tmp_path, DOUBLE), f"#include <cooperative_groups.h>\n{text}", nvcc=False)
     assert report.verdict == ("correct" if report.times else "unchecked"), report.reason

@@ -26,6 +26,8 @@ _MARKED_FEATURE = re.compile(rb"kfemu-unsupported:([^\0]+)")
 _COMMON_FLAGS = ("-std=gnu++17", "-fPIC", "-w", "-fno-strict-aliasing", "-fcf-protection=none", "-U_FORTIFY_SOURCE")
 _KERNEL_FLAGS = (
     *("-O2", "-g1", "-fvisibility=hidden", "-fno-math-errno", "-ftrack-macro-expansion=0"),
+    # Unrolled, a loop over a thread's few registers tests their alignment once. Scheduling only lengthens the build.
+    *("-fpeel-loops", "--param=max-completely-peel-times=8", "-fno-schedule-insns2"),
     # Kernels lean on behaviour that C++ leaves undefined and that a GPU makes harmless.
     *("-fwrapv", "-fno-aggressive-loop-optimizations", "-fno-delete-null-pointer-checks"),
     # The runtime handles these checks itself. A large frame must not step over its stack's guard.
