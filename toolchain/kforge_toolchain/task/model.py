@@ -7,8 +7,10 @@ from typing import Literal
 from pydantic import Field
 
 from kforge_toolchain.frozen import Frozen
+from kforge_toolchain.task.backward import Backward
 from kforge_toolchain.task.dims import evaluate
 from kforge_toolchain.task.dtypes import DType
+from kforge_toolchain.task.module import Module
 
 Sizes = Mapping[str, int]
 
@@ -67,6 +69,8 @@ class Task(Frozen):
     deterministic: bool = False
     flops: str | None = None
     peer: str | None = None
+    module: Module | None = None
+    backward: Backward | None = None
 
     @property
     def dimensions(self) -> tuple[str, ...]:
