@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from kforge.record.result import Result
-from kforge_toolchain.task import DType, dtypes, load, tensors
+from kforge_toolchain.task import DType, backward_key, dtypes, load, module_key, tensors
 from kforge_toolchain.task.shapes import MAX_SIZE
 
 FOLDER = Path(__file__).parent.parent / "docs" / "schemas"
@@ -18,6 +18,7 @@ _NUMERAL = r"^[-+]?((\d[\d_]*\.?[\d_]*|\.\d+)([eE][-+]?\d+)?f?|\.?inf)$"
 _TEXT = {"type": "string"}
 _LABEL = {"type": ["string", "number"]}
 _FORMULA = {"type": ["string", "integer"]}
+_NAMES = {"type": "array", "items": _TEXT}
 _AXES = {"type": "array", "items": _FORMULA | {"minimum": 1}}
 
 
@@ -52,6 +53,8 @@ def task_schema() -> Schema:
         "flops": ("A formula for the FLOPs that a kernel must do.", _FORMULA),
         "baseline": ("A kernel file to start from, relative to this file.", _TEXT),
         "peer": ("The same work in plain PyTorch, for kforge bench.", _TEXT),
+        "module": ("The PyTorch module that the task was read from, for its drop-in.", _module()),
+        "backward": ("Makes the task a pair of a forward and a backward pass.", _backward()),
     }
     head = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "kforge task"}
     return head | _fields(keys, load.KEYS, list(load.REQUIRED))
@@ -81,6 +84,27 @@ def _tensor(known: Iterable[str]) -> Schema:
         "key": ("The tensor's name in a safetensors file.", _LABEL),
     }
     return _either(_AXES, _fields(keys, known, ["shape"]))
+
+
+def _module() -> Schema:
+    state = {"type": "object", "additionalProperties": _LABEL}
+    keys = {
+        "name": ("The name of its class.", _TEXT),
+        "arguments": ("The inputs that forward takes, in its order.", _NAMES),
+        "results": ("The outputs, in the order that forward returns them.", _NAMES),
+        "parameters": ("The state_dict key of each input that is a parameter.", state),
+        "buffers": ("The state_dict key of each input that is a buffer.", state),
+        "batch": ("The dimension that stands for all leading axes of the arguments.", _TEXT),
+    }
+    return _fields(keys, module_key.KEYS, ["name", "arguments", "results"])
+
+
+def _backward() -> Schema:
+    keys = {
+        "gradients": ("The inputs that get a gradient.", _NAMES),
+        "baseline": ("A kernel file to start the backward half from, relative to this file.", _TEXT),
+    }
+    return _fields(keys, backward_key.KEYS, ["gradients"])
 
 
 def _fields(keys: dict[str, tuple[str, Schema]], known: Iterable[str], required: list[str]) -> Schema:

@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from kforge_toolchain.task.backward_key import read_backward
 from kforge_toolchain.task.dims import FormulaError, evaluate, names_in, tidy
 from kforge_toolchain.task.document import Value, quote, read_document
 from kforge_toolchain.task.dtypes import DType
 from kforge_toolchain.task.fields import Shapes, describe, read_dtype, read_formulas, read_path
 from kforge_toolchain.task.model import Task
+from kforge_toolchain.task.module_key import read_module
 from kforge_toolchain.task.names import name_problem
 from kforge_toolchain.task.peer import check_peer
 from kforge_toolchain.task.python_file import read_python_file
@@ -33,17 +35,19 @@ REQUIRED = {
 KEYS = (
     *("format", "name", "description", "dtype", *REQUIRED),
     *("scalars", "constraints", "tolerance", "allow", "deterministic", "flops", "baseline", "peer"),
+    *("module", "backward"),
 )
 ALLOWANCES: tuple[Literal["tf32", "libraries"], ...] = ("tf32", "libraries")
 
 
 @dataclass(frozen=True)
 class TaskFile:
-    """`folder` is what the task's data files are relative to. The baseline need not exist."""
+    """`folder` is what the task's data files are relative to. The baselines need not exist."""
 
     task: Task
     folder: Path
     baseline: Path | None
+    backward_baseline: Path | None = None
 
 
 def load_task(path: Path) -> TaskFile:
@@ -84,7 +88,13 @@ def load_task(path: Path) -> TaskFile:
     try_reference(task, folder, file or fields["reference"], inputs, outputs)
     if "peer" in fields:
         check_peer(task, fields["peer"])
-    return TaskFile(task, folder, baseline)
+    if "module" in fields:
+        task = task.model_copy(update={"module": read_module(fields["module"], task)})
+    if "backward" not in fields:
+        return TaskFile(task, folder, baseline)
+    backward, second = read_backward(fields["backward"], task, folder)
+    task = task.model_copy(update={"backward": backward})
+    return TaskFile(task, folder, baseline, second and Path(os.path.realpath(folder / second)))
 
 
 def _code(value: Value) -> str:
