@@ -39,6 +39,7 @@ def task_schema() -> Schema:
             _variables(_tensor(tensors.KEYS[:2])),
         ),
         "reference": ("NumPy statements that assign the outputs, or FILE.py, or FILE.py:FUNCTION.", _TEXT),
+        "dialect": ("What the reference is written in.", {"enum": list(load.DIALECTS)}),
         "scalars": ("Values that the kernel takes as float arguments.", _variables(_number()) | {"minProperties": 0}),
         "constraints": ("Conditions on sizes, such as K % 8 == 0.", _either(_TEXT, {"type": "array", "items": _LABEL})),
         "tolerance": (

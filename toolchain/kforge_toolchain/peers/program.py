@@ -65,7 +65,7 @@ def _function(task: Task, sizes: Sizes, borrowed: set[str]) -> Program:
 def _stated(task: Task, text: str, sizes: Sizes, tensors: dict[str, Tensor]) -> dict[str, Any]:
     names = {"torch": torch, "F": torch.nn.functional} | scope(task, sizes, tensors)
     try:
-        return run_reference(task.model_copy(update={"reference": text}), names)
+        return run_reference(task.model_copy(update={"reference": text, "dialect": "numpy"}), names)
     except ReferenceFailed as error:
         raise Absent(
             f"the task's `peer` fails{f' at its line {error.line}' if error.line else ''}: {error.cause}"

@@ -13,7 +13,7 @@ from kforge_toolchain.task.dims import FormulaError, evaluate, names_in, tidy
 from kforge_toolchain.task.document import Value, quote, read_document
 from kforge_toolchain.task.dtypes import DType
 from kforge_toolchain.task.fields import Shapes, describe, read_dtype, read_formulas, read_path
-from kforge_toolchain.task.model import Task
+from kforge_toolchain.task.model import Dialect, Task
 from kforge_toolchain.task.module_key import read_module
 from kforge_toolchain.task.names import name_problem
 from kforge_toolchain.task.peer import check_peer
@@ -35,8 +35,9 @@ REQUIRED = {
 KEYS = (
     *("format", "name", "description", "dtype", *REQUIRED),
     *("scalars", "constraints", "tolerance", "allow", "deterministic", "flops", "baseline", "peer"),
-    *("module", "backward"),
+    *("dialect", "module", "backward"),
 )
+DIALECTS: tuple[Dialect, ...] = ("numpy", "pytorch")
 ALLOWANCES: tuple[Literal["tf32", "libraries"], ...] = ("tf32", "libraries")
 
 
@@ -72,6 +73,7 @@ def load_task(path: Path) -> TaskFile:
         outputs=tuple(each.tensor for each in outputs.values()),
         scalars=scalars,
         reference=_code(fields["reference"]),
+        dialect=_dialect(fields["dialect"]) if "dialect" in fields else "numpy",
         constraints=_constraints(fields["constraints"], shapes) if "constraints" in fields else (),
         tolerance=_tolerance(fields["tolerance"], list(outputs)) if "tolerance" in fields else {},
         allow=_allow(fields["allow"]) if "allow" in fields else (),
@@ -88,6 +90,8 @@ def load_task(path: Path) -> TaskFile:
     try_reference(task, folder, file or fields["reference"], inputs, outputs)
     if "peer" in fields:
         check_peer(task, fields["peer"])
+    elif task.dialect == "pytorch":
+        task = task.model_copy(update={"peer": task.reference})
     if "module" in fields:
         task = task.model_copy(update={"module": read_module(fields["module"], task)})
     if "backward" not in fields:
@@ -132,6 +136,14 @@ def _dtype(value: Value) -> DType:
     if not dtype.is_float:
         value.fail(f"the task's `dtype` must be float32, float16 or bfloat16; give {dtype} to each tensor that has it")
     return dtype
+
+
+def _dialect(value: Value) -> Dialect:
+    word = value.text().strip().lower()
+    for dialect in DIALECTS:
+        if word == dialect:
+            return dialect
+    value.fail(f"`dialect` is {quote(word)}, which is unknown; {suggest(word, DIALECTS)}")
 
 
 def _items(value: Value, kind: str, example: str) -> dict[str, Value]:

@@ -13,6 +13,7 @@ from kforge_toolchain.task.dtypes import DType
 from kforge_toolchain.task.module import Module
 
 Sizes = Mapping[str, int]
+Dialect = Literal["numpy", "pytorch"]
 
 
 class DataFile(Frozen):
@@ -52,6 +53,7 @@ class Task(Frozen):
 
     `tolerance` maps an output to the relative error that it may have beyond what rounding explains.
     `peer` is the same work in plain PyTorch, which a bench times; it has no say in what is right.
+    `problem` is the text of the KernelBench problem that the task was read from.
     """
 
     name: str
@@ -62,7 +64,7 @@ class Task(Frozen):
     outputs: tuple[Tensor, ...]
     scalars: dict[str, float] = Field(default_factory=dict)
     reference: str
-    dialect: Literal["numpy"] = "numpy"
+    dialect: Dialect = "numpy"
     constraints: tuple[str, ...] = ()
     tolerance: dict[str, float] = Field(default_factory=dict)
     allow: tuple[Literal["tf32", "libraries"], ...] = ()
@@ -71,6 +73,7 @@ class Task(Frozen):
     peer: str | None = None
     module: Module | None = None
     backward: Backward | None = None
+    problem: str | None = None
 
     @property
     def dimensions(self) -> tuple[str, ...]:

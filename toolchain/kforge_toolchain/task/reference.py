@@ -2,20 +2,24 @@
 
 import builtins
 import contextlib
+import importlib
 import math
 import os
 import sys
 import threading
 import traceback
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from kforge_toolchain.errors import InputError
+from kforge_toolchain.errors import InputError, MachineError
 from kforge_toolchain.task.model import Sizes, Task
 from kforge_toolchain.task.origin import origin
 from kforge_toolchain.text import suggest
+
+INSTALL_PYTORCH = "install it with: python -m pip install torch"
 
 _FILENAME = "<reference>"
 _STDOUT_LOCK = threading.RLock()
@@ -65,9 +69,9 @@ def scope(task: Task, sizes: Sizes, arrays: Mapping[str, Any], np: Any = np, erf
 
 def run_reference(task: Task, names: dict[str, Any]) -> dict[str, Any]:
     """Runs the reference among `names`, which it adds to, and returns the outputs."""
-    given = set(names)
+    given, dialect = set(names), _dialect(task, names)
     try:
-        with contained():
+        with contained(), dialect:
             exec(compile(task.reference, _FILENAME, "exec"), names)
     except MemoryError:
         raise
@@ -86,6 +90,24 @@ def run_reference(task: Task, names: dict[str, Any]) -> dict[str, Any]:
     return {name: names[name] for name in wanted}
 
 
+def require_pytorch(what: str) -> None:
+    """Raises `MachineError` where PyTorch cannot be imported. `what` needs it."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            importlib.import_module("torch")
+    except (ImportError, OSError) as error:
+        raise MachineError(f"{what} needs PyTorch, which cannot be loaded ({error}); {INSTALL_PYTORCH}") from None
+
+
+def _dialect(task: Task, names: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
+    if task.dialect == "numpy":
+        return contextlib.nullcontext()
+    require_pytorch(f"the reference of {task.name}")
+    from kforge_toolchain.dialect.run import in_pytorch
+
+    return in_pytorch(task, names)
+
+
 def place_of(task: Task, line: int | None) -> str | None:
     """A line of the reference as `ref.py:12`, if it came from a file."""
     found = origin(task.reference, line)
@@ -98,11 +120,11 @@ def explain(error: BaseException, names: Mapping[str, Any]) -> str:
     text = f"{type(error).__name__}: {' '.join(str(message).split())[:400]}"
     if isinstance(error, NameError) and error.name:
         known = [name for name in names if not name.startswith("__")]
-        if error.name in vars(np):
+        if error.name in vars(np) and "np" in names:
             return f"{text}; did you mean 'np.{error.name}'?"
         return f"{text}; {suggest(error.name, known)}"
     if isinstance(error, AttributeError) and error.name:
-        return f"{text}; {suggest(error.name, dir(error.obj), 'write it in plain NumPy')}"
+        return f"{text}; {suggest(error.name, dir(error.obj), 'write it in plain ' + ('NumPy' if 'np' in names else 'PyTorch'))}"
     return text
 
 
