@@ -1,0 +1,175 @@
+"""A module with the tensors that it is called on, and how it is run on others."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from kforge.ops.pytorch.names import Names
+from kforge_toolchain.dialect.wide import Tensor, Wide, defaults
+from kforge_toolchain.errors import InputError
+from kforge_toolchain.task import DType
+
+Role = Literal["argument", "parameter", "buffer"]
+
+
+@dataclass(frozen=True)
+class Given:
+    """A tensor that `forward` reads. `key` is its path in the module, and `values` are real ones, where known."""
+
+    name: str
+    role: Role
+    shape: tuple[int, ...]
+    dtype: Any
+    key: str = ""
+    values: Tensor | None = None
+
+    @property
+    def stored(self) -> DType:
+        return stored_type(self.dtype, f"`{self.key or self.name}`")
+
+
+def stored_type(dtype: Any, what: str) -> DType:
+    name = "uint8" if dtype == torch.bool else str(dtype).removeprefix("torch.")
+    if name not in tuple(DType):
+        raise InputError(f"{what} is {name}, and a task's tensors are one of {', '.join(DType)}")
+    return DType(name)
+
+
+@dataclass(frozen=True)
+class Example:
+    """`call` has `forward`'s arguments: a `Given` or a plain value each, under its position or its keyword.
+
+    With `batched`, the first axis of each argument and result stands for any leading axes.
+    """
+
+    path: Path
+    module: Any
+    call: dict[int | str, Any]
+    state: tuple[Given, ...]
+    batched: bool = False
+
+    @classmethod
+    def of(cls, path: Path, module: Any, call: dict[int | str, Any]) -> Self:
+        """Parameters take the type of 16-bit arguments, as under autocast."""
+        example = cls(path, module, call, ())
+        if not example.arguments:
+            raise InputError("its `forward` is given no tensor")
+        narrow = next((each.dtype for each in example.arguments if each.dtype in (torch.float16, torch.bfloat16)), None)
+        names, state = Names(*(each.name for each in example.arguments)), []
+        _attributes_to_buffers(module)
+        parameters = dict(module.named_parameters())
+        for key, values in (parameters | dict(module.named_buffers())).items():
+            dtype = narrow if narrow and values.dtype == torch.float32 else values.dtype
+            role: Role = "parameter" if key in parameters else "buffer"
+            state.append(Given(names.fresh(key), role, tuple(values.shape), dtype, key, values))
+        return replace(example, state=tuple(state))
+
+    @property
+    def name(self) -> str:
+        return type(self.module).__name__
+
+    @property
+    def arguments(self) -> tuple[Given, ...]:
+        return tuple(each for each in self.call.values() if isinstance(each, Given))
+
+    @property
+    def tensors(self) -> tuple[Given, ...]:
+        return self.arguments + self.state
+
+    def run(self, tensors: Mapping[str, Tensor]) -> list[Tensor]:
+        """The module's results, with these tensors in place of its arguments and its own."""
+        call = {at: tensors[each.name] if isinstance(each, Given) else each for at, each in self.call.items()}
+        positional = tuple(value for at, value in call.items() if isinstance(at, int))
+        named = {at: value for at, value in call.items() if isinstance(at, str)}
+        state = {each.key: tensors[each.name] for each in self.state if each.name in tensors}
+        with _Norms():
+            result = torch.func.functional_call(self.module, state, positional, named)
+        results = list(result) if isinstance(result, tuple | list) else [result]
+        odd = [type(each).__name__ for each in results if not isinstance(each, torch.Tensor)]
+        if odd or not results:
+            raise InputError(f"its `forward` returns a {(*odd, 'empty tuple')[0]}; return a tensor or a tuple of them")
+        return results
+
+    def run_wide(self, tensors: Mapping[str, Tensor]) -> list[Tensor]:
+        """In float64, on float64 and int64 tensors. They are left as they are."""
+        flags = {each.name for each in self.tensors if each.dtype == torch.bool}
+        with defaults("cpu"), Wide():
+            return self.run({name: x != 0 if name in flags else x.clone() for name, x in tensors.items()})
+
+    def reshaped(self, shapes: Sequence[tuple[int, ...]]) -> Self:
+        """With arguments of these shapes."""
+        new = {each.name: replace(each, shape=shape) for each, shape in zip(self.arguments, shapes, strict=True)}
+        return replace(self, call={at: new[v.name] if isinstance(v, Given) else v for at, v in self.call.items()})
+
+
+def with_batch(example: Example) -> Example:
+    """With the leading axes of its arguments as one, if the module treats them alike. That is found by trying it."""
+    leads = {each.shape[:-1] for each in example.arguments}
+    if len(leads) > 1 or not (lead := leads.pop()):
+        return example
+    flat = example.reshaped([(math.prod(lead), each.shape[-1]) for each in example.arguments])
+    try:
+        with torch.no_grad():
+            ranks = {1, 2, len(lead)}
+            alike = _keeps_leading_axes(example, lead) and all(_is_alike(example, (3, *[2] * (n - 1))) for n in ranks)
+    except (Exception, SystemExit):  # a module may refuse another rank in any way
+        return example
+    return replace(flat, batched=True) if alike else example
+
+
+def _keeps_leading_axes(example: Example, lead: tuple[int, ...]) -> bool:
+    """At the real sizes, where a slice may cut what it leaves whole at small ones."""
+    if len(lead) == 1:
+        return True
+    blanks = {each.name: torch.empty(each.shape, dtype=each.dtype, device="meta") for each in example.tensors}
+    return all(result.shape[: len(lead)] == lead for result in example.run(blanks))
+
+
+def _is_alike(example: Example, lead: tuple[int, ...]) -> bool:
+    """Whether each row gives what it gives in a plain matrix of rows, and in a matrix of fewer."""
+    random = torch.Generator().manual_seed(0)
+
+    def drawn(each: Given, shape: tuple[int, ...]) -> Tensor:
+        if each.dtype.is_floating_point:
+            return (torch.rand(shape, generator=random, dtype=torch.float64) + 0.1) / math.sqrt(math.prod(shape[1:]))
+        return torch.zeros(shape, dtype=torch.int64) if each.values is None else each.values.cpu().long()
+
+    if not all(each.dtype.is_floating_point for each in example.arguments):
+        return False
+    state, count = {each.name: drawn(each, each.shape) for each in example.state}, math.prod(lead)
+    rows = {each.name: drawn(each, (count + 1, each.shape[-1])) for each in example.arguments}
+    wholes = example.run_wide(state | rows)
+    parts = example.run_wide(state | {name: x[:count].reshape(*lead, -1) for name, x in rows.items()})
+    return all(
+        part.shape == (*lead, *whole.shape[1:])
+        and torch.allclose(part.reshape(whole[:count].shape), whole[:count], rtol=1e-10, atol=1e-14, equal_nan=True)
+        for whole, part in zip(wholes, parts, strict=True)
+    )
+
+
+def _attributes_to_buffers(module: Any) -> None:
+    """A tensor that is a plain attribute becomes an input like any other."""
+    for part in module.modules():
+        for name, value in list(vars(part).items()):
+            if isinstance(value, torch.Tensor) and value.ndim:
+                delattr(part, name)
+                part.register_buffer(name, value.detach(), persistent=False)
+
+
+class _Norms(TorchFunctionMode):  # type: ignore[misc]
+    """Frees a norm from the sizes that it was made with, and RMSNorm's default `eps` from the type that it runs in."""
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if function in (torch.nn.functional.layer_norm, torch.nn.functional.rms_norm):
+            x, sizes, *rest = args
+            if any(isinstance(size, torch.SymInt) for size in x.shape):
+                args = (x, x.shape[-len(sizes) :], *rest)
+            if kwargs.get("eps", 0) is None:
+                kwargs["eps"] = torch.finfo(torch.float32).eps
+        return function(*args, **kwargs)
