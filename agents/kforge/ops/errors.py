@@ -1,4 +1,4 @@
-"""The one way in which tracing fails."""
+"""How tracing and deriving fail."""
 
 from kforge_toolchain.errors import InputError
 
@@ -16,3 +16,7 @@ class Untraceable(InputError):
     def __str__(self) -> str:
         where = f" ({self.place})" if self.place else f" (line {self.line} of the reference)" if self.line else ""
         return f"the built-in Coder cannot trace {self.operation}{where}"
+
+
+class Underivable(InputError):
+    """No backward pass can be had for a pair."""

@@ -51,6 +51,11 @@ class _Namespace(dict[str, Any]):
 
 def trace(task: Task) -> Graph:
     """Raises Untraceable, and nothing else."""
+    return trace_variables(task)[0]
+
+
+def trace_variables(task: Task) -> tuple[Graph, dict[str, views.View]]:
+    """Also gives the reference's top-level variables, as it leaves them."""
     values: dict[str, Any] = {name: Array(views.constant(Size.of(name))) for name in task.dimensions}
     values |= {name: Array(views.leaf(Kind.SCALAR, name, Number.FLOAT)) for name in task.scalars}
     values |= {t.name: Array(views.leaf(Kind.INPUT, t.name, _number(t), _shape(t))) for t in task.inputs}
@@ -72,7 +77,12 @@ def trace(task: Task) -> Graph:
     nodes = _checked_order(outputs)
     given = {each: each.op if each.kind in (Kind.INPUT, Kind.SCALAR) else names.given.get(each) for each in nodes}
     named = {each: name for each, name in given.items() if name}
-    return Graph(nodes, outputs, named | {each: name for name, each in outputs.items()})
+    variables = {}
+    for name, value in names.items():
+        if isinstance(value, Array):
+            with contextlib.suppress(Untraceable):  # a stale view
+                variables[name] = value.view
+    return Graph(nodes, outputs, named | {each: name for name, each in outputs.items()}), variables
 
 
 def _number(tensor: Tensor) -> Number:

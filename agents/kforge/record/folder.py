@@ -22,6 +22,7 @@ from kforge_toolchain.errors import InputError
 from kforge_toolchain.source import Source
 
 LOG = "events.jsonl"
+PAIR_MARK = b'"type":"paired"'  # near the start of a pair's log
 Listener = Callable[[ev.Event, History], None]
 
 _EVENT: TypeAdapter[ev.Event] = TypeAdapter(ev.Event)
@@ -49,6 +50,8 @@ def read_history(folder: Path) -> History:
         lines = (folder / LOG).read_bytes().split(b"\n")[:-1]
     except OSError as error:
         raise InputError(f"{folder}: not a run folder: cannot read its {LOG} ({error.strerror})") from None
+    if lines and PAIR_MARK in lines[0][:100]:
+        raise InputError(f"{folder}: this is the run of a pair; give the folder of one of its halves, which lie in it")
     if len(lines) < 2 and all(b'"format":%d,' % ev.FORMAT in line for line in lines):
         raise InputError(f"{folder}: this run was ended before it began, and holds no work; optimize again")
     number = 1

@@ -1,19 +1,99 @@
 """Reads a task file's `backward`."""
 
+import textwrap
+from collections.abc import Collection
 from pathlib import Path
 
-from kforge_toolchain.task.backward import Backward
-from kforge_toolchain.task.document import Value
+from kforge_toolchain.task.backward import Backward, Saved, gradient_name
+from kforge_toolchain.task.document import Value, quote
 from kforge_toolchain.task.fields import read_path
+from kforge_toolchain.task.halves import backward_half, forward_half, incoming, outgoing
 from kforge_toolchain.task.model import Task
+from kforge_toolchain.task.names import name_problem
+from kforge_toolchain.task.tensors import Declared, read_output
+from kforge_toolchain.task.trial import try_reference
+from kforge_toolchain.text import suggest
 
-KEYS = ("gradients", "baseline")
+KEYS = ("gradients", "saved", "inputs", "reference", "baseline")
 
 
-def read_backward(value: Value, task: Task, folder: Path) -> tuple[Backward, Path | None]:
-    """Also gives the backward half's baseline, relative to `folder`."""
-    fields = value.fields(KEYS, "backward: {gradients: [x, w]}", "`backward`")
-    if "gradients" not in fields:
-        value.fail("`backward` has no `gradients`; write it like backward: {gradients: [x, w]}")
-    gradients = tuple(entry.text() for entry in fields["gradients"].entries("[x, w]"))
-    return Backward(gradients=gradients), read_path(fields["baseline"], folder) if "baseline" in fields else None
+def read_backward(value: Value, task: Task, folder: Path, has_baseline: bool) -> tuple[Backward, Path | None]:
+    """Also gives the backward half's baseline, relative to `folder`. `has_baseline` is about the forward half."""
+    if not value.is_mapping and (value.is_list or not value.flag()):
+        value.fail("write `backward: true` or `backward: {gradients: [x, w]}`, or remove it for a task that is no pair")
+    fields = value.fields(KEYS, "", "`backward`") if value.is_mapping else {}
+    pair = task.model_copy(update={"backward": Backward(gradients=_gradients(fields.get("gradients"), task))})
+    taken = _taken_names(fields.get("gradients", value), pair)
+    saved = _saved(fields["saved"], pair, folder, taken) if "saved" in fields else ()
+    forward = forward_half(pair, saved)
+    known = [tensor.name for tensor in forward.tensors]
+    inputs = _listed(fields["inputs"], known, "tensor of the forward half") if "inputs" in fields else None
+    reference = textwrap.dedent(fields["reference"].text()).rstrip() + "\n" if "reference" in fields else None
+    if reference:
+        place, half = fields["reference"], backward_half(pair, forward, reference, inputs)
+        given, wanted = (
+            {t.name: Declared(t, place, {"from": place}) for t in ts} for ts in (half.inputs, half.outputs)
+        )
+        try_reference(half, folder, place, given, wanted)
+    elif "baseline" in fields and inputs is None:
+        fields["baseline"].fail(
+            "a backward kernel fixes what it takes, so `backward` needs `inputs`; list them, like `inputs: [x, w]`, "
+            f"from {', '.join(known)}, and declare any other under `saved`"
+        )
+    is_fixed = has_baseline or fields.keys() - {"gradients"}
+    backward = Backward(
+        gradients=_gradients(fields.get("gradients"), task),
+        saved=saved if is_fixed else None,
+        inputs=inputs,
+        reference=reference,
+    )
+    return backward, read_path(fields["baseline"], folder) if "baseline" in fields else None
+
+
+def _gradients(value: Value | None, task: Task) -> tuple[str, ...]:
+    floats = [tensor.name for tensor in task.inputs if tensor.dtype.is_float]
+    return _listed(value, floats, "input of floats") if value else tuple(floats)
+
+
+def _listed(value: Value, known: Collection[str], kind: str) -> tuple[str, ...]:
+    names: list[str] = []
+    for entry in value.entries("[x, w]"):
+        name = entry.text().strip()
+        if name not in known:
+            entry.fail(f"{value.what} names {quote(name)}, which is no {kind}; {suggest(name, known)}")
+        if name in names:
+            entry.fail(f"{value.what} names {quote(name)} twice; remove one")
+        names.append(name)
+    return tuple(names)
+
+
+def _taken_names(place: Value, pair: Task) -> set[str]:
+    """Those of both halves. It fails where the task can have no backward pass."""
+    if updated := [tensor.name for tensor in pair.inputs if pair.writes(tensor.name)]:
+        place.fail(f"a pair cannot update {quote(updated[0])} in place; give the output a name of its own")
+    if not incoming(pair) or not outgoing(pair):
+        place.fail("a backward pass needs an output of floats, and an input of floats that gets a gradient")
+    taken = {*pair.dimensions, *pair.scalars, *(tensor.name for tensor in pair.tensors)}
+    gradients = {tensor.name for tensor in (*incoming(pair), *outgoing(pair))}
+    for tensor in pair.tensors:
+        name = gradient_name(tensor.name)
+        if name in gradients and (name in taken or name_problem(name)):
+            why = "is taken" if name in taken else "is no valid name"
+            place.fail(f"the gradient of {tensor.name!r} would be called {name!r}, which {why}; rename {tensor.name!r}")
+    return taken | gradients
+
+
+def _saved(value: Value, pair: Task, folder: Path, taken: Collection[str]) -> tuple[Saved, ...]:
+    if value.is_list and not value.node.value:
+        return ()
+    declared = {}
+    for name, each in value.items("saved: {h: [B, H]}", "saved tensor").items():
+        if name in taken:
+            each.fail(f"{each.what} has a name that is taken; the task's own tensors go under `inputs` alone")
+        if problem := name_problem(name):
+            each.fail(f"{each.what} {problem}")
+        declared[name] = read_output(name, each, pair.dtype, pair.shapes, None)
+    saved = tuple(Saved.model_validate(vars(each.tensor)) for each in declared.values())
+    if saved:
+        try_reference(forward_half(pair, saved), folder, value, {}, declared)
+    return saved

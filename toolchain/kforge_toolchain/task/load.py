@@ -92,7 +92,7 @@ def load_task(path: Path) -> TaskFile:
         task = task.model_copy(update={"module": read_module(fields["module"], task)})
     if "backward" not in fields:
         return TaskFile(task, folder, baseline)
-    backward, second = read_backward(fields["backward"], task, folder)
+    backward, second = read_backward(fields["backward"], task, folder, baseline is not None)
     task = task.model_copy(update={"backward": backward})
     return TaskFile(task, folder, baseline, second and Path(os.path.realpath(folder / second)))
 

@@ -1,0 +1,136 @@
+"""A pair's run: a log of its own, which says what is saved, and an ordinary run folder for each half."""
+
+import json
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field, TypeAdapter, ValidationError
+
+from kforge.record import events as ev
+from kforge.record.folder import LOG, PAIR_MARK
+from kforge.record.types import Settings
+from kforge_toolchain.errors import InputError
+from kforge_toolchain.frozen import Frozen
+from kforge_toolchain.task import Task
+from kforge_toolchain.task.halves import Halves
+
+Half = Literal["forward", "backward"]
+HALVES: tuple[Half, Half] = ("forward", "backward")
+
+
+class Choice(Frozen):
+    """One way to split the pair. `estimate_us` is the cost model's for both halves by shape, where it has one."""
+
+    halves: Halves
+    estimate_us: dict[str, float] | None = None
+
+
+class _Event(Frozen):
+    at: datetime = Field(default_factory=lambda: datetime.now(UTC))
+
+
+class Paired(_Event):
+    """The first line. `choices` come with the most promising first, and each half begins with `settings`."""
+
+    type: Literal["paired"] = "paired"
+    format: int = ev.FORMAT
+    version: str
+    task: Task
+    settings: Settings
+    choices: tuple[Choice, ...]
+
+
+class Screened(_Event):
+    """For each choice that was measured, by its place in the list, each half's time at each shape."""
+
+    type: Literal["screened"] = "screened"
+    device: str
+    minutes: float
+    times_us: dict[int, dict[Half, dict[str, float]]]
+
+
+class Chosen(_Event):
+    """The halves' runs are begun, in folders whose names end with `count` from the second on."""
+
+    type: Literal["chosen"] = "chosen"
+    choice: int
+    count: int = 1
+
+    def folder_name(self, half: Half) -> str:
+        return half if self.count == 1 else f"{half}-{self.count}"
+
+
+PairEvent = Annotated[Screened | Chosen | ev.Noted | ev.Ended, Field(discriminator="type")]
+_EVENT: TypeAdapter[PairEvent] = TypeAdapter(PairEvent)
+
+
+@dataclass
+class PairRun:
+    """`end` is why the run stopped before its halves could go on. Once they do, they say how it stands."""
+
+    folder: Path
+    paired: Paired
+    screened: Screened | None = None
+    chosen: Chosen | None = None
+    end: ev.Ended | None = None
+    notes: list[str] = field(default_factory=list)
+
+    def add(self, event: PairEvent) -> None:
+        match event:
+            case Screened():
+                self.screened, self.end = event, None
+            case Chosen():
+                self.chosen, self.end = event, None
+                _ = self.halves
+            case ev.Noted():
+                self.notes.append(event.text)
+            case ev.Ended():
+                self.end = None if event.status == "running" else event
+
+    @property
+    def task(self) -> Task:
+        return self.paired.task
+
+    @property
+    def halves(self) -> Halves:
+        return self.paired.choices[self._chosen.choice].halves
+
+    @property
+    def forward(self) -> Path:
+        return self.run_of("forward")
+
+    @property
+    def backward(self) -> Path:
+        return self.run_of("backward")
+
+    def run_of(self, half: Half) -> Path:
+        return self.folder / self._chosen.folder_name(half)
+
+    @property
+    def _chosen(self) -> Chosen:
+        if self.chosen is None:
+            raise InputError(f"{self.folder}: this run has not yet chosen what to save, and has no kernel; resume it")
+        return self.chosen
+
+
+def read_pair(folder: Path) -> PairRun | None:
+    """None for any other folder. A last line that a kill cut short is passed over."""
+    try:
+        lines = (folder / LOG).read_bytes().split(b"\n")[:-1]
+    except OSError:
+        return None
+    if not lines or PAIR_MARK not in lines[0][:100]:
+        return None
+    number = 1
+    try:
+        if (version := json.loads(lines[0])["format"]) > ev.FORMAT:
+            raise InputError(f"{folder}: this run has format {version}, and this kforge reads {ev.FORMAT}; upgrade it")
+        pair = PairRun(folder, Paired.model_validate_json(lines[0]))
+        for line in lines[1:]:
+            number += 1
+            pair.add(_EVENT.validate_json(line))
+    except (ValidationError, ValueError, LookupError, TypeError):
+        raise InputError(f"{folder / LOG}:{number}: this line is damaged or missing") from None
+    return pair

@@ -1,0 +1,60 @@
+"""A pair as two ordinary tasks."""
+
+import re
+from collections.abc import Collection, Sequence
+
+from kforge_toolchain.frozen import Frozen
+from kforge_toolchain.task.backward import Saved, gradient_name
+from kforge_toolchain.task.model import Task, Tensor
+from kforge_toolchain.task.saved_data import drawn_alone
+
+
+class Halves(Frozen):
+    forward: Task
+    backward: Task
+
+    @property
+    def saved(self) -> tuple[str, ...]:
+        """What the forward half writes and the backward half reads. That may be an output of the pair."""
+        return tuple(tensor.name for tensor in self.backward.inputs if self.forward.writes(tensor.name))
+
+
+def incoming(pair: Task) -> tuple[Tensor, ...]:
+    """The gradients that the backward half is given: one for each output of floats."""
+    return tuple(_gradient(tensor) for tensor in pair.outputs if tensor.dtype.is_float)
+
+
+def outgoing(pair: Task) -> tuple[Tensor, ...]:
+    assert pair.backward
+    inputs = {tensor.name: tensor for tensor in pair.inputs}
+    return tuple(_gradient(inputs[name]) for name in pair.backward.gradients)
+
+
+def forward_half(pair: Task, saved: Sequence[Saved]) -> Task:
+    """Its outputs are the pair's, and then the saved tensors."""
+    return _half(pair, "forward", outputs=pair.outputs + tuple(Tensor(**vars(each)) for each in saved))
+
+
+def backward_half(pair: Task, forward: Task, reference: str, inputs: Collection[str] | None = None) -> Task:
+    """It takes the forward half's tensors in that half's order: the `inputs`, or those that its reference names."""
+    taken = set(re.findall(r"(?<![\w.])\w+", re.sub("#.*", "", reference))) if inputs is None else inputs
+    gradients = outgoing(pair)
+    return _half(
+        pair,
+        "backward",
+        inputs=drawn_alone(forward, taken) + incoming(pair),
+        outputs=gradients,
+        reference=reference,
+        tolerance={each.name: max(pair.tolerance.values()) for each in gradients if pair.tolerance},
+    )
+
+
+def _half(pair: Task, half: str, **fields: object) -> Task:
+    """A stated `flops` holds for both, as the way back takes no less."""
+    about = f"The {half} half of a training step. {pair.description}".strip()
+    plain = {"name": f"{pair.name}_{half}", "description": about, "peer": None, "module": None, "backward": None}
+    return pair.model_copy(update=plain | fields)
+
+
+def _gradient(tensor: Tensor) -> Tensor:
+    return Tensor(name=gradient_name(tensor.name), shape=tensor.shape, dtype=tensor.dtype)
