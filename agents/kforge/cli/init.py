@@ -19,25 +19,50 @@ def init(
     stub_for: Annotated[
         str | None, typer.Option(metavar="TASK", help="Write only a kernel stub, for this task or shipped task.")
     ] = None,
+    source: Annotated[
+        str | None,
+        typer.Option("--from", metavar="FILE.py:CLASS", help="Read this PyTorch module; or 'FILE.py:CLASS(64, 128)'."),
+    ] = None,
+    inputs: Annotated[
+        list[str] | None,
+        typer.Option("--input", metavar="x=8192x64:bfloat16", help="An argument of its forward. May be repeated."),
+    ] = None,
+    backward: Annotated[bool, typer.Option("--backward", help="Write a pair: forward and backward pass.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Write a commented task and a kernel stub with its signature. No file is overwritten."""
+    """Write a commented task and a kernel stub, or the task of a PyTorch module. No file is overwritten."""
     with reporting(as_json) as terminal:
-        from kforge.workflows.init import new_stub, new_task
+        from kforge.workflows.from_module import task_from_module
+        from kforge.workflows.init import new_pair, new_stub, new_task
 
-        if stub_for is not None:
+        if stub_for is not None and (source is not None or backward):
+            raise InputError("--stub-for writes only a stub; leave out --from and --backward")
+        if inputs and source is None:
+            raise InputError("--input describes a module's argument; name the module, like --from model.py:MLP")
+        if out is None and (source is not None or backward):
+            raise InputError("give the task file to write, like --out my_task.yaml")
+        if source is not None and out is not None:
+            terminal.busy("reading the module")
+            started = task_from_module(source, inputs or [], out, backward)
+        elif backward and out is not None:
+            started = new_pair(out)
+        elif stub_for is not None:
             started = new_stub(stub_for, out)
         elif out is not None:
             started = new_task(out)
         else:
             raise InputError("give --out my_task.yaml for a new task, or --stub-for TASK for a kernel stub alone")
-        task, kernel = _word(started.task or stub_for or ""), _word(started.kernel)
-        terminal.say(f"Wrote {task} and {kernel}." if started.task else f"Wrote {kernel}.", "bold")
+        task, kernel = _word(started.task or stub_for or ""), _word(started.kernel or "")
+        written = [_word(path) for path in (started.task, started.kernel) if path]
+        terminal.say(f"Wrote {' and '.join(written)}.", "bold")
         for note in started.notes:
             terminal.say(f"note: {note}", "yellow")
-        terminal.say(f"Write the kernel at its TODO, then:  kforge check {task} {kernel}")
-        terminal.say(f"Have it refined:                     kforge optimize {task} --baseline {kernel}")
-        if started.task:
+        if started.kernel:
+            terminal.say(f"Write the kernel at its TODO, then:  kforge check {task} {kernel}")
+            terminal.say(f"Have it refined:                     kforge optimize {task} --baseline {kernel}")
+        else:
+            terminal.say(f"Have its kernels written:  kforge optimize {task}")
+        if started.task and started.kernel:
             terminal.say(f"A stub for the task once it changes: kforge init --stub-for {task} --out NEW.cu")
         terminal.document(started.model_dump_json())
 

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 
 from kforge.workflows.shipped import PathLike, find_task
@@ -16,29 +17,38 @@ _STARTER = Path(__file__).with_name("starter.yaml")
 
 
 class Started(Frozen):
-    """`task` is None where only a stub was written. `notes` say what makes the task a weak test of kernels."""
+    """`task` is None where only a stub was written, and `kernel` for a task that was read from a module.
+
+    `notes` say what makes the task a weak test of kernels.
+    """
 
     task: str | None
-    kernel: str
+    kernel: str | None
     signature: str
     notes: tuple[str, ...]
 
 
 def new_task(out: PathLike) -> Started:
     """Writes the task `out` and its stub beside it, or neither."""
-    path = _named(Path(out), "task", ".yaml", ".yml")
+    path = task_path(out)
     kernel = path.with_suffix(".cu")
     spelled = kernel.name if re.fullmatch(r"\w[\w.-]*", kernel.name) else json.dumps(kernel.name, ensure_ascii=False)
     text = _STARTER.read_text(encoding="utf-8").replace("KERNEL", spelled)
-    for each in (path, kernel):
-        if os.path.lexists(each):
-            stub = " For a task that you have, --stub-for TASK writes only a stub." * (each == path)
-            raise InputError(f"{each} exists, and is left as it is; give another --out.{stub}")
+    refuse_existing(path, " For a task that you have, --stub-for TASK writes only a stub.")
+    refuse_existing(kernel)
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / path.name).write_text(text, encoding="utf-8")
         loaded = load_task(Path(folder) / path.name)
-    _create({path: text, kernel: kernel_stub(loaded.task)})
+    create({path: text, kernel: kernel_stub(loaded.task)})
     return _started(loaded, path, kernel)
+
+
+def new_pair(out: PathLike) -> Started:
+    """Writes the commented task of a forward and a backward pass. Its kernels depend on what it saves, so no stub."""
+    path = task_path(out)
+    refuse_existing(path)
+    create({path: _STARTER.with_name("starter_pair.yaml").read_text(encoding="utf-8")})
+    return Started(task=str(path.absolute()), kernel=None, signature=Signature(load_task(path).task).launch, notes=())
 
 
 def new_stub(task: PathLike, out: PathLike | None = None) -> Started:
@@ -50,8 +60,17 @@ def new_stub(task: PathLike, out: PathLike | None = None) -> Started:
             f"{kernel} exists, and is left as it is; give another --out, or change its `launch` to\n"
             f"{Signature(loaded.task).launch}"
         )
-    _create({kernel: kernel_stub(loaded.task)})
+    create({kernel: kernel_stub(loaded.task)})
     return _started(loaded, None, kernel)
+
+
+def task_path(out: PathLike) -> Path:
+    return _named(Path(out), "task", ".yaml", ".yml")
+
+
+def refuse_existing(path: Path, hint: str = "") -> None:
+    if os.path.lexists(path):
+        raise InputError(f"{path} exists, and is left as it is; give another --out.{hint}")
 
 
 def _named(path: Path, what: str, *suffixes: str) -> Path:
@@ -60,15 +79,15 @@ def _named(path: Path, what: str, *suffixes: str) -> Path:
     return path
 
 
-def _create(files: dict[Path, str]) -> None:
+def create(files: Mapping[Path, str | bytes]) -> None:
     """All of them or none, and never over another file."""
     made: list[Path] = []
     for path, text in files.items():
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("x", encoding="utf-8") as file:
+            with path.open("xb") as file:
                 made.append(path)
-                file.write(text)
+                file.write(text.encode() if isinstance(text, str) else text)
         except OSError as error:
             for each in made:
                 each.unlink()

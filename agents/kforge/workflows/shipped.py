@@ -1,9 +1,10 @@
-"""Finds a task by its path, or a shipped one by its bare name."""
+"""Finds a task by its path, or a shipped one by its bare name. A .py file is a KernelBench problem."""
 
 import difflib
 import os
 from pathlib import Path
 
+from kforge.workflows.problems import load_problem
 from kforge_toolchain.errors import InputError
 from kforge_toolchain.task import TaskFile, load_task
 
@@ -19,6 +20,8 @@ def shipped_tasks() -> dict[str, Path]:
 
 def find_task(name: PathLike) -> TaskFile:
     path = Path(name)
+    if path.suffix.lower() == ".py":
+        return load_problem(path)
     if path.is_file() or path.suffix or len(path.parts) != 1:
         return load_task(path)
     shipped = shipped_tasks()

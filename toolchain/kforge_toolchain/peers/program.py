@@ -25,7 +25,7 @@ def trace_peer(task: Task, sizes: Sizes, inputs: Sequence[Tensor]) -> Program:
     module = _traced(task, sizes, inputs, set())
     if borrowed := _borrowed(task, inputs, versions):
         module = _traced(task, sizes, inputs, borrowed)
-    if task.peer is None:
+    if task.stated_peer is None:
         fuse(module.graph)
     module.graph.eliminate_dead_code()
     module.recompile()
@@ -47,7 +47,7 @@ def _borrowed(task: Task, inputs: Sequence[Tensor], versions: Sequence[int]) -> 
 
 def _traced(task: Task, sizes: Sizes, inputs: Sequence[Tensor], borrowed: set[str]) -> Any:
     # A stated peer may call autograd, which only the later trace follows. The earlier one keeps `matmul` whole.
-    return make_fx(_function(task, sizes, borrowed), pre_dispatch=task.peer is None)(*inputs)
+    return make_fx(_function(task, sizes, borrowed), pre_dispatch=task.stated_peer is None)(*inputs)
 
 
 def _function(task: Task, sizes: Sizes, borrowed: set[str]) -> Program:
@@ -56,7 +56,7 @@ def _function(task: Task, sizes: Sizes, borrowed: set[str]) -> Program:
     def run(*tensors: Tensor) -> list[Tensor]:
         given = {declared.name: tensor for declared, tensor in zip(task.inputs, tensors, strict=True)}
         own = {name: tensor.clone() if name in borrowed else tensor for name, tensor in given.items()}
-        results = _derived(task, sizes, own) if task.peer is None else _stated(task, task.peer, sizes, own)
+        results = _stated(task, text, sizes, own) if (text := task.stated_peer) else _derived(task, sizes, own)
         return [_output(task, sizes, index, results[t.name], given) for index, t in enumerate(task.outputs)]
 
     return run

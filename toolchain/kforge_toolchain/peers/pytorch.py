@@ -35,7 +35,7 @@ def build(task: Task, sizes: Sizes, inputs: Sequence[Tensor], peer: str) -> Prog
     try:
         program = trace_peer(task, sizes, inputs)
     except Absent as untraceable:
-        if task.peer is None:
+        if task.stated_peer is None:
             raise
         program = untraced_peer(task, sizes, inputs)
         if peer != EAGER:

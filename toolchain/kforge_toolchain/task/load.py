@@ -65,7 +65,7 @@ def load_task(path: Path) -> TaskFile:
     outputs = {name: read_output(name, value, dtype, shapes, inputs.get(name)) for name, value in written.items()}
     types = [each.tensor.dtype for each in (*inputs.values(), *outputs.values())]
     task = Task(
-        name=_name(fields["name"]) if "name" in fields else _name_from(path),
+        name=_name(fields["name"]) if "name" in fields else name_from(path),
         description=fields["description"].text().strip() if "description" in fields else "",
         dtype=dtype or next((each for each in types if each.is_float), DType.FLOAT32),
         shapes=shapes,
@@ -90,8 +90,6 @@ def load_task(path: Path) -> TaskFile:
     try_reference(task, folder, file or fields["reference"], inputs, outputs)
     if "peer" in fields:
         check_peer(task, fields["peer"])
-    elif task.dialect == "pytorch":
-        task = task.model_copy(update={"peer": task.reference})
     if "module" in fields:
         task = task.model_copy(update={"module": read_module(fields["module"], task)})
     if "backward" not in fields:
@@ -127,7 +125,7 @@ def _name(value: Value) -> str:
     return name
 
 
-def _name_from(path: Path) -> str:
+def name_from(path: Path) -> str:
     return re.sub(r"[^\w .+-]+", "_", path.stem)[:50].strip(" ._+-") or "task"
 
 

@@ -80,6 +80,11 @@ class Task(Frozen):
         return tuple(next(iter(self.shapes.values())))
 
     @property
+    def stated_peer(self) -> str | None:
+        """A reference in PyTorch is its own peer."""
+        return self.peer or (self.reference if self.dialect == "pytorch" else None)
+
+    @property
     def tensors(self) -> tuple[Tensor, ...]:
         """Every tensor once, in the order of `launch`'s arguments."""
         read = {tensor.name for tensor in self.inputs}

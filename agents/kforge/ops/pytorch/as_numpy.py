@@ -121,7 +121,9 @@ class NumpyCode(Code):
 
     def _write_elu(self, o: Operands) -> str:
         self._require(o["scale"] == o["input_scale"] == 1)
-        return self._fill(f"np.where({{x}} > 0, {{x}}, {'{alpha} * ' * (o['alpha'] != 1)}np.expm1(np.minimum({{x}}, 0)))", o)
+        return self._fill(
+            f"np.where({{x}} > 0, {{x}}, {'{alpha} * ' * (o['alpha'] != 1)}np.expm1(np.minimum({{x}}, 0)))", o
+        )
 
     def _write_prelu(self, o: Operands) -> str:
         x = self.named(o["x"])

@@ -1,0 +1,129 @@
+"""From an example to a task file. Each step takes the first of its ways that agrees with the module."""
+
+import re
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+
+from kforge.ops.pytorch.as_numpy import NumpyCode
+from kforge.ops.pytorch.as_pytorch import AtenCode, PytorchCode
+from kforge.ops.pytorch.axes import Axes
+from kforge.ops.pytorch.capture import Freedom, capture
+from kforge.ops.pytorch.draft import Draft
+from kforge.ops.pytorch.draws import domains
+from kforge.ops.pytorch.errors import Unreadable
+from kforge.ops.pytorch.example import Example, with_batch
+from kforge.ops.pytorch.names import Names
+from kforge.ops.pytorch.verify import OutOfDomain, Verifier
+from kforge_toolchain.errors import InputError
+from kforge_toolchain.task import load_task
+
+_Way = TypeVar("_Way")
+
+
+@dataclass(frozen=True)
+class Converted:
+    """`data` belongs in a file beside the task, under `data_name`. `notes` say where the task is not the module."""
+
+    text: str
+    data_name: str
+    data: bytes | None
+    notes: tuple[str, ...]
+
+
+def convert(example: Example, stem: str, backward: bool = False, for_drop_in: bool = False) -> Converted:
+    """The task `stem.yaml`. With `for_drop_in`, it names its module only if a drop-in can stand for that."""
+    example, notes = with_batch(example), list[str]()
+    with tempfile.TemporaryDirectory(prefix="kforge-") as scratch:
+        reader = _Reader(example, stem, Path(scratch))
+        draft = replace(_first(reader.in_pytorch, Freedom), backward=backward)
+        try:
+            draft = reader.in_numpy(draft)
+        except InputError as error:
+            notes.append(
+                f"the reference is in PyTorch, so a model must write the kernels. NumPy is ruled out by: {error}"
+            )
+            if backward:
+                reader.checked(draft, Verifier.backward)
+    if changed := draft.program.changed_arguments:
+        notes.append(f"the module overwrites its argument `{changed[0]}`, which the task leaves as it is")
+    if for_drop_in and (obstacle := next(_obstacles(draft), None)):
+        draft = replace(draft, names_module=False)
+        notes.append(f"the task has no `module`, so `export` will write no drop-in: {obstacle}")
+    elif for_drop_in and (spare := _spare_keys(draft)):
+        notes.append(f"the task does not hold `{spare[0]}` of the state_dict, so load a drop-in with strict=False")
+    return Converted(draft.text, draft.data_name, draft.data, tuple(notes))
+
+
+class _Reader:
+    def __init__(self, example: Example, stem: str, folder: Path) -> None:
+        self._example, self._stem, self._folder = example, stem, folder
+
+    def in_pytorch(self, freedom: Freedom) -> Draft:
+        program = capture(self._example, freedom)
+        names, count = Names(*(each.name for each in program.inputs.values())), len(program.results)
+        outputs = tuple(names.fresh(f"y{at + 1}" if count > 1 else "y", "out") for at in range(count))
+        axes = Axes(program, names)
+
+        def written(code: type[AtenCode]) -> Draft:
+            text = code(program, axes, outputs).write()
+            drafts = (Draft(self._example, program, axes, outputs, self._stem, text, each) for each in domains(program))
+            return _first(lambda draft: self.checked(draft, Verifier.forward), drafts, OutOfDomain)
+
+        draft = _first(written, (PytorchCode, AtenCode))
+        return replace(draft, constraints=tuple(f"{name} >= 2" for name in self._verifier(draft).never_one()))
+
+    def in_numpy(self, draft: Draft) -> Draft:
+        draft = replace(draft, numpy=NumpyCode(draft.program, draft.axes, draft.outputs).write())
+        return self.checked(draft, Verifier.forward, *[Verifier.backward] * draft.backward)
+
+    def checked(self, draft: Draft, *checks: Callable[[Verifier], None]) -> Draft:
+        verifier = self._verifier(draft)
+        try:
+            for check in checks:
+                check(verifier)
+        except Unreadable:
+            raise
+        except InputError as error:
+            raise Unreadable(str(error).partition(". Write the backward pass")[0]) from None
+        return draft
+
+    def _verifier(self, draft: Draft) -> Verifier:
+        path = self._folder / draft.file_name
+        path.write_text(draft.text, encoding="utf-8")
+        if data := draft.data:
+            (self._folder / draft.data_name).write_bytes(data)
+        try:
+            return Verifier(self._example, load_task(path), bool(draft.program.constants))
+        except InputError as error:
+            cause = re.sub(rf"^{re.escape(str(path))}:\d+: ", "", str(error)).rpartition("; ")[0]
+            raise OutOfDomain(f"as it was read, {cause or error}") from None
+
+
+def _first(attempt: Callable[[_Way], Draft], ways: Iterable[_Way], failure: type[Unreadable] = Unreadable) -> Draft:
+    """If every way fails, the last one says why."""
+    *earlier, last = ways
+    for way in earlier:
+        try:
+            return attempt(way)
+        except failure:
+            continue
+    return attempt(last)
+
+
+def _obstacles(draft: Draft) -> Iterator[str]:
+    saved = draft.example.module.state_dict()
+    for each in draft.program.inputs.values():
+        if each.role != "argument" and each.key not in saved:
+            yield f"`{each.key}` is not in the state_dict"
+        if each.dtype == torch.bool:
+            yield f"`{each.key or each.name}` is bool, which the task takes as uint8"
+
+
+def _spare_keys(draft: Draft) -> list[str]:
+    held = {each.key for each in draft.program.inputs.values()}
+    return [key for key in draft.example.module.state_dict() if key not in held]

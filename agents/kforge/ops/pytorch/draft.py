@@ -1,0 +1,138 @@
+"""The task file of a module, as text."""
+
+import json
+import re
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import safetensors.numpy
+import torch
+
+from kforge.ops.pytorch.axes import Axes
+from kforge.ops.pytorch.capture import Program
+from kforge.ops.pytorch.draws import Domain, drawing, keeps_values
+from kforge.ops.pytorch.example import Example, stored_type
+from kforge_toolchain.task import DType
+from kforge_toolchain.task.backward import gradient_name
+
+
+@dataclass(frozen=True)
+class Draft:
+    """`stem` names the files. Without `numpy`, the reference is `pytorch`, which else is the peer."""
+
+    example: Example
+    program: Program
+    axes: Axes
+    outputs: tuple[str, ...]
+    stem: str
+    pytorch: str
+    domain: Domain
+    numpy: str | None = None
+    constraints: tuple[str, ...] = ()
+    backward: bool = False
+    names_module: bool = True
+
+    @property
+    def file_name(self) -> str:
+        return f"{self.stem}.yaml"
+
+    @property
+    def data_name(self) -> str:
+        return f"{self.stem}.safetensors"
+
+    @property
+    def data(self) -> bytes | None:
+        """The values of its buffers."""
+        kept = {each.name: each.values for each in self.program.inputs.values() if keeps_values(each)}
+        wide = {
+            name: x.detach().to(torch.float32 if x.is_floating_point() else torch.int64) for name, x in kept.items()
+        }
+        return safetensors.numpy.save({name: x.contiguous().numpy() for name, x in wide.items()}) if kept else None
+
+    @property
+    def dtype(self) -> DType:
+        """The narrowest of its arguments' float types, or else of its parameters'."""
+        floats = [each for each in self.program.inputs.values() if each.dtype.is_floating_point]
+        floats = [each for each in floats if each.role == "argument"] or floats
+        return min((each.stored for each in floats), key=lambda dtype: dtype.size, default=DType.FLOAT32)
+
+    @property
+    def gradients(self) -> list[str]:
+        return [
+            each.name
+            for node, each in self.program.inputs.items()
+            if each.dtype.is_floating_point
+            and node.users
+            and (each.role == "argument" or (each.role == "parameter" and each.values.requires_grad))  # type: ignore[union-attr]
+        ]
+
+    @property
+    def text(self) -> str:
+        return "\n".join(self._lines()) + "\n"
+
+    def _lines(self) -> Iterator[str]:
+        program, sizes, constraints = self.program, self.axes.sizes, [*self.axes.constraints, *self.constraints]
+        if not sizes:  # a task has a dimension
+            sizes, constraints = {"fixed_size": 1}, ["fixed_size == 1"]
+        yield f"description: {_scalar(f'The PyTorch module {self.example.name} of {self.example.path.name}.')}"
+        yield f"dtype: {self.dtype}"
+        yield from ("shapes:", f"  main: {_flow(sizes)}")
+        yield from ["constraints:", *(f"  - {each}" for each in constraints)] if constraints else ()
+        yield "inputs:"
+        for node, given in program.inputs.items():
+            keys = drawing(node, given, self.axes, self.domain, self.data_name)
+            yield self._tensor(given.name, self.axes.shape(node), given.stored, keys)
+        yield "outputs:"
+        for name, node in zip(self.outputs, program.results, strict=True):
+            yield self._tensor(name, self.axes.shape(node), stored_type(node.meta["val"].dtype, "its result"), {})
+        if self.numpy:
+            yield from (_block("reference", self.numpy), _block("peer", self.pytorch))
+        else:
+            yield from ("dialect: pytorch", _block("reference", self.pytorch))
+        if self.names_module:
+            yield from self._module()
+        if self.backward:
+            yield from ("backward:", f"  gradients: {_list(self.gradients)}")
+            yield from () if self.numpy else [textwrap.indent(_block("reference", self._autograd()), "  ")]
+
+    def _tensor(self, name: str, shape: Sequence[str], dtype: DType, keys: Mapping[str, str]) -> str:
+        keys = {**({} if dtype is self.dtype else {"dtype": dtype.value}), **keys}
+        return f"  {name}: {_flow({'shape': _list(shape), **keys}) if keys else _list(shape)}"
+
+    def _module(self) -> Iterator[str]:
+        inputs, name = self.program.inputs.values(), self.example.name
+        yield from ("module:", f"  name: {name if name.isascii() and name.isidentifier() else 'Module'}")
+        yield f"  arguments: {_list([each.name for each in self.example.arguments])}"
+        yield f"  results: {_list(self.outputs)}"
+        for role in ("parameter", "buffer"):
+            if held := [f"    {each.name}: {_scalar(each.key)}" for each in inputs if each.role == role]:
+                yield from (f"  {role}s:", *held)
+        arguments = [node for node, each in self.program.inputs.items() if each.role == "argument"]
+        leading = {(*self.axes.shape(node), "")[0] for node in (*arguments, *self.program.results)}
+        if self.example.batched and len(leading) == 1 and leading <= self.axes.sizes.keys():
+            yield f"  batch: {leading.pop()}"
+
+    def _autograd(self) -> str:
+        results = zip(self.outputs, self.program.results, strict=True)
+        floats = [name for name, node in results if node.meta["val"].is_floating_point()]
+        given, wanted = ([gradient_name(name) for name in names] for names in (floats, self.gradients))
+        leaves = "".join(f"{name} = {name}.detach().requires_grad_()\n" for name in self.gradients)
+        call = f"torch.autograd.grad({_list(floats)}, {_list(self.gradients)}, {_list(given)}, materialize_grads=True)"
+        return f"{leaves}{self.pytorch}{_list(wanted)} = {call}\n"
+
+
+def _scalar(text: str) -> str:
+    return text if re.fullmatch(r"\w[\w. ]*\S", text, re.ASCII) else json.dumps(text.encode(errors="replace").decode())
+
+
+def _list(words: Sequence[str]) -> str:
+    return f"[{', '.join(words)}]"
+
+
+def _flow(entries: Mapping[str, object]) -> str:
+    return f"{{{', '.join(f'{key}: {value}' for key, value in entries.items())}}}"
+
+
+def _block(key: str, code: str) -> str:
+    return f"{key}: |\n{textwrap.indent(code.rstrip(), '  ')}"

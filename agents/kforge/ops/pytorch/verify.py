@@ -1,0 +1,103 @@
+"""Holds a task against the module that it was read from, in float64."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from kforge.ops.halves import choices
+from kforge.ops.pytorch.errors import Unreadable, blaming
+from kforge.ops.pytorch.example import Example
+from kforge_toolchain.check.observe import evaluate
+from kforge_toolchain.task import Sizes, TaskFile, fit_shape
+from kforge_toolchain.task.backward import gradient_name
+from kforge_toolchain.task.dims import names_in
+from kforge_toolchain.task.draw import Arrays, Data, draw_inputs, widen
+from kforge_toolchain.task.fields import describe
+from kforge_toolchain.task.halves import incoming
+
+_SMALL = (3, 5, 7, 4, 6)
+_TOLERANCE = 1e-9
+_WITH_CONSTANTS = 1e-6  # a float32 constant is written by its shortest digits
+
+
+class OutOfDomain(Unreadable):
+    """The module itself fails on the task's inputs, or gives NaN."""
+
+
+class Verifier:
+    """The module's own tensors keep their real sizes, and the dimensions that only its arguments have are small."""
+
+    def __init__(self, example: Example, loaded: TaskFile, has_constants: bool) -> None:
+        self._example, self._task, self._folder = example, loaded.task, loaded.folder
+        self._tolerance = _WITH_CONSTANTS if has_constants else _TOLERANCE
+        task, own = loaded.task, {each.name for each in example.state}
+        held = {name for each in task.inputs if each.name in own for axis in each.shape for name in names_in(axis)}
+        self._real = next(iter(task.shapes.values()))
+        self._free = [name for name in task.dimensions if name not in held]
+        fixed = tuple(f"{name} == {self._real[name]}" for name in held)
+        self._narrowed = task.model_copy(update={"constraints": task.constraints + fixed})
+        self._sizes = self._fitted(dict(zip(self._free, itertools.cycle(_SMALL))))
+
+    def forward(self) -> None:
+        """Raises `Unreadable`. The second draw is large, and reaches clamps and thresholds."""
+        self._compare(self._sizes, Data(0, real=True), strict=True)
+        self._compare(self._fitted({name: self._sizes[name] + 2 for name in self._free}), Data(1, gain=8))
+
+    def never_one(self) -> Iterator[str]:
+        """The dimensions at whose size 1 the module does something else, as `squeeze()` does."""
+        for name in self._free:
+            if (sizes := self._fitted({**self._sizes, name: 1}))[name] == 1:
+                try:
+                    self._compare(sizes, Data(2))
+                except Unreadable:
+                    yield name
+
+    def backward(self) -> None:
+        """Every way to split the pair, against autograd. Raises `Underivable` or `Unreadable`."""
+        task, sizes, rng = self._task, self._sizes, np.random.default_rng(0)
+        assert task.backward
+        inputs, wanted = self._draw(sizes, Data(3, real=True)), task.backward.gradients
+        given = {each.name: rng.standard_normal(each.extent(sizes)) for each in incoming(task)}
+        tensors = {name: torch.tensor(x, requires_grad=name in wanted) for name, x in inputs.items()}
+        with blaming("its backward pass", self._example.path, Unreadable):
+            results = [each for each in self._example.run_wide(tensors) if each.is_floating_point()]
+            loss = sum((each * torch.tensor(x)).sum() for each, x in zip(results, given.values(), strict=True))
+            truths = torch.autograd.grad(loss, [tensors[name] for name in wanted], materialize_grads=True)
+        # A gradient may cancel to nothing, as that of a bias before a norm does.
+        least = 1e-3 * max(float(each.abs().max()) for each in truths)
+        for split in choices(task, self._folder):
+            known = inputs | evaluate(split.forward, sizes, inputs, np) | given
+            found = evaluate(split.backward, sizes, {each.name: known[each.name] for each in split.backward.inputs}, np)
+            for name, truth in zip(map(gradient_name, wanted), truths, strict=True):
+                self._agree(f"`{name}` differs from autograd's", found[name], truth.numpy(), sizes, least)
+
+    def _fitted(self, wanted: Sizes) -> dict[str, int]:
+        return fit_shape(self._narrowed, {**self._real, **wanted}) or self._real
+
+    def _draw(self, sizes: Sizes, data: Data) -> Arrays:
+        """Off the grid of a 16-bit type, whose values tie."""
+        drawn, rng = draw_inputs(self._task, self._folder, sizes, data), np.random.default_rng(data.seed)
+        inputs = {name: widen(values) for name, values in drawn.items()}
+        for tensor in self._task.inputs:
+            if tensor.dtype.is_float and not tensor.file:
+                inputs[tensor.name] *= 1 - 1e-3 * rng.random(tensor.extent(sizes))
+        return inputs
+
+    def _compare(self, sizes: Sizes, data: Data, strict: bool = False) -> None:
+        inputs = self._draw(sizes, data)
+        with torch.no_grad(), blaming(f"at {describe(sizes)}, its `forward`", self._example.path, OutOfDomain):
+            truths = [x.numpy() for x in self._example.run_wide({n: torch.from_numpy(x) for n, x in inputs.items()})]
+        if strict and any(np.isnan(each).any() for each in truths):
+            raise OutOfDomain("it gives NaN on random inputs, and on positive ones, so no kernel can be checked")
+        found = evaluate(self._task, sizes, inputs, np)
+        for tensor, truth in zip(self._task.outputs, truths, strict=True):
+            self._agree(f"`{tensor.name}` differs from the module's", found[tensor.name], truth, sizes)
+
+    def _agree(self, fault: str, found: Any, truth: Any, sizes: Sizes, least: float = 0) -> None:
+        truth = truth.astype(np.float64)
+        size = max(np.abs(truth[np.isfinite(truth)]).max(initial=0), least)
+        if found.shape != truth.shape or not np.allclose(found, truth, 0, self._tolerance * size, equal_nan=True):
+            raise Unreadable(f"as it was read, {fault} at {describe(sizes)}")
