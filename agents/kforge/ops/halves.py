@@ -38,6 +38,9 @@ def choices(pair: Task, folder: Path) -> list[Halves]:
 def _choices(pair: Task, folder: Path) -> Iterator[Halves]:
     backward = pair.backward
     assert backward
+    if pair.dialect != "numpy" and not backward.reference:
+        yield _by_autograd(pair)
+        return
     if backward.reference:
         forward = forward_half(pair, backward.saved or ())
         own = Halves(forward=forward, backward=backward_half(pair, forward, backward.reference, backward.inputs))
@@ -53,6 +56,21 @@ def _choices(pair: Task, folder: Path) -> Iterator[Halves]:
     yield deriver.first
     if backward.saved is None:
         yield from deriver.others()
+
+
+def _by_autograd(pair: Task) -> Halves:
+    """For a reference in PyTorch. The backward half runs the forward one again, and so reads nothing that is saved."""
+    assert pair.backward
+    wanted, taken = pair.backward.gradients, [tensor.name for tensor in pair.inputs]
+    if pair.backward.saved or set(pair.backward.inputs or taken) != set(taken):
+        raise Underivable(f"autograd takes all of the task's inputs, and nothing that is saved. {_REMEDY}")
+    results = [tensor.name for tensor in pair.outputs if tensor.dtype.is_float]
+    outputs, given, found = (", ".join(x) for x in (results, map(gradient_name, results), map(gradient_name, wanted)))
+    text = "".join(f"{name} = {name}.detach().requires_grad_()\n" for name in wanted)
+    text += f"_wanted = [{', '.join(wanted)}]\n{pair.reference}"
+    text += f"[{found}] = torch.autograd.grad([{outputs}], _wanted, [{given}], materialize_grads=True)\n"
+    forward = forward_half(pair, ())
+    return Halves(forward=forward, backward=backward_half(pair, forward, text, taken).model_copy(update={"peer": text}))
 
 
 class _Deriver:
@@ -73,7 +91,7 @@ class _Deriver:
         raise Underivable(f"the derived backward pass failed its check: {fault}. {_REMEDY}")
 
     def others(self) -> Iterator[Halves]:
-        """The products' results, their operands, each row's statistics, the outputs, and all those, as autograd keeps."""
+        """The products' results, their operands, each row's statistics, the outputs, and all of those."""
         usable = self._savable()
         roots = [view.node for view in self._reverse({}).gradients.values()]
         forward, readers = set(self._graph.nodes), defaultdict(set)

@@ -37,7 +37,7 @@ class _Text(NamedTuple):
 def numpy_text(
     outputs: Mapping[str, View], given: Mapping[str, View], names: Mapping[Node, str], taken: Collection[str]
 ) -> str:
-    """Lines that assign the `outputs` from the `given` variables. Others get their `names`, but none that is `taken`."""
+    """Lines that assign the `outputs` from the `given` variables. Others get their `names`, unless `taken`."""
     return _Printer(given, names, {*taken, *given, *outputs, "np", "erf"}).lines(outputs)
 
 

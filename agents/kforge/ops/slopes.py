@@ -1,4 +1,4 @@
-"""The derivatives of elementwise functions, in forms that stay finite in float32 and reuse the forward pass's values."""
+"""The derivatives of elementwise functions, in forms that stay finite in float32 and reuse forward values."""
 
 import math
 from collections.abc import Callable, Collection, Iterator

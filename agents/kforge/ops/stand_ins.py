@@ -59,6 +59,10 @@ class _Module:
                 return getattr(self._real, name)(*operands)
             return call(name, *operands)
 
+        def scatter(*_: Any) -> None:
+            raise Untraceable(f"`{self._name}.{name}.at`")
+
+        vars(function)["at"] = scatter
         return function
 
 

@@ -56,6 +56,8 @@ def trace(task: Task) -> Graph:
 
 def trace_variables(task: Task) -> tuple[Graph, dict[str, views.View]]:
     """Also gives the reference's top-level variables, as it leaves them."""
+    if task.dialect != "numpy":
+        raise Untraceable("a reference in PyTorch")
     values: dict[str, Any] = {name: Array(views.constant(Size.of(name))) for name in task.dimensions}
     values |= {name: Array(views.leaf(Kind.SCALAR, name, Number.FLOAT)) for name in task.scalars}
     values |= {t.name: Array(views.leaf(Kind.INPUT, t.name, _number(t), _shape(t))) for t in task.inputs}

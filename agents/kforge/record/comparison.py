@@ -46,3 +46,12 @@ class Comparison(Frozen):
     floors_us: dict[str, float] | None = None
     differing: dict[str, tuple[str, ...]] = {}
     notes: tuple[str, ...] = ()
+
+
+class PairComparison(Comparison):
+    """Each of its `kernels` is a training step, whose times are the sums of two. `floors_us` are the lowest of any.
+
+    `halves` has the races themselves: a forward and a backward one for each set of saved tensors.
+    """
+
+    halves: tuple[Comparison, ...]

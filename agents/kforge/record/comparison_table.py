@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Iterator
 
 from kforge.record.bench.table import aligned, one_line, ratio_cell
-from kforge.record.comparison import Comparison, Contender
+from kforge.record.comparison import Comparison, Contender, PairComparison
 from kforge.record.contrast import METRICS
 from kforge_toolchain.timing import Ratio
 
@@ -12,6 +12,10 @@ Line = tuple[str, str]  # its text, and its style
 
 
 def comparison_lines(comparison: Comparison) -> Iterator[Line]:
+    for half in comparison.halves if isinstance(comparison, PairComparison) and comparison.speedup_over else ():
+        for title, rows in _tables(half):
+            yield f"{one_line(half.task)}, {title}", "bold"
+            yield from [*((line.rstrip(), "") for line in aligned(rows)), ("", "")]
     untimed = f", untimed: built for {comparison.arch}, and checked on the CPU at small shapes"
     yield (
         one_line(comparison.task) + (untimed if comparison.device == "cpu" else f" on the {comparison.device}"),

@@ -1,10 +1,10 @@
 """Diagnoses and verdicts in words: the same for the transcript, the terminal and the prompts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from kforge.record.events import Selected
 from kforge.record.markdown import inline, table
-from kforge.record.result import STOP_REASONS, Result
+from kforge.record.result import STOP_REASONS, PairResult, Result
 from kforge.record.types import BASELINE, BUILTIN, Diagnosis, Direction, KernelDiagnosis, Settings, label
 from kforge.record.usage import Usage
 from kforge_toolchain.examiner import Report
@@ -108,6 +108,10 @@ def stage_name(event: Selected) -> str:
     return f"built-in attempt {event.attempt}" if event.opening else f"round {event.round}"
 
 
+def saved_text(names: Sequence[str]) -> str:
+    return ", ".join(names) or "nothing"
+
+
 def rounds(count: int) -> str:
     return f"{count} round{'s' * (count != 1)}"
 
@@ -133,6 +137,8 @@ def _outcome(result: Result) -> str:
     done = rounds(result.rounds)
     if result.status == "running":
         return f"The run is unfinished after {done}."
+    if isinstance(result, PairResult) and result.status == "finished":
+        return _pair_outcome(result)
     if result.status != "finished" or result.winner is None or result.stop_reason is None:
         return f"The run {'is waiting' if result.status == 'waiting' else result.status} after {done}: {result.message}"
     stopped, winner = f"Stopped after {done}, as {STOP_REASONS[result.stop_reason]}.", label(result.winner)
@@ -154,11 +160,33 @@ def _outcome(result: Result) -> str:
     )
 
 
+def _pair_outcome(result: PairResult) -> str:
+    kernels = " and ".join(f"{half.run}/best.cu" for half in result.halves.values())
+    done = (
+        f"Both halves stopped, after {rounds(result.rounds)} in all. The step saves {saved_text(result.saved or ())}."
+    )
+    if result.speedup is None or result.speedup_interval is None:
+        return (
+            f"{done} Nothing was timed, so {kernels} are not known to be the fastest. Resumed on a machine with a GPU, "
+            "the run times the candidates and goes on."
+        )
+    if all(half.winner is not None and label(half.winner) == half.speedup_over for half in result.halves.values()):
+        return f"{done} Nothing beat {result.speedup_over} on the {result.device}."
+    low, high = result.speedup_interval
+    return (
+        f"{done} The winners are {kernels}: together {result.speedup:.2f}x [{low:.2f}, {high:.2f}] over "
+        f"{result.speedup_over} on the {result.device}, checked and timed afresh."
+    )
+
+
 def summary_rows(result: Result) -> list[list[str]]:
     """The closing table with its head, or nothing where nothing was timed."""
     times, origin, floors, ratios = result.times_us, result.baseline_times_us, result.floors_us, result.shape_speedups
     if not (times and origin and floors and ratios):
         return []
-    head = ["shape", f"{result.speedup_over} µs", "winner µs", "floor µs", "speedup [95%]"]
-    rows = [[s, f"{origin[s]:.1f}", f"{times[s]:.1f}", f"{floors[s]:.1f}", str(ratios[s])] for s in times]
+    own = {"winner": times}
+    if isinstance(result, PairResult):
+        own = {**{name: half.times_us or {} for name, half in result.halves.items()}, "step": times}
+    head = ["shape", *(f"{name} µs" for name in (result.speedup_over, *own, "floor")), "speedup [95%]"]
+    rows = [[s, *(f"{each[s]:.1f}" for each in (origin, *own.values(), floors)), str(ratios[s])] for s in times]
     return [head, *rows]

@@ -6,10 +6,10 @@ import json
 import os
 import shutil
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -19,6 +19,7 @@ from kforge.record.result import Result, result_of
 from kforge.record.transcript import Story, transcript
 from kforge.record.types import Candidate, source_path
 from kforge_toolchain.errors import InputError
+from kforge_toolchain.frozen import Frozen
 from kforge_toolchain.source import Source
 
 LOG = "events.jsonl"
@@ -51,7 +52,7 @@ def read_history(folder: Path) -> History:
     except OSError as error:
         raise InputError(f"{folder}: not a run folder: cannot read its {LOG} ({error.strerror})") from None
     if lines and PAIR_MARK in lines[0][:100]:
-        raise InputError(f"{folder}: this is the run of a pair; give the folder of one of its halves, which lie in it")
+        raise InputError(f"{folder}: this is a pair's run; give the folder of its forward or backward half, within it")
     if len(lines) < 2 and all(b'"format":%d,' % ev.FORMAT in line for line in lines):
         raise InputError(f"{folder}: this run was ended before it began, and holds no work; optimize again")
     number = 1
@@ -90,6 +91,27 @@ def write_whole(path: Path, text: str) -> None:
     draft.replace(path)
 
 
+def open_log(folder: Path) -> BinaryIO:
+    """For its one writer, without a last line that a kill cut short."""
+    try:
+        log = (folder / LOG).open("a+b")
+    except OSError as error:
+        raise InputError(f"{folder}: cannot write to this run: {error.strerror}") from None
+    try:
+        fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        log.close()
+        raise InputError(f"{folder}: another kforge is working on this run") from None
+    log.truncate((folder / LOG).read_bytes().rfind(b"\n") + 1)
+    return log
+
+
+def append_to(log: BinaryIO, events: Iterable[Frozen]) -> None:
+    log.write(b"".join(event.model_dump_json().encode() + b"\n" for event in events))
+    log.flush()
+    os.fsync(log.fileno())
+
+
 class Run:
     """The one writer of a run folder. Safe to use from several threads: with `lock`, its history stands still."""
 
@@ -99,18 +121,9 @@ class Run:
         self._story = Story()
         if not started:
             read_history(folder)  # says what is wrong with a folder before anything is written to it
-        try:
-            self._log = (folder / LOG).open("a+b")
-        except OSError as error:
-            raise InputError(f"{folder}: cannot write to this run: {error.strerror}") from None
-        try:
-            fcntl.flock(self._log, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            self._log.close()
-            raise InputError(f"{folder}: another kforge is working on this run") from None
+        self._log = open_log(folder)
         if started:
-            self._append(started)
-        self._log.truncate((folder / LOG).read_bytes().rfind(b"\n") + 1)
+            append_to(self._log, [started])
         self.history = History(started) if started else read_history(folder)
 
     def log(self, *events: ev.Event) -> None:
@@ -118,7 +131,7 @@ class Run:
         with self.lock:
             if self.history.end and not isinstance(events[0], ev.Configured):
                 raise RuntimeError("the run has ended, and an attempt that outlived an interrupt may add nothing")
-            self._append(*events)
+            append_to(self._log, events)
             for event in events:
                 self.history.add(event)
                 if isinstance(event, ev.Promoted | ev.Closed | ev.Audited | ev.Ended | ev.Placed):
@@ -157,11 +170,6 @@ class Run:
 
     def close(self) -> None:
         self._log.close()
-
-    def _append(self, *events: ev.Event) -> None:
-        self._log.write(b"".join(event.model_dump_json().encode() + b"\n" for event in events))
-        self._log.flush()
-        os.fsync(self._log.fileno())
 
     def _derive(self) -> None:
         history = self.history

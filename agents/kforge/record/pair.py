@@ -10,14 +10,11 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from kforge.record import events as ev
 from kforge.record.folder import LOG, PAIR_MARK
-from kforge.record.types import Settings
+from kforge.record.types import Half, Settings
 from kforge_toolchain.errors import InputError
 from kforge_toolchain.frozen import Frozen
 from kforge_toolchain.task import Task
 from kforge_toolchain.task.halves import Halves
-
-Half = Literal["forward", "backward"]
-HALVES: tuple[Half, Half] = ("forward", "backward")
 
 
 class Choice(Frozen):
@@ -40,6 +37,7 @@ class Paired(_Event):
     task: Task
     settings: Settings
     choices: tuple[Choice, ...]
+    replay_of: str | None = None
 
 
 class Screened(_Event):
@@ -68,7 +66,7 @@ _EVENT: TypeAdapter[PairEvent] = TypeAdapter(PairEvent)
 
 @dataclass
 class PairRun:
-    """`end` is why the run stopped before its halves could go on. Once they do, they say how it stands."""
+    """`end` is why the run stopped outside a half's own search. An `Ended` that says "running" takes it back."""
 
     folder: Path
     paired: Paired

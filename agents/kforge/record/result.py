@@ -2,7 +2,7 @@
 
 from kforge.record.events import FORMAT, Status, StopReason
 from kforge.record.history import History
-from kforge.record.types import MANUAL, Call, Role, label
+from kforge.record.types import MANUAL, Call, Half, Role, label
 from kforge.record.usage import Usage
 from kforge_toolchain.examiner import Verdict
 from kforge_toolchain.frozen import Frozen
@@ -60,6 +60,27 @@ class Result(Frozen):
     baseline_times_us: dict[str, float] | None = None
     floors_us: dict[str, float] | None = None
     notes: tuple[str, ...] = ()
+
+
+class Weighed(Frozen):
+    """One set of saved tensors. Each mapping is by shape. Times are of untuned kernels, and None if not measured."""
+
+    saved: tuple[str, ...]
+    saved_bytes: dict[str, int]
+    estimate_us: dict[str, float] | None = None
+    forward_us: dict[str, float] | None = None
+    backward_us: dict[str, float] | None = None
+
+
+class PairResult(Result):
+    """Times, floors, rounds and costs are the sums of the `halves`', and only those have a `winner`.
+
+    A half's `run` is its folder within the pair's. `saved` is None until the run has made its choice.
+    """
+
+    saved: tuple[str, ...] | None = None
+    choices: tuple[Weighed, ...] = ()
+    halves: dict[Half, Result] = {}
 
 
 def result_of(history: History, run: str) -> Result:

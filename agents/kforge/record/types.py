@@ -26,6 +26,8 @@ def source_path(candidate: int) -> str:
 
 
 Role = Literal["judge", "coder"]
+Half = Literal["forward", "backward"]
+HALVES: tuple[Half, Half] = ("forward", "backward")
 Aim = Literal["refine", "redesign", "merge", "tune"]
 
 

@@ -4,8 +4,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kforge.record.folder import LOG, read_history
+from kforge.record.pair import PairRun, read_pair
+from kforge.record.pair_folder import read_halves
+from kforge.record.pair_result import pair_result_of
 from kforge.record.report.files import diff_of, prompt_of
 from kforge.record.report.lines import Line, Unreadable, list_lines, run_lines, step_lines
+from kforge.record.report.pair import pair_lines
 from kforge.record.report.steps import Step, Steps
 from kforge.record.result import Result, result_of
 from kforge.record.types import Call
@@ -33,6 +37,8 @@ def show(path: Path | None = None, *, round_: int | None = None, attempt: int | 
     folder = existing_folder(path or _DEFAULT)
     if whole and not _is_run(folder):
         return _listed(folder, runs_in(folder))
+    if whole and (pair := read_pair(folder)):
+        return _whole_pair(pair)
     history = read_history(one_run(folder))
     result, steps = result_of(history, str(folder)), Steps(history)
     if whole:
@@ -70,6 +76,13 @@ def _is_run(folder: Path) -> bool:
         return True
 
 
+def _whole_pair(pair: PairRun) -> Shown:
+    histories = read_halves(pair)
+    result = pair_result_of(pair, histories, str(pair.folder))
+    attempts = [{"half": half} | _brief(step) for half, history in histories.items() for step in Steps(history).all]
+    return Shown(list(pair_lines(pair, histories, result)), result.model_dump(mode="json") | {"attempts": attempts})
+
+
 def _listed(folder: Path, runs: list[Path]) -> Shown:
     found = [_read(run) for run in runs]
     lines = list(list_lines(found)) if found else [Line(f"There is no run in {folder}. `kforge optimize` makes one.")]
@@ -79,6 +92,8 @@ def _listed(folder: Path, runs: list[Path]) -> Shown:
 
 def _read(run: Path) -> Result | Unreadable:
     try:
+        if pair := read_pair(run):
+            return pair_result_of(pair, read_halves(pair), str(run))
         return result_of(read_history(run), str(run))
     except InputError as error:
         return Unreadable(str(run), str(error))

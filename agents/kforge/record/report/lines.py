@@ -43,7 +43,9 @@ def list_lines(runs: Sequence[Result | Unreadable]) -> Iterator[Line]:
         status = "unfinished" if run.status == "running" else run.status
         over = (run.speedup and run.speedup_over) or "-"
         rows.append([name, status, _cut(run.model), _cut(run.device or "-"), str(run.rounds), speedup, over, cost, ""])
-    yield from _table(rows, (0, 1, 2, 3, 6, 8), [_STYLES.get(row[1], "red" if row[-1] else "") for row in rows[1:]])
+    yield from table_lines(
+        rows, (0, 1, 2, 3, 6, 8), [_STYLES.get(row[1], "red" if row[-1] else "") for row in rows[1:]]
+    )
 
 
 def run_lines(history: History, result: Result) -> Iterator[Line]:
@@ -59,7 +61,7 @@ def run_lines(history: History, result: Result) -> Iterator[Line]:
         yield from _step_table(steps)
     if rows := summary_rows(result):
         yield Line()
-        yield from _table(rows)
+        yield from table_lines(rows)
     yield Line()
     yield from (Line(f"note: {one_line(note)}", "yellow") for note in result.notes)
     yield Line(one_line(summary(result)), "bold")
@@ -81,7 +83,7 @@ def _step_table(steps: Steps) -> Iterator[Line]:
         if steps.origin:
             row += [f"{step.time:.1f}", f"{steps.speedup(step):.2f}x"] if step.time else ["-", "-"]
         rows.append(row)
-    yield from _table(rows, (3, 4, 5), [_STYLES.get(step.outcome, "") for step in steps.all])
+    yield from table_lines(rows, (3, 4, 5), [_STYLES.get(step.outcome, "") for step in steps.all])
     if steps.origin:
         yield Line("Each time is from that kernel's own race, as a geometric mean over the shapes.", "dim")
 
@@ -123,7 +125,7 @@ def _verdict(step: Step) -> Iterator[Line]:
         return
     ratio = f"; {raced.speedup} over {label(raced.rival)}" if raced.rival is not None and raced.speedup else ""
     yield from _section(f"Verdict: {step.verdict}{ratio}", excerpt(raced.report.reason or "", 20_000))
-    yield from (line._replace(text=f"    {line.text}") for line in _table(step.time_rows))
+    yield from (line._replace(text=f"    {line.text}") for line in table_lines(step.time_rows))
 
 
 def _section(title: str, text: str = "", style: str = "") -> Iterator[Line]:
@@ -133,7 +135,7 @@ def _section(title: str, text: str = "", style: str = "") -> Iterator[Line]:
         yield Line("\n".join(f"    {line}".rstrip() for line in text.rstrip().splitlines()), style)
 
 
-def _table(rows: list[list[str]], words: Sequence[int] = (0,), styles: Sequence[str] = ()) -> Iterator[Line]:
+def table_lines(rows: list[list[str]], words: Sequence[int] = (0,), styles: Sequence[str] = ()) -> Iterator[Line]:
     lines = aligned([[one_line(cell) for cell in row] for row in rows], words)
     for line, style in zip(lines, ["bold", *(styles or [""] * len(rows))], strict=False):
         yield Line(line.rstrip(), style)

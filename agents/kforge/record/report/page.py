@@ -14,7 +14,7 @@ from kforge.record.report.lineage import leaders_line, lineage
 from kforge.record.report.progress import progress
 from kforge.record.report.roofline import roofline
 from kforge.record.report.steps import Outcome, Step, Steps
-from kforge.record.result import result_of
+from kforge.record.result import Result, result_of
 from kforge.record.types import label
 from kforge.record.usage import dollars
 from kforge_toolchain.process import excerpt
@@ -80,27 +80,43 @@ class _Details:
 
 
 def page(folder: Path, history: History) -> str:
+    return document("run.html.jinja", **_facts(folder, history))
+
+
+def run_body(folder: Path, history: History) -> str:
+    return _ENVIRONMENT.get_template("run.html.jinja").render(_facts(folder, history))
+
+
+def document(body: str, **facts: Any) -> str:
+    """The whole page around the template `body`."""
+    return f"{SIGNATURE}{printable(_ENVIRONMENT.get_template('page.html.jinja').render(body=body, **facts))}\n"
+
+
+def audited(result: Result) -> Ratio | None:
+    low, high = result.speedup_interval or (1, 1)
+    return Ratio(value=result.speedup, low=low, high=high) if result.speedup else None
+
+
+def _facts(folder: Path, history: History) -> dict[str, Any]:
     result, steps = result_of(history, folder.name), Steps(history)
     best, origin = steps.leader or steps.origin, steps.origin
     after = result.times_us or (best.times if best else {})
     before = {} if best is origin or not origin else result.baseline_times_us or origin.times
-    low, high = result.speedup_interval or (1, 1)
-    html = _ENVIRONMENT.get_template("page.html.jinja").render(
-        history=history,
-        task=history.task,
-        device=history.here.device if history.places else None,
-        result=result,
-        audited=Ratio(value=result.speedup, low=low, high=high) if result.speedup else None,
-        steps=steps,
-        best=best,
-        before=before,
-        after=after,
-        over_floor=geometric_mean(time / history.here.floors[s].us for s, time in after.items()) if after else None,
-        main=leaders_line(steps),
-        progress=progress(steps, result),
-        lineage=lineage(steps),
-        roofline=roofline(history, before, after),
-        peers=peers_of(folder, history),
-        details=_Details(folder, history, steps),
-    )
-    return f"{SIGNATURE}{printable(html)}\n"
+    return {
+        "history": history,
+        "task": history.task,
+        "device": history.here.device if history.places else None,
+        "result": result,
+        "audited": audited(result),
+        "steps": steps,
+        "best": best,
+        "before": before,
+        "after": after,
+        "over_floor": geometric_mean(time / history.here.floors[s].us for s, time in after.items()) if after else None,
+        "main": leaders_line(steps),
+        "progress": progress(steps, result),
+        "lineage": lineage(steps),
+        "roofline": roofline(history, before, after),
+        "peers": peers_of(folder, history),
+        "details": _Details(folder, history, steps),
+    }

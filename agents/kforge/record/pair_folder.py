@@ -1,0 +1,45 @@
+"""Reads and writes a pair's folder as a whole."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from kforge.record.folder import append_to, open_log, read_history, write_whole
+from kforge.record.history import History
+from kforge.record.pair import Paired, PairEvent, PairRun, read_pair
+from kforge.record.pair_result import pair_result_of
+from kforge.record.pair_text import pair_transcript
+from kforge.record.result import PairResult
+from kforge.record.types import HALVES, Half
+
+
+def read_halves(pair: PairRun) -> dict[Half, History]:
+    """Empty until the run has chosen what to save."""
+    return {half: read_history(pair.run_of(half)) for half in HALVES if pair.chosen}
+
+
+class PairWriter:
+    """The one writer of a pair's own log, `result.json` and `transcript.md`."""
+
+    def __init__(self, folder: Path, paired: Paired | None = None) -> None:
+        """Opens the folder's run, or with `paired` begins it. That is written together with the first events."""
+        self._log, self._unwritten = open_log(folder), [paired] if paired else []
+        pair = PairRun(folder.absolute(), paired) if paired else read_pair(folder.absolute())
+        assert pair
+        self.pair = pair
+
+    def log(self, *events: PairEvent) -> None:
+        append_to(self._log, [*self._unwritten, *events])
+        self._unwritten = []
+        for event in events:
+            self.pair.add(event)
+
+    def derive(self, histories: Mapping[Half, History]) -> PairResult:
+        """Writes the derived files, and gives the result with the folder's whole path."""
+        folder = self.pair.folder
+        result = pair_result_of(self.pair, histories, folder.name)
+        write_whole(folder / "result.json", result.model_dump_json(indent=2) + "\n")
+        write_whole(folder / "transcript.md", pair_transcript(self.pair, histories, result))
+        return result.model_copy(update={"run": str(folder)})
+
+    def close(self) -> None:
+        self._log.close()

@@ -1,0 +1,90 @@
+"""A pair's run in words: what it saves and why, and its `transcript.md`."""
+
+from collections.abc import Iterator, Mapping
+
+from kforge.record.describe import saved_text, summary, summary_rows, times_text
+from kforge.record.history import History
+from kforge.record.markdown import fenced, inline, table
+from kforge.record.pair import PairRun
+from kforge.record.pair_result import added
+from kforge.record.result import PairResult
+from kforge.record.types import Half, label, source_path
+from kforge_toolchain.task import Signature
+
+
+def choice_rows(result: PairResult) -> list[list[str]]:
+    """With its head, or nothing where there was no choice."""
+
+    def figure(by_shape: Mapping[str, float] | None, shape: str) -> str:
+        return f"{by_shape[shape]:.1f}" if by_shape else "-"
+
+    rows = [["saved", "shape", "MB", "estimate µs", "forward µs", "backward µs", "step µs"]]
+    for each in result.choices:
+        name = saved_text(each.saved) + " (chosen)" * (each.saved == result.saved)
+        times = each.estimate_us, each.forward_us, each.backward_us, added(each.forward_us, each.backward_us)
+        rows += [[name, s, f"{size / 1e6:.1f}", *(figure(t, s) for t in times)] for s, size in each.saved_bytes.items()]
+    return rows if result.choices[1:] else []
+
+
+def choice_reason(pair: PairRun) -> str:
+    if pair.chosen is None:
+        return "What to save has not been chosen yet."
+    opening = f"The forward half saves {saved_text(pair.halves.saved)} for the backward half"
+    if pair.screened and pair.screened.times_us:
+        return f"{opening}, as measured with untuned kernels on the {pair.screened.device}."
+    return f"{opening}, by estimate and not by measurement." if pair.paired.choices[1:] else f"{opening}."
+
+
+def fixing_key(pair: PairRun) -> str:
+    """The lines of a task file that ask for kernels with this run's arguments."""
+    assert pair.task.backward
+    forward, backward = pair.halves.forward, pair.halves.backward
+    taken = [tensor.name for tensor in backward.inputs if any(tensor.name == each.name for each in forward.tensors)]
+    lines = [
+        "backward:",
+        f"  gradients: [{', '.join(pair.task.backward.gradients)}]",
+        f"  inputs: [{', '.join(taken)}]",
+    ]
+    if saved := forward.outputs[len(pair.task.outputs) :]:
+        lines += ["  saved:", *(f"    {t.name}: {{shape: [{', '.join(t.shape)}], dtype: {t.dtype}}}" for t in saved)]
+    return "\n".join(lines)
+
+
+def pair_transcript(pair: PairRun, histories: Mapping[Half, History], result: PairResult) -> str:
+    parts = [f"# {inline(pair.task.name)}", inline(pair.task.description), inline(summary(result))]
+    parts += [
+        _table(summary_rows(result)),
+        "## What is saved",
+        inline(choice_reason(pair)),
+        _table(choice_rows(result)),
+    ]
+    if histories and pair.paired.choices[1:]:
+        parts += ["In the task file, this fixes that choice:", fenced(fixing_key(pair), "yaml")]
+    for half, history in histories.items():
+        parts += _half(half, history, result)
+    parts += [f"> Note: {inline(note)}" for note in result.notes]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _half(half: Half, history: History, result: PairResult) -> Iterator[str]:
+    own = result.halves[half]
+    yield f"## The {half} half"
+    yield fenced(history.task.reference, "python")
+    yield fenced(Signature(history.task).launch, "cpp")
+    yield f"{inline(summary(own))} [Its transcript]({own.run}/transcript.md) has every round."
+    lines = []
+    for leader in history.here.leaders if history.places else ():
+        advice = history.attempts[leader].advice if leader in history.attempts else []
+        report = history.report(leader)
+        move = f", by {inline(advice[-1].move)}" if advice else ""
+        times = f": {inline(times_text(report.times.medians))}" if report and report.times else ""
+        lines.append(f"1. [{label(leader)}]({own.run}/{source_path(leader)}){move}{times}")
+    yield "\n".join(lines)
+
+
+def _table(rows: list[list[str]]) -> str:
+    return table([*map(inline, rows[0])], ([*map(_cell, row)] for row in rows[1:])) if rows else ""
+
+
+def _cell(text: str) -> str:
+    return text if text == "-" or text.replace(".", "").isdigit() else inline(text)

@@ -1,0 +1,111 @@
+"""Pairs of kernels side by side. Those that save the same tensors race each other, half by half."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from kforge.record.comparison import Comparison, Contender, PairComparison
+from kforge.record.pair_result import added, merged_notes, step_speedup, worse
+from kforge.record.types import HALVES, Half
+from kforge.workflows.pair_kernels import Kernels
+from kforge_toolchain.outcomes import Times
+from kforge_toolchain.task import Task
+from kforge_toolchain.timing import geometric_mean
+
+
+class Raced(NamedTuple):
+    """`times` go with the comparison's kernels. `doubted` names those whose times are not believed."""
+
+    comparison: Comparison
+    times: list[Times | None]
+    doubted: list[str]
+
+
+Racer = Callable[[Task, Mapping[str, Path]], Raced]  # from a half's task, and its kernels by name
+
+
+class _Step(NamedTuple):
+    """`times` are both halves', or empty."""
+
+    kernels: Kernels
+    halves: dict[Half, Contender]
+    times: list[Times]
+    floors_us: dict[str, float] | None
+    is_doubted: bool
+
+
+def compare_pairs(pair: Task, entries: Sequence[Kernels], race: Racer, notes: Sequence[str]) -> PairComparison:
+    names = [each.name for each in entries]
+    named = {
+        name + f" ({names[:at].count(name) + 1})" * (name in names[:at]): entries[at] for at, name in enumerate(names)
+    }
+    splits = [each.halves for at, each in enumerate(entries) if each.halves not in [x.halves for x in entries[:at]]]
+    found, parts = {}, []
+    for split in splits:
+        group = {name: each for name, each in named.items() if each.halves == split}
+        raced = {
+            half: race(getattr(split, half), {n: each.paths[half] for n, each in group.items()}) for half in HALVES
+        }
+        parts += [each.comparison for each in raced.values()]
+        for at, (name, entry) in enumerate(group.items()):
+            times = [own for each in raced.values() if (own := each.times[at])]
+            found[name] = _Step(
+                entry,
+                {half: each.comparison.kernels[at] for half, each in raced.items()},
+                times if len(times) == len(HALVES) else [],
+                added(*(each.comparison.floors_us for each in raced.values())),
+                any(name in each.doubted for each in raced.values()),
+            )
+    timed = {name: found[name] for name in named if found[name].times}
+    kernels = tuple(_contender(name, found[name], timed) for name in named)
+    floors = [step.floors_us for step in found.values() if step.floors_us]
+    apart = ["kernels that save different tensors were timed one after the other, and not in turns"]
+    return PairComparison(
+        task=pair.name,
+        device=parts[0].device,
+        arch=parts[0].arch,
+        kernels=kernels,
+        speedup_over=next(iter(timed), None),
+        fastest=_fastest([each for each in kernels if each.verdict == "correct" and not found[each.name].is_doubted]),
+        floors_us={shape: min(each[shape] for each in floors) for shape in floors[0]} if floors else None,
+        notes=(*notes, *apart * bool(timed and splits[1:])),
+        halves=tuple(parts),
+    )
+
+
+def _contender(name: str, step: _Step, timed: Mapping[str, _Step]) -> Contender:
+    forward, backward = step.halves.values()
+    verdict, figures = worse(forward.verdict, backward.verdict), dict[str, Any]()
+    half, worst = min(step.halves.items(), key=lambda each: (each[1].verdict != verdict, each[1].partial))
+    if step.times and step.floors_us and (times := added(forward.times_us, backward.times_us)):
+        first = next(iter(timed.values())).times
+        figures = {
+            "times_us": times,
+            "speedup": step_speedup(step.times, first),
+            "shape_speedups": {shape: step_speedup(step.times, first, [shape]) for shape in times},
+            "ties": tuple(other for other, each in timed.items() if other != name and _ties(step, each)),
+            "over_floor": {shape: round(time / step.floors_us[shape], 3) for shape, time in times.items()},
+        }
+    needs = forward.workspace_bytes, backward.workspace_bytes
+    return Contender(
+        name=name,
+        path=str(step.kernels.path.absolute()),
+        verdict=verdict,
+        partial=worst.partial,
+        reason=worst.reason and f"in the {half} half, {worst.reason}",
+        stage=worst.stage,
+        workspace_bytes={s: max(size, needs[1][s]) for s, size in needs[0].items()} if needs[0] and needs[1] else None,
+        compiled=forward.compiled + backward.compiled,
+        notes=tuple(merged_notes({half: each.notes for half, each in step.halves.items()})),
+        **figures,
+    )
+
+
+def _ties(one: _Step, other: _Step) -> bool:
+    return not (step_speedup(one.times, other.times).is_gain or step_speedup(other.times, one.times).is_gain)
+
+
+def _fastest(sound: Sequence[Contender]) -> tuple[str, ...]:
+    times = {each.name: geometric_mean(each.times_us.values()) for each in sound if each.times_us}
+    ranked = sorted((each for each in sound if each.name in times), key=lambda each: times[each.name])
+    return tuple(each.name for each in ranked if each is ranked[0] or each.name in ranked[0].ties)

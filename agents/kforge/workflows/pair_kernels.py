@@ -1,0 +1,70 @@
+"""Reads the kernels that a user names for a pair: two files, or a run's folder."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from kforge.ops.halves import halves
+from kforge.record.pair import PairRun, read_pair
+from kforge.record.types import HALVES, Half
+from kforge_toolchain.errors import InputError
+from kforge_toolchain.task import Signature, Task, TaskFile
+from kforge_toolchain.task.backward import Backward, Saved
+from kforge_toolchain.task.halves import Halves
+
+
+class Kernels(NamedTuple):
+    """`paths` are kernel files, or the halves' folders of the run at `path`. `halves` are their tasks."""
+
+    path: Path
+    name: str
+    paths: dict[Half, Path]
+    halves: Halves
+
+
+def read_kernels(loaded: TaskFile, paths: Sequence[Path]) -> list[Kernels]:
+    """Files come two at a time: the forward kernel, and then the backward one."""
+    stated, found, pending = halves(loaded.task, loaded.folder), [], list(paths)
+    while pending:
+        path = pending.pop(0)
+        if path.is_dir():
+            if not (pair := read_pair(path)):
+                raise InputError(f"{path}: this folder is no run of a pair, and {loaded.task.name} is a pair")
+            own = {half: pair.run_of(half) for half in HALVES}
+            found.append(Kernels(path, path.resolve().name, own, _as_run(loaded, stated, pair)))
+        elif not path.exists():
+            raise InputError(f"{path}: no such kernel file or run folder")
+        elif not pending or pending[0].is_dir():
+            launches = "".join(f"\n  {Signature(task).launch}" for task in (stated.forward, stated.backward))
+            raise InputError(
+                f"{loaded.task.name} is a pair, so {path} needs a second file: give the forward kernel and then the "
+                f"backward one. They define:{launches}"
+            )
+        else:
+            second = pending.pop(0)
+            found.append(Kernels(path, f"{path.name} + {second.name}", {"forward": path, "backward": second}, stated))
+    return found
+
+
+def _as_run(loaded: TaskFile, stated: Halves, pair: PairRun) -> Halves:
+    """The task's halves for what that run saves. Their truth comes from the task file, and not from the run."""
+    task, ran = loaded.task, pair.halves
+    if _headers(stated.forward, stated.backward) == _headers(ran.forward, ran.backward):
+        return stated
+    assert task.backward and pair.task.backward
+    if _headers(task) != _headers(pair.task) or task.backward.gradients != pair.task.backward.gradients:
+        raise InputError(f"{pair.folder}: this run is for {pair.task.name}, whose tensors are not those of {task.name}")
+    own = {tensor.name for tensor in ran.forward.tensors}
+    backward = Backward(
+        gradients=task.backward.gradients,
+        saved=tuple(Saved.model_validate(vars(each)) for each in ran.forward.outputs[len(task.outputs) :]),
+        inputs=tuple(tensor.name for tensor in ran.backward.inputs if tensor.name in own),
+    )
+    try:
+        return halves(task.model_copy(update={"backward": backward}), loaded.folder)
+    except InputError as error:
+        raise InputError(f"{pair.folder}: {task.name} cannot save what this run saves: {error}") from None
+
+
+def _headers(*tasks: Task) -> list[str]:
+    return [Signature(task).header for task in tasks]

@@ -1,0 +1,170 @@
+"""Begins a pair's run, or goes on with one."""
+
+import contextlib
+import dataclasses
+import shutil
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from kforge import __version__
+from kforge.loop.replay import Recording
+from kforge.ops.halves import choices, halves
+from kforge.record import events as ev
+from kforge.record.folder import Listener, new_folder
+from kforge.record.history import History
+from kforge.record.pair import Paired, read_pair
+from kforge.record.pair_folder import PairWriter
+from kforge.record.result import PairResult
+from kforge.record.types import HALVES, Allowance, Half, Settings
+from kforge.workflows.cast import Cast
+from kforge.workflows.pair_screen import ranked
+from kforge.workflows.pair_search import HalfBadBaseline, PairSearch, Say, Start, unbegun
+from kforge.workflows.settings import Options, first_settings, is_over, next_settings
+from kforge_toolchain.build.remedies import for_its_author
+from kforge_toolchain.device import Device, emulated
+from kforge_toolchain.errors import InputError
+from kforge_toolchain.examiner import Pool
+from kforge_toolchain.source import Source
+from kforge_toolchain.task import Task, TaskFile, review_task, store_task
+from kforge_toolchain.task.halves import Halves
+
+Pools = Callable[[Device, Path], AbstractContextManager[Pool]]  # from a device, and the folder with the task's data
+
+
+def optimize_pair(
+    loaded: TaskFile,
+    baselines: Mapping[Half, Path | None],
+    options: Options,
+    *,
+    replay: Path | None,
+    runs_dir: Path,
+    device: Device,
+    pools: Pools,
+    listener: Listener | None = None,
+    say: Say = lambda text: None,
+) -> PairResult:
+    sources = {half: Source.read(path) for half, path in baselines.items() if path}
+    if options.max_rounds == 0 and len(sources) < 2:
+        raise InputError("with no rounds, each half needs a baseline; give both, or more --max-rounds")
+    splits = [halves(loaded.task, loaded.folder)] if sources else choices(loaded.task, loaded.folder)
+    recordings: dict[Half, Recording] = {}
+    if replay:
+        splits, recordings = _replayed(replay, splits)
+    order, starts = ranked(splits, device), {}
+    for half in HALVES:
+        settings = first_settings(_halved(options), device, recordings.get(half))
+        _try_cast(half, settings, getattr(order[0].halves, half), device, recordings.get(half))
+        starts[half] = Start(settings, sources.get(half), recordings.get(half))
+    warnings = review_task(loaded)
+
+    folder = new_folder(runs_dir, loaded.task.name)
+    task = store_task(loaded, folder)
+    paired = Paired(
+        version=__version__,
+        task=task,
+        settings=starts["forward"].settings,
+        choices=tuple(each.model_copy(update={"halves": _with_files(each.halves, task)}) for each in order),
+        replay_of=replay and replay.resolve().name,
+    )
+    try:
+        with contextlib.closing(PairWriter(folder, paired)) as writer:
+            search = PairSearch(writer, device, listener, say)
+            with contextlib.closing(search), pools(device, folder) as pool:
+                if search.will_measure:
+                    writer.log()
+                else:
+                    search.choose(0, starts)
+                return search.advance(pool, paired.settings, warnings)
+    except HalfBadBaseline as error:
+        shutil.rmtree(folder)  # it holds nothing but copies of the user's files
+        path = baselines[error.half]
+        assert path
+        raise InputError(f"{path}: {for_its_author(str(error), sources[error.half], path.name)}") from None
+
+
+def resume_pair(
+    folder: Path,
+    options: Options,
+    *,
+    device: Device,
+    pools: Pools,
+    listener: Listener | None = None,
+    say: Say = lambda text: None,
+) -> PairResult:
+    """A finished half rests while the other catches up, unless it gets more budget or meets a new kind of GPU."""
+    options = _halved(options)
+    with contextlib.closing(PairWriter(folder)) as writer:
+        pair, search = writer.pair, PairSearch(writer, device, listener, say)
+        with contextlib.closing(search):
+            search.open()
+            histories = search.histories
+            if not device.is_gpu and (placed := [each for each in histories.values() if each.places]):
+                search.device = device = emulated(placed[0].here.device.arch)
+            due = {half: each for half, each in histories.items() if _is_due(each, options, device)} or histories
+            changes = {}
+            for half, history in due.items():
+                replays = history.settings.replay_of and not options.model
+                recording = Recording.kept_by(search.runs[half]) if replays else None
+                changes[half] = next_settings(options, history, device, recording)
+                _try_cast(half, changes[half], history.task, device, recording)
+            if changes:
+                half = next(iter(changes))
+                settings = _from_nothing(changes[half], histories[half])
+            else:
+                settings = next_settings(options, unbegun(pair.task, pair.paired.settings), device, None)
+            writer.log(ev.Ended(status="running"))
+            for half, changed in changes.items():
+                afresh = is_over(histories[half]) or options.adds_budget
+                search.runs[half].log(ev.Configured(settings=changed, afresh=afresh))
+            with pools(device, pair.folder) as pool:
+                return search.advance(pool, settings)
+
+
+def _is_due(history: History, options: Options, device: Device) -> bool:
+    if not history.end or history.end.status != "finished" or options.adds_budget:
+        return True
+    return device.is_gpu and (device.name, device.arch) != (history.here.device.name, history.here.device.arch)
+
+
+def _halved(options: Options) -> Options:
+    """Dollars and minutes are for the whole run."""
+    cost, minutes = options.max_cost, options.max_minutes
+    return dataclasses.replace(options, max_cost=cost and cost / 2, max_minutes=minutes and minutes / 2)
+
+
+def _from_nothing(settings: Settings, history: History) -> Settings:
+    """What is left of a half's budget, for one that has spent nothing."""
+
+    def left(allowance: Allowance | None, spent: float) -> Allowance | None:
+        return allowance and allowance.model_copy(update={"amount": max(allowance.limit - spent, 0), "spent": 0})
+
+    limits = {"dollars": left(settings.dollars, history.dollars), "minutes": left(settings.minutes, history.minutes)}
+    return settings.model_copy(update={"last_round": max(settings.last_round - history.rounds, 0), **limits})
+
+
+def _try_cast(half: Half, settings: Settings, task: Task, device: Device, recording: Recording | None) -> None:
+    try:
+        Cast(settings, task, device, recording)
+    except InputError as error:
+        raise InputError(f"in the {half} half, {error}") from None
+
+
+def _replayed(folder: Path, splits: list[Halves]) -> tuple[list[Halves], dict[Half, Recording]]:
+    """A replay saves what the run that it plays did."""
+    if not (played := read_pair(folder)):
+        raise InputError(f"{folder}: this is no run of a pair, so a pair cannot replay it")
+    split = next((each for each in splits if each.saved == played.halves.saved), splits[0])
+    return [split], {half: Recording.of(played.run_of(half), getattr(split, half)) for half in HALVES}
+
+
+def _with_files(split: Halves, stored: Task) -> Halves:
+    """With the paths that the data files have in the run's folder."""
+    files = {tensor.name: tensor.file for tensor in stored.inputs}
+
+    def moved(task: Task) -> Task:
+        return task.model_copy(
+            update={"inputs": tuple(t.model_copy(update={"file": files.get(t.name)}) for t in task.inputs)}
+        )
+
+    return Halves(forward=moved(split.forward), backward=moved(split.backward))

@@ -1,0 +1,41 @@
+"""Drives an open run to its end, and logs how it ended."""
+
+from kforge.loop.checkpoint import drive
+from kforge.loop.referee import Waiting
+from kforge.record import events as ev
+from kforge.record.folder import Run
+from kforge.record.result import STOP_REASONS, Result
+from kforge.record.types import BASELINE
+from kforge.workflows.cast import Cast
+from kforge_toolchain.errors import InputError, KforgeError
+from kforge_toolchain.examiner import Pool
+
+INTERRUPTED = "it was interrupted"
+
+
+def work(run: Run, cast: Cast, pool: Pool) -> Result:
+    try:
+        drive(cast.loop(run, pool))
+        run.log(_ending(run))
+    except KeyboardInterrupt:
+        run.log(ev.Ended(status="stopped", message=INTERRUPTED))
+        raise
+    except KforgeError as error:
+        run.log(ended_by(error))
+        if isinstance(error, InputError):
+            raise
+    return run.result
+
+
+def ended_by(error: KforgeError) -> ev.Ended:
+    return ev.Ended(status="waiting" if isinstance(error, Waiting) else "stopped", message=str(error))
+
+
+def _ending(run: Run) -> ev.Ended:
+    if run.history.leader is not None:
+        return ev.Ended(status="finished")
+    reason = run.history.conclusion
+    spent = f", and {STOP_REASONS[reason]}" if reason in ("cost", "minutes") else ""
+    message = f"no kernel passed the checks with a time that can be believed{spent}"
+    partial = ". The baseline is right only at the timed shapes, so it cannot win" * (run.history.origin == BASELINE)
+    return ev.Ended(status="failed", message=message + partial)
