@@ -61,6 +61,7 @@ _GELUS = {
     "none": "0.5 * {x} * (1 + erf({x} / np.sqrt(2)))",
     "tanh": "0.5 * {x} * (1 + np.tanh(np.sqrt(2 / np.pi) * ({x} + 0.044715 * {x} ** 3)))",
 }
+_LOSSES = ("", ".mean()", ".sum()")  # by their `reduction`
 _ALIASES = {"multiply": "mul", "divide": "div", "true_divide": "div", "subtract": "sub", "clip": "clamp"}
 _ALIASES |= dict.fromkeys("view _unsafe_view flatten unflatten squeeze unsqueeze view_as reshape_as".split(), "reshape")
 _ALIASES |= {"expand_as": "expand", "type_as": "to", "_to_copy": "to", "split": "chunk", "split_with_sizes": "chunk"}
@@ -229,6 +230,14 @@ class NumpyCode(Code):
             normalized = f"({self.text(o['x'])} - {mean}) / np.sqrt({variance} + {self.text(o['eps'])})"
         return self._affine(normalized, o, by_channel)
 
+    def _write_group_norm(self, o: Operands) -> str:
+        (rows, channels, *rest), count = self.axes.shape(o["x"]), o["num_groups"]
+        each = self.axes.formula(o["x"].meta["val"].shape[1] // count)
+        groups = self.let("groups", f"{self.text(o['x'])}.reshape({', '.join([rows, str(count), each, *rest])})")
+        normalized = self._normalized(groups, list(range(2, len(rest) + 3)), o)
+        text = f"({normalized}).reshape({', '.join([rows, channels, *rest])})"
+        return self._affine(text, o, lambda vector: self._by_channel(vector, o["x"]))
+
     def _normalized(self, x: str, axes: list[int], o: Operands) -> str:
         centered = self.let("centered", f"{x} - {x}.mean({_over(axes)})")
         rstd = self.let("rstd", f"1 / np.sqrt(({centered} * {centered}).mean({_over(axes)}) + {self.text(o['eps'])})")
@@ -252,7 +261,14 @@ class NumpyCode(Code):
         return f"{self.let('weights', self._softmax(self.let('scores', scores), -1))} @ {self.text(o['value'])}"
 
     def _write_mse_loss(self, o: Operands) -> str:
-        return self._fill("(({x} - {target}) ** 2)" + ("", ".mean()", ".sum()")[o["reduction"]], o)
+        return self._fill("(({x} - {target}) ** 2)" + _LOSSES[o["reduction"]], o)
+
+    def _write_cross_entropy_loss(self, o: Operands) -> str:
+        (rows, *classes), labelled = self.axes.shape(o["x"]), not o["target"].meta["val"].is_floating_point()
+        self._require(len(classes) == 1 and labelled and o["weight"] is None and not o["label_smoothing"])
+        self._require(o["ignore_index"] < 0)
+        logs = self.let("log_softmax", self._write_log_softmax(o | {"dim": 1}))
+        return f"-{logs}[np.arange({rows}), {self.text(o['target'])}]{_LOSSES[o['reduction']]}"
 
 
 def _over(dim: int | list[int] | None, keep: bool = True, *options: str) -> str:

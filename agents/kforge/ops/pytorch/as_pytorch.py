@@ -51,6 +51,10 @@ class PytorchCode(AtenCode):
             return self.text(x)
         if name in OPERATORS and len(operands) == 2 and not node.kwargs:
             return f" {OPERATORS[name]} ".join(operands)
+        if name == "rsub" and len(operands) == 2:
+            return f"{operands[1]} - {operands[0]}"
+        if name.startswith("linalg_"):
+            return f"torch.linalg.{name.removeprefix('linalg_')}({', '.join(operands)})"
         functional = getattr(torch.nn.functional, name, None)
         if inspect.isbuiltin(functional) or name in _FUNCTIONAL or (functional and len(operands) == 1):
             return f"F.{name}({', '.join(operands)})"

@@ -34,7 +34,7 @@ class Axes:
                     guards = guards or [size.node.shape_env.replace(each.expr) for each in size.node.shape_env.guards]
         guards = [part for guard in guards for part in sympy.And.make_args(guard)]
         guards = [guard for guard in guards if guard.free_symbols <= self._values.keys()]
-        self._tie([*_even_parts(program), *guards])
+        self._tie([*_parts(program), *guards])
         self._names = self._named(program, names)
         self.sizes = {name: self._values[symbol] for symbol, name in self._names.items()}
         self.constraints = list(dict.fromkeys(self._conditions(guards)))
@@ -63,6 +63,8 @@ class Axes:
             gap = self._settled(guard.lhs - guard.rhs) if isinstance(guard, sympy.Eq) else sympy.Integer(0)
             for symbol in sorted(gap.free_symbols, key=lambda each: (-self._values[each], str(each))):
                 rests = [rest for rest in (symbol - gap, symbol + gap) if symbol not in rest.free_symbols]
+                if not rests and gap.free_symbols == {symbol} and gap.is_polynomial() and gap.expand() != 0:
+                    rests = [sympy.Integer(self._values[symbol])]
                 if rests:
                     self._solved.append((symbol, rests[0]))
                     break
@@ -131,11 +133,13 @@ def _holds(condition: str, sizes: dict[str, int]) -> bool:
         return False
 
 
-def _even_parts(program: Program) -> Iterator[Expression]:
-    """PyTorch lets the last chunk be shorter. Where the example's is not, the task's never is."""
+def _parts(program: Program) -> Iterator[Expression]:
+    """PyTorch lets the last part of a tensor be shorter. Here chunks are even, and parts of given sizes fix their sum."""
     for node in program.steps:
-        if is_aten(node) and operator_of(node) == "chunk":
+        if is_aten(node) and operator_of(node) in ("chunk", "split"):
             operands = operands_of(node)
             size = operands["x"].meta["val"].shape[operands["dim"]]
-            if isinstance(size, torch.SymInt) and isinstance(operands["chunks"], int):
+            if isinstance(size, torch.SymInt) and isinstance(operands.get("chunks"), int):
                 yield sympy.Eq(sympy.Mod(size.node.expr, operands["chunks"]), 0)
+            elif isinstance(size, torch.SymInt) and isinstance(operands.get("split_size"), int):
+                yield sympy.Eq(size.node.expr, size.node.hint)

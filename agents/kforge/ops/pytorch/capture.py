@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 from torch.export import Dim
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from kforge.ops.pytorch.errors import Unreadable, blaming
+from kforge.ops.pytorch.errors import Unreadable, blaming, line_of
 from kforge.ops.pytorch.example import Example, Given
 from kforge_toolchain.dialect.wide import Tensor
 from kforge_toolchain.errors import InputError
@@ -78,7 +79,11 @@ def capture(example: Example, freedom: Freedom) -> Program:
     blanks = tuple(torch.empty(_traced_shape(each, freedom), dtype=each.dtype) for each in tensors)
     free = tuple(dict.fromkeys(_free_axes(each, freedom), Dim.AUTO) for each in tensors)
     with _quiet(), torch.no_grad(), blaming("its `forward`", example.path, Unreadable):
-        exported = torch.export.export(_Pure(example), (blanks,), dynamic_shapes=(free,), strict=False)
+        try:
+            exported = torch.export.export(_Pure(example), (blanks,), dynamic_shapes=(free,), strict=False)
+        except GuardOnDataDependentSymNode as error:
+            where = line_of(error, example.path)
+            raise InputError(f"its `forward` branches on a tensor's values{where}; use torch.where there") from None
     nodes, signature = list(exported.graph.nodes), exported.graph_signature
     by_name = {node.name: node for node in nodes}
     inputs = {by_name[name]: each for name, each in zip(signature.user_inputs, tensors, strict=True)}
@@ -121,10 +126,10 @@ def _traced_shape(given: Given, freedom: Freedom) -> tuple[int, ...]:
 
 
 def _free_axes(given: Given, freedom: Freedom) -> range:
-    """A filter keeps its extent."""
+    """A filter keeps its extent, and a buffer with values of its own all its sizes."""
     if given.role == "argument":
         return range(0 if freedom is Freedom.NONE else len(given.shape))
-    return range(0 if freedom is not Freedom.ALL else len(given.shape[: 2 if given.role == "parameter" else None]))
+    return range(0 if freedom is not Freedom.ALL or given.keeps_values else len(given.shape[:2]))
 
 
 @contextlib.contextmanager

@@ -48,7 +48,7 @@ def convert(example: Example, stem: str, backward: bool = False, for_drop_in: bo
                 f"the reference is in PyTorch, so a model must write the kernels. NumPy is ruled out by: {error}"
             )
             if backward:
-                reader.checked(draft, Verifier.backward)
+                reader.check_autograd(draft)
     if changed := draft.program.changed_arguments:
         notes.append(f"the module overwrites its argument `{changed[0]}`, which the task leaves as it is")
     if for_drop_in and (obstacle := next(_obstacles(draft), None)):
@@ -80,6 +80,13 @@ class _Reader:
     def in_numpy(self, draft: Draft) -> Draft:
         draft = replace(draft, numpy=NumpyCode(draft.program, draft.axes, draft.outputs).write())
         return self.checked(draft, Verifier.forward, *[Verifier.backward] * draft.backward)
+
+    def check_autograd(self, draft: Draft) -> None:
+        try:
+            self.checked(draft, Verifier.backward)
+        except Unreadable as error:
+            hint = "A pair has the true derivative, so its module cannot use `detach`, no_grad or a backward of its own"
+            raise InputError(f"no backward pass was found: {error}. {hint}") from None
 
     def checked(self, draft: Draft, *checks: Callable[[Verifier], None]) -> Draft:
         verifier = self._verifier(draft)

@@ -11,7 +11,7 @@ import torch
 
 from kforge.ops.pytorch.axes import Axes
 from kforge.ops.pytorch.capture import Program
-from kforge.ops.pytorch.draws import Domain, drawing, keeps_values
+from kforge.ops.pytorch.draws import Domain, drawing
 from kforge.ops.pytorch.example import Example, stored_type
 from kforge_toolchain.task import DType
 from kforge_toolchain.task.backward import gradient_name
@@ -44,7 +44,7 @@ class Draft:
     @property
     def data(self) -> bytes | None:
         """The values of its buffers."""
-        kept = {each.name: each.values for each in self.program.inputs.values() if keeps_values(each)}
+        kept = {each.name: each.values for each in self.program.inputs.values() if each.keeps_values}
         wide = {
             name: x.detach().to(torch.float32 if x.is_floating_point() else torch.int64) for name, x in kept.items()
         }
@@ -59,13 +59,7 @@ class Draft:
 
     @property
     def gradients(self) -> list[str]:
-        return [
-            each.name
-            for node, each in self.program.inputs.items()
-            if each.dtype.is_floating_point
-            and node.users
-            and (each.role == "argument" or (each.role == "parameter" and each.values.requires_grad))  # type: ignore[union-attr]
-        ]
+        return [each.name for node, each in self.program.inputs.items() if each.learns and node.users]
 
     @property
     def text(self) -> str:
@@ -94,7 +88,9 @@ class Draft:
             yield from self._module()
         if self.backward:
             yield from ("backward:", f"  gradients: {_list(self.gradients)}")
-            yield from () if self.numpy else [textwrap.indent(_block("reference", self._autograd()), "  ")]
+        if self.backward and not self.numpy:
+            yield f"  inputs: {_list([each.name for each in program.inputs.values()])}"
+            yield textwrap.indent(_block("reference", self._autograd()), "  ")
 
     def _tensor(self, name: str, shape: Sequence[str], dtype: DType, keys: Mapping[str, str]) -> str:
         keys = {**({} if dtype is self.dtype else {"dtype": dtype.value}), **keys}

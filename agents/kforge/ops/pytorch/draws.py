@@ -27,7 +27,7 @@ _LOOKUPS: dict[str, tuple[str, str, int | str]] = {
 
 def domains(program: Program) -> Iterator[Domain]:
     """Any sign first. The others are for a module that gives NaN there, as with a logarithm of its argument."""
-    floats = [each for each in program.inputs.values() if each.dtype.is_floating_point and not keeps_values(each)]
+    floats = [each for each in program.inputs.values() if each.dtype.is_floating_point and not each.keeps_values]
     always = {each.name: _VARIANCE.format(each.name) for each in floats if each.key.endswith("running_var")}
     yield always
     unsigned = [each for each in floats if each.values is None or bool((_sample(each) >= 0).all())]
@@ -36,14 +36,9 @@ def domains(program: Program) -> Iterator[Domain]:
         yield {each.name: formula.format(each.name) for each in tensors} | always
 
 
-def keeps_values(given: Given) -> bool:
-    """A buffer, such as a mask or a table of angles, is also checked with the values that it has."""
-    return given.role == "buffer" and not given.key.endswith(("running_mean", "running_var"))
-
-
 def drawing(node: Node, given: Given, axes: Axes, domain: Domain, data_file: str) -> dict[str, str]:
     """An input's keys in the task file, besides its shape and type."""
-    keys = {"file": json.dumps(data_file), "key": given.name} if keeps_values(given) else {}
+    keys = {"file": json.dumps(data_file), "key": given.name} if given.keeps_values else {}
     if not given.dtype.is_floating_point:
         span = _indexed(node, axes) or _span(given)
         return keys | {"range": f"[{span[0]}, {span[1]}]"}

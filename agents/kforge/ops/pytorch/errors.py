@@ -12,19 +12,19 @@ class Unreadable(InputError):
     """This way of reading the module has failed, and another may work. The message names what stood in the way."""
 
 
-def told(error: BaseException, path: Path | None = None) -> str:
-    """An error of PyTorch's or the user's in one line, with the line of `path` that it came from."""
+def line_of(error: BaseException, path: Path) -> str:
+    """Such as ` (line 12)`, if the error came through that file."""
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
-    first = " ".join(str(error).strip().split("\n\n")[0].split())[:400]
-    return f"{type(error).__name__}: {first}" + (f" (line {lines[-1]})" if lines else "")
+    return f" (line {lines[-1]})" if lines else ""
 
 
 @contextlib.contextmanager
-def blaming(what: str, path: Path | None = None, kind: type[InputError] = InputError) -> Iterator[None]:
+def blaming(what: str, path: Path, kind: type[InputError] = InputError) -> Iterator[None]:
     """For code that is the user's, or that runs theirs, and may raise anything."""
     try:
         yield
     except KforgeError:
         raise
     except (Exception, SystemExit) as error:
-        raise kind(f"{what} fails with {told(error, path)}") from None
+        cause = " ".join(str(error).strip().split("\n\n")[0].split())[:400]
+        raise kind(f"{what} fails with {type(error).__name__}: {cause}{line_of(error, path)}") from None

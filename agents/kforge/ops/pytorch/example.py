@@ -29,6 +29,17 @@ class Given:
     values: Tensor | None = None
 
     @property
+    def keeps_values(self) -> bool:
+        """A buffer, such as a mask or a table of angles, is also checked with the values that it has."""
+        return self.role == "buffer" and not self.key.endswith(("running_mean", "running_var"))
+
+    @property
+    def learns(self) -> bool:
+        """Whether it can have a gradient."""
+        wants = self.role == "argument" or (self.values is not None and self.values.requires_grad)
+        return bool(wants and self.dtype.is_floating_point)
+
+    @property
     def stored(self) -> DType:
         return stored_type(self.dtype, f"`{self.key or self.name}`")
 
@@ -92,7 +103,8 @@ class Example:
         results = list(result) if isinstance(result, tuple | list) else [result]
         odd = [type(each).__name__ for each in results if not isinstance(each, torch.Tensor)]
         if odd or not results:
-            raise InputError(f"its `forward` returns a {(*odd, 'empty tuple')[0]}; return a tensor or a tuple of them")
+            what = f"a {odd[0]} where a tensor is needed" if odd else "nothing"
+            raise InputError(f"its `forward` returns {what}; return a tensor, or one flat tuple of them")
         return results
 
     def run_wide(self, tensors: Mapping[str, Tensor]) -> list[Tensor]:

@@ -20,7 +20,8 @@ from kforge_toolchain.task.halves import incoming
 
 _SMALL = (3, 5, 7, 4, 6)
 _TOLERANCE = 1e-9
-_WITH_CONSTANTS = 1e-6  # a float32 constant is written by its shortest digits
+# A float32 constant is written by its shortest digits, and some of autograd's formulas hold one, as hardsigmoid's does.
+_WITH_CONSTANTS = 1e-6
 
 
 class OutOfDomain(Unreadable):
@@ -67,12 +68,13 @@ class Verifier:
             loss = sum((each * torch.tensor(x)).sum() for each, x in zip(results, given.values(), strict=True))
             truths = torch.autograd.grad(loss, [tensors[name] for name in wanted], materialize_grads=True)
         # A gradient may cancel to nothing, as that of a bias before a norm does.
-        least = 1e-3 * max(float(each.abs().max()) for each in truths)
+        least = 1e-6 * max(float(each.abs().max()) for each in truths)
         for split in choices(task, self._folder):
             known = inputs | evaluate(split.forward, sizes, inputs, np) | given
             found = evaluate(split.backward, sizes, {each.name: known[each.name] for each in split.backward.inputs}, np)
             for name, truth in zip(map(gradient_name, wanted), truths, strict=True):
-                self._agree(f"`{name}` differs from autograd's", found[name], truth.numpy(), sizes, least)
+                if not _agree(found[name], truth.numpy(), _WITH_CONSTANTS, least):
+                    raise Unreadable(f"as it was read, `{name}` differs from autograd's at {describe(sizes)}")
 
     def _fitted(self, wanted: Sizes) -> dict[str, int]:
         return fit_shape(self._narrowed, {**self._real, **wanted}) or self._real
@@ -94,10 +96,11 @@ class Verifier:
             raise OutOfDomain("it gives NaN on random inputs, and on positive ones, so no kernel can be checked")
         found = evaluate(self._task, sizes, inputs, np)
         for tensor, truth in zip(self._task.outputs, truths, strict=True):
-            self._agree(f"`{tensor.name}` differs from the module's", found[tensor.name], truth, sizes)
+            if not _agree(found[tensor.name], truth.astype(np.float64), self._tolerance):
+                raise Unreadable(f"as it was read, `{tensor.name}` differs from the module's at {describe(sizes)}")
 
-    def _agree(self, fault: str, found: Any, truth: Any, sizes: Sizes, least: float = 0) -> None:
-        truth = truth.astype(np.float64)
-        size = max(np.abs(truth[np.isfinite(truth)]).max(initial=0), least)
-        if found.shape != truth.shape or not np.allclose(found, truth, 0, self._tolerance * size, equal_nan=True):
-            raise Unreadable(f"as it was read, {fault} at {describe(sizes)}")
+
+def _agree(found: Any, truth: Any, tolerance: float, least: float = 0) -> bool:
+    """In every element, relative to the largest or to `least`."""
+    size = np.abs(truth[np.isfinite(truth)]).max(initial=least)
+    return found.shape == truth.shape and np.allclose(found, truth, rtol=0, atol=tolerance * size, equal_nan=True)
