@@ -15,6 +15,11 @@ Tensor = Any
 class Wide(TorchDispatchMode):  # type: ignore[misc]
     """Turns `x.float()` and `dtype=torch.bfloat16` into float64. `compute` is given every operator."""
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Nothing is compiled in here, and shielding it would cost every worker the seconds of importing Dynamo."""
+        return False
+
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         return self.compute(op, tuple(map(_widened, args)), {k: _widened(v) for k, v in (kwargs or {}).items()})
 
