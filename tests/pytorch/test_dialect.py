@@ -60,7 +60,10 @@ def in_pytorch(case, reference, dtype, through=None):
 @pytest.mark.parametrize("name", TWINS)
 def test_the_bound_is_that_of_numpy(name, dtype, tmp_path):
     pytorch, numpy, keys = TWINS[name]
-    cases = case_of(tmp_path, pytorch, keys, dtype=dtype, dialect="pytorch"), case_of(tmp_path, numpy, keys, dtype=dtype)
+    cases = (
+        case_of(tmp_path, pytorch, keys, dtype=dtype, dialect="pytorch"),
+        case_of(tmp_path, numpy, keys, dtype=dtype),
+    )
     truths = [simulated.launch(case, lambda operation: operation())["y"].astype(np.float64) for case in cases]
     np.testing.assert_allclose(*truths, rtol=1e-6, atol=1e-9)
     for case in cases:

@@ -9,27 +9,31 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from kforge import __version__
-from kforge.record.bench.result import Bench, ShapeBench, TaskBench
+from kforge.ops.halves import halves
+from kforge.record.bench.problems import ProblemBench
+from kforge.record.bench.result import Bench, TaskBench
 from kforge.record.bench.table import Tally
-from kforge.record.folder import Listener, read_history, read_source
-from kforge.record.types import BASELINE, BUILTIN, MANUAL
+from kforge.record.folder import Listener, read_history
+from kforge.record.pair import read_pair
+from kforge.record.pair_folder import read_halves
+from kforge.record.pair_result import pair_result_of
+from kforge.record.result import Result, result_of
+from kforge.record.types import BUILTIN, MANUAL
+from kforge.workflows.bench_timing import Timing
 from kforge.workflows.lanes import in_lanes
 from kforge.workflows.ledger import Ledger, digest, open_ledger
 from kforge.workflows.shipped import PathLike
 from kforge.workflows.suite import Member, Unreadable, gather, traceable
 from kforge_toolchain.errors import InputError, KforgeError, MachineError
-from kforge_toolchain.examiner import Examiner
-from kforge_toolchain.floor import under_floor
 from kforge_toolchain.jobs import Mode
 from kforge_toolchain.outcomes import Failure
 from kforge_toolchain.peers.lineup import CUBLASLT, EAGER, INSTALL_PYTORCH, PYTORCH, TF32, known_peers, lineup
-from kforge_toolchain.peers.marshal import WINNER, compile_shape, race_shape
+from kforge_toolchain.peers.marshal import compile_shape
+from kforge_toolchain.peers.step import Step
 from kforge_toolchain.pools.choice import Gpus, Where, open_fleet
 from kforge_toolchain.pools.fleet import Fleet, OneCard
 from kforge_toolchain.pools.local import local_device
 from kforge_toolchain.process import excerpt
-
-_STATUS = {"task": InputError.exit_status, "machine": MachineError.exit_status, "unchecked": MachineError.exit_status}
 
 
 @dataclass(frozen=True)
@@ -67,12 +71,13 @@ def bench(
     With `gpus` or `ray` the tasks go side by side. Unless `fresh`, it keeps what the same bench has done before.
     Bad arguments raise `InputError`, and a machine that can time nothing `MachineError`. A task that fails is a result.
     """
-    chosen, suite = None if peers is None else known_peers(peers), gather(targets, shapes)
+    chosen, told = None if peers is None else known_peers(peers), progress or Progress()
+    suite = gather(targets, shapes, told.step)
     if base_url and model in (None, BUILTIN):
         raise InputError("--base-url needs --model, to name the model that the endpoint serves")
     if model == MANUAL:
         raise InputError("a bench cannot wait for replies: optimize with --model manual, and then bench that run")
-    told, optimizing = progress or Progress(), _Optimizing(model or BUILTIN, base_url, max_rounds, Path(runs_dir))
+    optimizing = _Optimizing(model or BUILTIN, base_url, max_rounds, Path(runs_dir))
     with open_fleet(Where(gpus, ray, card), given=_fleet) as fleet:
         _require(fleet, chosen or ())
         if not targets and model in (None, BUILTIN):
@@ -90,7 +95,7 @@ def bench(
         members = _keyed(suite, options, optimizing)
 
         def work(key: str) -> TaskBench:
-            member, timing = members[key], _Timing(fleet, chosen, mode, with_baseline, told.step)
+            member, timing = members[key], Timing(fleet, chosen, mode, with_baseline, told.step)
             try:
                 if isinstance(member, Unreadable):
                     raise member.error
@@ -100,6 +105,8 @@ def bench(
                 if fleet.fault:
                     raise MachineError(f"{fleet.fault}. The same command goes on with {ledger.result.out}") from None
                 figures = _failed(member.name, error)
+            if member.is_problem and fleet.has_pytorch and (chosen is None or set(chosen) & set(PYTORCH)):
+                figures = _counted(figures, Path(figures.run) if figures.run else ledger.run(key) or member.path)
             ledger.add(key, figures, timing.versions)
             return figures
 
@@ -149,9 +156,22 @@ class _Optimizing:
 
 def _status(run: Path) -> str:
     """One that is gone or damaged is as good as failed."""
+    return result.status if (result := _result(run)) else "failed"
+
+
+def _result(run: Path) -> Result | None:
     with contextlib.suppress(InputError):
-        return end.status if (end := read_history(run).end) else "running"
-    return "failed"
+        if pair := read_pair(run):
+            return pair_result_of(pair, read_halves(pair), run.name)
+        return result_of(read_history(run), run.name)
+    return None
+
+
+def _counted(figures: TaskBench, run: Path) -> TaskBench:
+    """As a KernelBench problem, with what its search has taken if it had one, to whatever end."""
+    result = _result(run) if run.is_dir() else None
+    spent = {"cost_usd": result.cost_usd, "minutes": result.minutes} if result else {}
+    return figures.model_copy(update={"problem": (figures.problem or ProblemBench()).model_copy(update=spent)})
 
 
 def _keyed(
@@ -185,11 +205,12 @@ def compile_peers(
         if isinstance(member, Unreadable):
             yield member.path.name, str(member.error)
             continue
-        entered = lineup(member.task, member.folder, chosen)
+        task = Step.of(member.task, halves(member.task, member.folder)).task if member.task.backward else member.task
+        entered = lineup(task, member.folder, chosen)
         compiled = [peer for peer in entered if peer.removesuffix(TF32) not in (EAGER, CUBLASLT)]
         with fleet.alone(member.folder) as pool:
             for shape in member.shapes if compiled else ():
-                outcome = compile_shape(pool, member.task, shape, compiled)
+                outcome = compile_shape(pool, task, shape, compiled)
                 for peer in compiled:
                     fault = outcome.reason if isinstance(outcome, Failure) else outcome.entries[peer].absent
                     yield f"{member.task.name} at {shape}, {peer}", fault
@@ -210,64 +231,3 @@ def _require(fleet: Fleet, peers: Sequence[str]) -> None:
         )
     if set(peers) & set(PYTORCH) and not fleet.has_pytorch:
         raise MachineError(f"these peers need PyTorch, on each machine whose GPU is used; {INSTALL_PYTORCH}")
-
-
-class _Timing:
-    """Times one run's winner, on a card of its own. `versions` are then those of the libraries that took part."""
-
-    def __init__(
-        self, fleet: Fleet, chosen: Sequence[str] | None, mode: Mode, with_baseline: bool, step: Callable[[str], None]
-    ) -> None:
-        self._fleet, self._chosen, self._mode, self._with_baseline = fleet, chosen, mode, with_baseline
-        self._step = step
-        self.versions: dict[str, str] = {}
-
-    def of(self, run: Path, names: Sequence[str]) -> TaskBench:
-        history, notes = read_history(run), []
-        task, leader = history.task, history.leader
-        if leader is None:
-            raise KforgeError(f"the run {run} has no kernel that passed the checks")
-        winner = read_source(run, history.candidates[leader])
-        start = history.candidates.get(BASELINE) if self._with_baseline and leader != BASELINE else None
-        baseline = read_source(run, start) if start else None
-        if not (history.here.device.is_gpu and history.here.audit and history.here.audit.candidate == leader):
-            notes.append("this winner has had no final audit on a GPU; `kforge resume` gives it one")
-        elif history.here.device.name != self._fleet.device.name:
-            notes.append(f"this winner was tuned for the {history.here.device.name}")
-        if leader == BASELINE:
-            notes.append("no candidate beat the baseline, so the winner is the baseline itself")
-        if baseline and (report := history.report(BASELINE)) and report.partial:
-            notes.append("the baseline is right only at the timed shapes")
-        peers = lineup(task, run, self._chosen)
-        if set(peers) & set(PYTORCH) and not self._fleet.has_pytorch:
-            peers = tuple(peer for peer in peers if peer == CUBLASLT)
-            notes.append(f"PyTorch's peers are left out, as it is missing; {INSTALL_PYTORCH}")
-
-        shapes, status = {}, 0
-        with self._fleet.alone(run, notes.append) as pool:
-            self._step(f"{task.name}: measuring the device")
-            floors = Examiner(pool, task.model_copy(update={"shapes": {s: task.shapes[s] for s in names}})).floors
-            pool.close()  # PyTorch gets a worker in which no other cuBLAS is loaded
-            for name in names:
-                self._step(f"{task.name}: compiling and timing at {name}")
-                sizes, floor_us = task.shapes[name], floors[name].us
-                outcome = race_shape(pool, task, name, winner, baseline, peers, self._mode)
-                if isinstance(outcome, Failure):
-                    shapes[name] = ShapeBench(sizes=sizes, floor_us=floor_us, error=outcome.reason)
-                    status = status or _STATUS.get(outcome.kind, KforgeError.exit_status)
-                    continue
-                shapes[name] = ShapeBench.of(sizes, floor_us, outcome)
-                self.versions |= outcome.versions
-                notes += outcome.notes
-                if flag := under_floor({name: shapes[name].contenders[WINNER].time_us or 0}, floors):
-                    notes.append(f"{flag}; do not believe it until you know why")
-        return TaskBench(
-            task=task.name,
-            run=str(run.absolute()),
-            winner=leader,
-            model=history.settings.model,
-            dtype=task.dtype.value,
-            peer=("stated" if task.peer else "derived") if set(peers) & set(PYTORCH) else None,
-            notes=tuple(dict.fromkeys(notes)),
-            exit_status=status,
-        ).with_shapes(shapes)

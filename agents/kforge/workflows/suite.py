@@ -1,11 +1,13 @@
 """Turns the arguments of `bench` into tasks and runs."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from kforge.record.folder import LOG, read_history
+from kforge.record.pair import read_pair
+from kforge.workflows import problems
 from kforge.workflows.shipped import PathLike, find_task, shipped_tasks
 from kforge_toolchain.device import Device
 from kforge_toolchain.errors import InputError
@@ -23,7 +25,11 @@ class Member:
     folder: Path
     is_run: bool
     shapes: tuple[str, ...]
-    baseline: Path | None = None
+    baselines: tuple[Path, ...] = ()
+
+    @property
+    def is_problem(self) -> bool:
+        return self.task.problem is not None
 
     @property
     def name(self) -> str:
@@ -37,9 +43,9 @@ class Member:
         with contextlib.suppress(OSError, InputError):
             facts += [(each.stat().st_size, each.stat().st_mtime_ns) for each in files]
             if self.is_run:
-                facts += [str(self.path.resolve()), (self.path / LOG).stat().st_size]
-            elif self.baseline:
-                facts.append(Source.read(self.baseline).digest)
+                logs = [self.path / LOG, *sorted(self.path.glob(f"*/{LOG}"))]  # a pair's halves have their own
+                facts += [str(self.path.resolve()), *(log.stat().st_size for log in logs)]
+            facts += [Source.read(each).digest for each in self.baselines]
         return facts
 
 
@@ -51,6 +57,10 @@ class Unreadable:
     error: InputError
 
     @property
+    def is_problem(self) -> bool:
+        return _is_problem(self.path)
+
+    @property
     def name(self) -> str:
         return self.path.name
 
@@ -59,14 +69,17 @@ class Unreadable:
         return [self.name]
 
 
-def gather(targets: Sequence[PathLike], shapes: Sequence[str] | None) -> list[Member | Unreadable]:
-    """With no target, the shipped tasks. A task that has none of `shapes` is left out."""
+def gather(
+    targets: Sequence[PathLike], shapes: Sequence[str] | None, step: Callable[[str], None] = lambda what: None
+) -> list[Member | Unreadable]:
+    """With no target, the shipped tasks. A task that has none of `shapes` is left out. Every problem counts."""
     found: list[Member | Unreadable] = []
     for target in map(Path, targets or list(shipped_tasks().values())):
-        if target.is_dir() and not _is_run(target):
-            found += [_tried(path, shapes) for path in _within(target)]
-        else:
-            found.append(_member(target, shapes))
+        is_folder = target.is_dir() and not _is_run(target)
+        for path in _within(target) if is_folder else [target]:
+            if is_problem := _is_problem(path):
+                step(f"reading {path.name}")
+            found.append(_tried(path, shapes) if is_folder or is_problem else _member(path, shapes))
     known = dict.fromkeys(shape for each in found if isinstance(each, Member) for shape in each.task.shapes)
     for shape in shapes or ():
         if shape not in known:
@@ -92,8 +105,15 @@ def _is_run(path: Path) -> bool:
     return (path / LOG).is_file()
 
 
+def _is_problem(path: Path) -> bool:
+    with contextlib.suppress(InputError):
+        return path.suffix.lower() == ".py" and problems.is_problem(problems.read_source(path))
+    return False
+
+
 def _within(folder: Path) -> list[Path]:
-    paths = [path for path in sorted(folder.iterdir()) if path.suffix.lower() in (".yaml", ".yml") or _is_run(path)]
+    paths = sorted(folder.iterdir())
+    paths = [path for path in paths if path.suffix.lower() in (".yaml", ".yml") or _is_run(path) or _is_problem(path)]
     if not paths:
         raise InputError(f"{folder}: this folder is no run, and holds no task file and no run")
     return paths
@@ -101,12 +121,12 @@ def _within(folder: Path) -> list[Path]:
 
 def _member(path: Path, shapes: Sequence[str] | None) -> Member:
     if is_run := _is_run(path):
-        task, folder, baseline = read_history(path).task, path, None
+        task, folder, baselines = (read_pair(path) or read_history(path)).task, path, []
     else:
         loaded = find_task(path)
-        task, folder, baseline = loaded.task, loaded.folder, loaded.baseline
+        task, folder, baselines = loaded.task, loaded.folder, [loaded.baseline, loaded.backward_baseline]
     chosen = tuple(name for name in task.shapes if shapes is None or name in shapes)
-    return Member(path, task, folder, is_run, chosen, baseline)
+    return Member(path, task, folder, is_run, chosen, tuple(filter(None, baselines)))
 
 
 def _tried(path: Path, shapes: Sequence[str] | None) -> Member | Unreadable:

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.metadata
+import itertools
 import random
 import sys
 from collections.abc import Iterator, Mapping
@@ -10,7 +11,7 @@ from pathlib import Path
 import cupy
 
 from kforge_toolchain.backends.base import Watch
-from kforge_toolchain.backends.gpu.backend import GpuBackend, runtime
+from kforge_toolchain.backends.gpu.backend import GpuBackend, GpuKernel, runtime
 from kforge_toolchain.backends.gpu.nvml import Monitor
 from kforge_toolchain.backends.gpu.race import Heat
 from kforge_toolchain.backends.gpu.stopwatch import Stopwatch
@@ -21,20 +22,25 @@ from kforge_toolchain.jobs import Contest, Precompile
 from kforge_toolchain.outcomes import Entry, Rejected, Standings
 from kforge_toolchain.peers import cublaslt
 from kforge_toolchain.peers.entrant import Entrant
-from kforge_toolchain.peers.lineup import CUBLASLT, TF32, Absent, plain_product
-from kforge_toolchain.peers.marshal import peer_fault
+from kforge_toolchain.peers.lineup import CUBLASLT, EAGER, PROTOCOL, TF32, Absent, plain_product
+from kforge_toolchain.peers.marshal import WINNER, peer_fault
 from kforge_toolchain.peers.settings import load_pytorch
+from kforge_toolchain.peers.step import BACKWARD, Step
 from kforge_toolchain.pools.card import card_lock
 from kforge_toolchain.process import excerpt
+from kforge_toolchain.task import Task
 from kforge_toolchain.task.draw import Arrays, Data
+from kforge_toolchain.task.reference import contained
 
 _COMPILE_PATIENCE = 80  # times a launch's deadline, so 20 minutes by default
 
 
 def contest(backend: GpuBackend, watch: Watch, folder: Path, job: Contest) -> Standings:
     _start_pytorch(job.peers)
-    kernels = [backend.load(job.task, source, watch) for source in job.sources.values()]
-    rig = Rig(backend, watch, choose_setting(backend, job.task, folder, job.task.shapes[job.shape]), kernels)
+    task, kernels = _loaded(backend, watch, job)
+    if job.peers == (PROTOCOL,):
+        return _by_protocol(Rig(backend, watch, Setting(task, folder, task.shapes[job.shape], cupy), kernels), watch)
+    rig = Rig(backend, watch, choose_setting(backend, task, folder, task.shapes[job.shape]), kernels)
     stopwatch, monitor = Stopwatch(backend.device, idle=job.mode == "idle"), Monitor(backend.device.uuid)
     peers, entries = dict[str, Entrant](), dict[str, Entry]()
     inputs = rig.setting.draw(Data(job.seed, real=True)) if job.peers else {}
@@ -47,9 +53,31 @@ def contest(backend: GpuBackend, watch: Watch, folder: Path, job: Contest) -> St
                 entries[name] = Entry(absent=str(reason))
     del inputs
     heat = _PeerHeat(rig, stopwatch, random.Random(job.seed), watch, peers)
-    for index, (name, samples) in enumerate(zip([*job.sources, *peers], heat.run(monitor.look), strict=True)):
+    names = [name for name in (*job.sources, *peers) if not name.endswith(BACKWARD)]
+    for index, (name, samples) in enumerate(zip(names, heat.run(monitor.look), strict=True)):
         entries[name] = Entry(samples_us=tuple(samples), relative_error=heat.errors[index], miss=heat.misses.get(name))
     return Standings(entries=entries, clock_mhz=monitor.clock_mhz, notes=monitor.notes, versions=_versions(peers))
+
+
+def _loaded(backend: GpuBackend, watch: Watch, job: Contest) -> tuple[Task, list[GpuKernel]]:
+    """The task that is raced, and its kernels. Those of a pair run both halves."""
+    sources = list(job.sources.values())
+    if not job.task.backward:
+        return job.task, [backend.load(job.task, source, watch) for source in sources]
+    step = Step(job.task)
+    halves = [backend.load(half, source, watch).library for half, source in zip(itertools.cycle(step.halves), sources)]
+    joined = map(step.library, halves[::2], halves[1::2])
+    return step.task, [GpuKernel(library, "libraries" in job.task.allow) for library in joined]
+
+
+def _by_protocol(rig: Rig, watch: Watch) -> Standings:
+    with _blaming(watch, PROTOCOL, _COMPILE_PATIENCE), contained():
+        load_pytorch()
+        from kforge_toolchain.peers.protocol import Protocol
+
+        protocol = Protocol(rig)
+        own = Entry(relative_error=protocol.difference(), samples_us=protocol.kernel_samples())
+        return Standings(entries={WINNER: own, EAGER: Entry(samples_us=protocol.eager_samples())})
 
 
 def precompile(backend: GpuBackend, watch: Watch, folder: Path, job: Precompile) -> Standings:

@@ -6,10 +6,14 @@ from collections.abc import Callable, Sequence
 from kforge_toolchain.examiner import Pool
 from kforge_toolchain.jobs import Build, Contest, Job, Mode, Precompile
 from kforge_toolchain.outcomes import Entry, Failure, Standings
+from kforge_toolchain.peers.lineup import PROTOCOL
+from kforge_toolchain.peers.step import BACKWARD, Step
 from kforge_toolchain.source import Source
 from kforge_toolchain.task import Task
 
 WINNER, BASELINE = "kforge", "baseline"
+
+Kernels = Source | Sequence[Source]
 
 
 def peer_fault(name: str) -> str:
@@ -18,20 +22,32 @@ def peer_fault(name: str) -> str:
 
 
 def race_shape(
-    pool: Pool, task: Task, shape: str, winner: Source, baseline: Source | None, peers: Sequence[str], mode: Mode
+    pool: Pool, task: Task, shape: str, winner: Kernels, baseline: Kernels | None, peers: Sequence[str], mode: Mode
 ) -> Standings | Failure:
-    """A failure is the winner's, the task's or the machine's. Any other contender that fails is absent instead."""
-    sources = {WINNER: winner} | ({BASELINE: baseline} if baseline else {})
+    """A failure is the winner's, the task's or the machine's. Any other contender that fails is absent instead.
+
+    For a pair, `task` is a `Step`'s, and a contender has the source of each half.
+    """
+    given = {WINNER: winner} | ({BASELINE: baseline} if baseline else {})
+    sources = {name: [each] if isinstance(each, Source) else each for name, each in given.items()}
     absent = {}
-    if baseline and isinstance(built := pool.run(Build(task=task, source=baseline)), Failure):
-        absent[BASELINE] = built.reason
+    for half, source in zip(Step(task).halves if task.backward else [task], sources.get(BASELINE, ()), strict=False):
+        if isinstance(built := pool.run(Build(task=half, source=source)), Failure):
+            absent[BASELINE] = built.reason
 
     def job(left: tuple[str, ...]) -> Contest:
-        kernels = {name: source for name, source in sources.items() if name in left}
+        entered = [name for name in sources if name in left]
+        kernels = {name + BACKWARD * at: each for name in entered for at, each in enumerate(sources[name])}
         others = tuple(name for name in left if name not in sources)
         return Contest(task=task, shape=shape, sources=kernels, peers=others, mode=mode, seed=secrets.randbits(32))
 
     return _without_failures(pool, job, [*sources, *peers], absent)
+
+
+def follow_protocol(pool: Pool, task: Task, winner: Source) -> Standings | Failure:
+    """The winner and `eager` by KernelBench's protocol. The winner's error is the least tolerance that it passes at."""
+    shape, sources = next(iter(task.shapes)), {WINNER: winner}
+    return pool.run(Contest(task=task, shape=shape, sources=sources, peers=(PROTOCOL,), mode="back-to-back", seed=0))
 
 
 def compile_shape(pool: Pool, task: Task, shape: str, peers: Sequence[str]) -> Standings | Failure:

@@ -48,7 +48,7 @@ class Peer:
 
     def __init__(self, task: Task, sizes: Sizes, addresses: Mapping[str, int], peer: str) -> None:
         self._tensors = {
-            tensor.name: _at(
+            tensor.name: tensor_at(
                 addresses[tensor.name], tensor.nbytes(sizes), torch_dtype(tensor.dtype), tensor.extent(sizes)
             )
             for tensor in task.tensors
@@ -90,7 +90,7 @@ class Peer:
         torch.cuda.synchronize()
 
 
-def _at(address: int, nbytes: int, dtype: Any, extent: tuple[int, ...]) -> Tensor:
+def tensor_at(address: int, nbytes: int, dtype: Any, extent: tuple[int, ...]) -> Tensor:
     """A tensor on memory that CuPy owns. It goes by way of bytes, since the array interface has no bfloat16."""
     interface = {"shape": (nbytes,), "typestr": "|u1", "data": (address, False), "strides": None, "version": 2}
     tensor = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device="cuda")

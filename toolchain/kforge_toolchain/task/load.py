@@ -138,10 +138,9 @@ def _dtype(value: Value) -> DType:
 
 def _dialect(value: Value) -> Dialect:
     word = value.text().strip().lower()
-    for dialect in DIALECTS:
-        if word == dialect:
-            return dialect
-    value.fail(f"`dialect` is {quote(word)}, which is unknown; {suggest(word, DIALECTS)}")
+    if word not in DIALECTS:
+        value.fail(f"`dialect` is {quote(word)}, which is unknown; {suggest(word, DIALECTS)}")
+    return next(dialect for dialect in DIALECTS if dialect == word)
 
 
 def _items(value: Value, kind: str, example: str) -> dict[str, Value]:

@@ -124,7 +124,8 @@ def explain(error: BaseException, names: Mapping[str, Any]) -> str:
             return f"{text}; did you mean 'np.{error.name}'?"
         return f"{text}; {suggest(error.name, known)}"
     if isinstance(error, AttributeError) and error.name:
-        return f"{text}; {suggest(error.name, dir(error.obj), 'write it in plain ' + ('NumPy' if 'np' in names else 'PyTorch'))}"
+        remedy = f"write it in plain {'NumPy' if 'np' in names else 'PyTorch'}"
+        return f"{text}; {suggest(error.name, dir(error.obj), remedy)}"
     return text
 
 

@@ -4,7 +4,7 @@ import random
 from collections.abc import Iterator
 from typing import Any
 
-import sympy
+import sympy  # type: ignore[import-untyped, import-not-found, unused-ignore]  # it comes with PyTorch
 import torch
 
 from kforge.ops.pytorch.capture import Node, Program, is_aten, operands_of, operator_of
@@ -134,7 +134,7 @@ def _holds(condition: str, sizes: dict[str, int]) -> bool:
 
 
 def _parts(program: Program) -> Iterator[Expression]:
-    """PyTorch lets the last part of a tensor be shorter. Here chunks are even, and parts of given sizes fix their sum."""
+    """PyTorch lets the last part of a tensor be shorter. Here chunks are even, and given sizes fix their sum."""
     for node in program.steps:
         if is_aten(node) and operator_of(node) in ("chunk", "split"):
             operands = operands_of(node)

@@ -5,6 +5,7 @@ import re
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import safetensors.numpy
 import torch
@@ -44,7 +45,7 @@ class Draft:
     @property
     def data(self) -> bytes | None:
         """The values of its buffers."""
-        kept = {each.name: each.values for each in self.program.inputs.values() if each.keeps_values}
+        kept: dict[str, Any] = {each.name: each.values for each in self.program.inputs.values() if each.keeps_values}
         wide = {
             name: x.detach().to(torch.float32 if x.is_floating_point() else torch.int64) for name, x in kept.items()
         }

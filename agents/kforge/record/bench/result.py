@@ -1,13 +1,15 @@
 """`bench.json`."""
 
+import math
 import statistics
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Literal, Self
 
+from kforge.record.bench.problems import ProblemBench, Score, Scores
 from kforge_toolchain.frozen import Frozen
 from kforge_toolchain.jobs import Mode
 from kforge_toolchain.outcomes import Entry, Standings, Times
-from kforge_toolchain.peers.lineup import CUBLASLT, PYTORCH
+from kforge_toolchain.peers.lineup import CUBLASLT, EAGER, PYTORCH
 from kforge_toolchain.peers.marshal import BASELINE, WINNER
 from kforge_toolchain.timing import Ratio, geometric_mean, speedup
 
@@ -59,7 +61,8 @@ class TaskBench(Frozen):
     """`peer` says where the PyTorch came from. `error` says why nothing was timed. `exit_status` is its first fault's.
 
     `speedups` are geometric means, for each rival that was timed at every shape. `key` is a digest of the task and of
-    the options, by which a later bench knows that it need not do this again.
+    the options, by which a later bench knows that it need not do this again. A `pair` is timed as one training step.
+    `problem` is there for every KernelBench problem, solved or not.
     """
 
     task: str
@@ -74,6 +77,16 @@ class TaskBench(Frozen):
     error: str | None = None
     exit_status: int = 0
     key: str | None = None
+    pair: bool = False
+    problem: ProblemBench | None = None
+
+    def strict_speedup(self, over: Sequence[str]) -> float | None:
+        """Of a problem, which has one shape, over the fastest of those peers. None if unsolved, and 0 without any."""
+        if self.exit_status or not self.shapes:
+            return None
+        timed = next(iter(self.shapes.values())).contenders
+        times = [time for name in over if name in timed and (time := timed[name].time_us)]
+        return min(times, default=0) / (timed[WINNER].time_us or math.inf)
 
     def with_shapes(self, shapes: Mapping[str, ShapeBench]) -> Self:
         def times(names: Mapping[str, str]) -> Times:
@@ -116,13 +129,22 @@ class Bench(Frozen):
     tasks: tuple[TaskBench, ...] = ()
     suite: str | None = None
     runs: dict[str, str] = {}
+    kernelbench: Scores | None = None
 
     def with_task(self, task: TaskBench, versions: Mapping[str, str]) -> Self:
         tasks = (*self.tasks, task)
         found = {rival: [each.speedups[rival].value for each in tasks if rival in each.speedups] for rival in RIVALS}
         means = {rival: Mean(value=round(geometric_mean(v), 4), tasks=len(v)) for rival, v in found.items() if v}
-        return self.model_copy(update={"tasks": tasks, "speedups": means, "versions": {**self.versions, **versions}})
+        figures = {"tasks": tasks, "speedups": means, "kernelbench": _scores(tasks)}
+        return self.model_copy(update=figures | {"versions": {**self.versions, **versions}})
 
     @property
     def exit_status(self) -> int:
         return next((task.exit_status for task in self.tasks if task.exit_status), 0)
+
+
+def _scores(tasks: Sequence[TaskBench]) -> Scores | None:
+    if not (problems := [task.problem for task in tasks if task.problem]):
+        return None
+    fastest, eager = ([task.strict_speedup(over) for task in tasks if task.problem] for over in (PYTORCH, (EAGER,)))
+    return Scores.of(problems, Score.of(fastest), Score.of(eager))

@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 from rich.cells import cell_len
 
+from kforge.record.bench.problems import WIDE_TOLERANCE, ProblemBench, Scores
 from kforge.record.bench.result import Bench, Rival, ShapeBench, TaskBench, Timed
 from kforge.record.markdown import printable
+from kforge.record.usage import dollars
 from kforge_toolchain.peers.lineup import CUBLASLT, PYTORCH, TF32
 from kforge_toolchain.peers.marshal import BASELINE, WINNER
 from kforge_toolchain.process import excerpt
@@ -31,7 +33,9 @@ def rivals_of(task: TaskBench) -> list[Rival]:
 
 
 def heading(task: TaskBench) -> str:
-    facts = [each for each in (task.dtype, task.peer and _ORIGINS[task.peer]) if each]
+    facts = [
+        each for each in (task.dtype, task.pair and "forward and backward", task.peer and _ORIGINS[task.peer]) if each
+    ]
     return one_line(task.task) + (f" ({'; '.join(facts)})" if facts else "")
 
 
@@ -58,7 +62,37 @@ def task_lines(task: TaskBench) -> list[str]:
         return [f"Nothing was timed: {one_line(task.error)}"]
     table = task_table(task)
     tf32 = [WITH_TF32, *aligned(table.tf32)] if table.tf32 else []
-    return [*aligned(table.times), *tf32, *table.remarks, *table.verdicts]
+    return [*aligned(table.times), *tf32, *table.remarks, *table.verdicts, *_protocol_lines(task.problem)]
+
+
+def _protocol_lines(problem: ProblemBench | None) -> Iterator[str]:
+    if problem and problem.error:
+        yield f"KernelBench's protocol failed: {one_line(problem.error)}"
+    elif problem and problem.speedup:
+        verdict = "wrong" if problem.speedup_within(problem.tolerance) is None else "correct"
+        yield (
+            f"By KernelBench's protocol: {problem.kforge_us:.1f} µs to eager's {problem.eager_us:.1f} µs, so "
+            f"{problem.speedup:.2f}x; {verdict} at {problem.tolerance:.0e} (off by {problem.difference:.1e})."
+        )
+
+
+def _score_lines(scores: Scores) -> list[str]:
+    named = {
+        "strict, over the fastest PyTorch": scores.strict,
+        "strict, over eager": scores.strict_eager,
+        "its protocol": scores.protocol,
+        f"its protocol, at {WIDE_TOLERANCE:.0e}": scores.protocol_wide,
+    }
+    thresholds = list(scores.strict.fast_p)[1:]
+    rows = [["", "correct", "mean", "median", "geomean of solved", *(f"fast_{p}" for p in thresholds)]]
+    for name, score in named.items():
+        speedups = ("-" if x is None else f"{x:.2f}x" for x in (score.mean, score.median, score.geometric_mean))
+        rows.append([name, f"{score.correct:.0%}", *speedups, *(f"{score.fast_p[p]:.0%}" for p in thresholds)])
+    count, cost = scores.problems, "an unknown price" if scores.cost_usd is None else dollars(scores.cost_usd)
+    head = (
+        f"KernelBench, counting all of {count} problem{'s' * (count > 1)}. One that is not solved has a speedup of 0."
+    )
+    return [head, *aligned(rows), f"The searches took {scores.minutes:.1f} min and {cost} in all."]
 
 
 class Tally(NamedTuple):
@@ -95,6 +129,7 @@ def closing_lines(bench: Bench) -> list[str]:
     ]
     if failed := [one_line(task.task) for task in bench.tasks if task.exit_status]:
         lines.append(f"Failed: {', '.join(failed)}")
+    lines += _score_lines(bench.kernelbench) if bench.kernelbench else []
     return [*lines, f"{conditions(bench)}. Saved in {bench.out}: bench.json and bench.svg"]
 
 

@@ -1,0 +1,125 @@
+"""Times one run's winner beside its peers: a kernel, or the two of a pair as one training step."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from kforge.record.bench.problems import TOLERANCE, WIDE_TOLERANCE, ProblemBench
+from kforge.record.bench.result import ShapeBench, TaskBench
+from kforge.record.folder import read_history, read_source
+from kforge.record.history import History
+from kforge.record.pair import read_pair
+from kforge.record.types import BASELINE, HALVES
+from kforge_toolchain.errors import InputError, KforgeError, MachineError
+from kforge_toolchain.examiner import Examiner, Pool
+from kforge_toolchain.floor import under_floor
+from kforge_toolchain.jobs import Mode
+from kforge_toolchain.outcomes import Failure
+from kforge_toolchain.peers.lineup import CUBLASLT, INSTALL_PYTORCH, PYTORCH, lineup
+from kforge_toolchain.peers.marshal import WINNER, follow_protocol, race_shape
+from kforge_toolchain.peers.step import Step
+from kforge_toolchain.pools.fleet import Fleet
+from kforge_toolchain.source import Source
+from kforge_toolchain.task import DType, Task
+
+_STATUS = {"task": InputError.exit_status, "machine": MachineError.exit_status, "unchecked": MachineError.exit_status}
+
+
+@dataclass(frozen=True)
+class _Searched:
+    """An ordinary run, or a half of a pair's."""
+
+    folder: Path
+    history: History
+    leader: int
+
+    @classmethod
+    def of(cls, folder: Path) -> Self:
+        history = read_history(folder)
+        if history.leader is None:
+            raise KforgeError(f"the run {folder} has no kernel that passed the checks")
+        return cls(folder, history, history.leader)
+
+    def source(self, candidate: int) -> Source:
+        return read_source(self.folder, self.history.candidates[candidate])
+
+
+class Timing:
+    """It has a card to itself. `versions` are afterwards those of the libraries that took part."""
+
+    def __init__(
+        self, fleet: Fleet, chosen: Sequence[str] | None, mode: Mode, with_baseline: bool, step: Callable[[str], None]
+    ) -> None:
+        self._fleet, self._chosen, self._mode, self._with_baseline = fleet, chosen, mode, with_baseline
+        self._step = step
+        self.versions: dict[str, str] = {}
+
+    def of(self, run: Path, names: Sequence[str]) -> TaskBench:
+        pair = read_pair(run)
+        runs = [_Searched.of(folder) for folder in (map(pair.run_of, HALVES) if pair else [run])]
+        raced = Step.of(pair.task, pair.halves).pair if pair else runs[0].history.task
+        task = Step(raced).task if pair else raced
+        winner = [each.source(each.leader) for each in runs]
+        has_baseline = self._with_baseline and all(BASELINE in each.history.candidates for each in runs)
+        has_baseline &= any(each.leader != BASELINE for each in runs)
+        baseline = [each.source(BASELINE) for each in runs] if has_baseline else None
+        halves = [f"{half}: " for half in HALVES] if pair else [""]
+        notes = [
+            half + note for half, each in zip(halves, runs, strict=True) for note in self._notes(each, has_baseline)
+        ]
+        peers = lineup(task, run, self._chosen)
+        if set(peers) & set(PYTORCH) and not self._fleet.has_pytorch:
+            peers = tuple(peer for peer in peers if peer == CUBLASLT)
+            notes.append(f"PyTorch's peers are left out, as it is missing; {INSTALL_PYTORCH}")
+
+        shapes, status, with_pytorch = {}, 0, bool(set(peers) & set(PYTORCH))
+        with self._fleet.alone(run, notes.append) as pool:
+            self._step(f"{task.name}: measuring the device")
+            floors = Examiner(pool, task.model_copy(update={"shapes": {s: task.shapes[s] for s in names}})).floors
+            pool.close()  # PyTorch gets a worker in which no other cuBLAS is loaded
+            for name in names:
+                self._step(f"{task.name}: compiling and timing at {name}")
+                sizes, floor_us = task.shapes[name], floors[name].us
+                outcome = race_shape(pool, raced, name, winner, baseline, peers, self._mode)
+                if isinstance(outcome, Failure):
+                    shapes[name] = ShapeBench(sizes=sizes, floor_us=floor_us, error=outcome.reason)
+                    status = status or _STATUS.get(outcome.kind, KforgeError.exit_status)
+                    continue
+                shapes[name] = ShapeBench.of(sizes, floor_us, outcome)
+                self.versions |= outcome.versions
+                notes += outcome.notes
+                if flag := under_floor({name: shapes[name].contenders[WINNER].time_us or 0}, floors):
+                    notes.append(f"{flag}; do not believe it until you know why")
+            problem = self._by_protocol(pool, task, winner[0]) if task.problem and with_pytorch and not status else None
+        return TaskBench(
+            task=task.name,
+            run=str(run.absolute()),
+            winner=None if pair else runs[0].leader,
+            model=runs[-1].history.settings.model,
+            dtype=task.dtype.value,
+            peer=("stated" if task.stated_peer else "derived") if with_pytorch else None,
+            pair=bool(pair),
+            problem=problem,
+            notes=tuple(dict.fromkeys(notes)),
+            exit_status=status,
+        ).with_shapes(shapes)
+
+    def _notes(self, run: _Searched, has_baseline: bool) -> list[str]:
+        here, notes = run.history.here, []
+        if not (here.device.is_gpu and here.audit and here.audit.candidate == run.leader):
+            notes.append("this winner has had no final audit on a GPU; `kforge resume` gives it one")
+        elif here.device.name != self._fleet.device.name:
+            notes.append(f"this winner was tuned for the {here.device.name}")
+        if run.leader == BASELINE:
+            notes.append("no candidate beat the baseline, so the winner is the baseline itself")
+        if has_baseline and (report := run.history.report(BASELINE)) and report.partial:
+            notes.append("the baseline is right only at the timed shapes")
+        return notes
+
+    def _by_protocol(self, pool: Pool, task: Task, winner: Source) -> ProblemBench:
+        self._step(f"{task.name}: checking and timing by KernelBench's protocol")
+        outcome = follow_protocol(pool, task, winner)
+        if isinstance(outcome, Failure):
+            return ProblemBench(error=outcome.reason)
+        return ProblemBench.of(outcome, TOLERANCE if task.dtype is DType.FLOAT32 else WIDE_TOLERANCE)

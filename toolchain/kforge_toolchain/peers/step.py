@@ -1,0 +1,113 @@
+"""A pair as one contender: its halves' kernels in one graph, against PyTorch's forward and backward pass in another."""
+
+import ast
+import ctypes
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, Self
+
+from kforge_toolchain.task import Signature, Sizes, Task, Tensor
+from kforge_toolchain.task.backward import Backward, Saved
+from kforge_toolchain.task.halves import Halves, backward_half, forward_half, incoming, outgoing
+
+BACKWARD = " backward"  # ends the name of the source that holds a contender's backward half
+_ALIGNMENT = 256
+
+
+@dataclass(frozen=True)
+class Step:
+    """`pair` holds its whole split, so a job can carry it: what is saved, and the backward half's inputs and text."""
+
+    pair: Task
+
+    @classmethod
+    def of(cls, pair: Task, halves: Halves) -> Self:
+        assert pair.backward
+        backward = Backward(
+            gradients=pair.backward.gradients,
+            saved=tuple(Saved.model_validate(vars(each)) for each in halves.forward.outputs[len(pair.outputs) :]),
+            inputs=tuple(each.name for each in halves.backward.inputs),
+            reference=halves.backward.reference,
+        )
+        return cls(pair.model_copy(update={"backward": backward}))
+
+    @property
+    def halves(self) -> tuple[Task, Task]:
+        split = self._split
+        forward = forward_half(self.pair, split.saved or ())
+        return forward, backward_half(self.pair, forward, split.reference or "", split.inputs)
+
+    @property
+    def task(self) -> Task:
+        """From the inputs and the outputs' gradients, to the outputs and the inputs' gradients."""
+        pair, backward = self.pair, self.halves[1]
+        reference = _sheltered(pair.reference, pair.inputs, pair) + _sheltered(backward.reference, pair.outputs, pair)
+        tensors = {"inputs": pair.inputs + incoming(pair), "outputs": pair.outputs + outgoing(pair)}
+        rest = {"reference": reference, "peer": self._peer, "tolerance": pair.tolerance | backward.tolerance}
+        return pair.model_copy(update=tensors | rest | {"backward": None, "module": None})
+
+    def library(self, forward: Any, backward: Any) -> Any:
+        """What stands for the library of a kernel for `task`. The saved tensors lie in its workspace."""
+        task, halves = self.task, list(zip(map(Signature, self.halves), (forward, backward), strict=True))
+        saved = halves[0][0].task.outputs[len(self.pair.outputs) :]
+
+        def offsets(dimensions: Sequence[Any]) -> tuple[Sizes, list[int]]:
+            """Of each half's workspace, of each saved tensor, and of the end."""
+            sizes = {name: each.value for name, each in zip(task.dimensions, dimensions, strict=False)}
+            parts = [*(half.workspace_size(own, sizes) for half, own in halves), *(t.nbytes(sizes) for t in saved)]
+            return sizes, [0, *itertools.accumulate(-(-part // _ALIGNMENT) * _ALIGNMENT for part in parts)]
+
+        def launch(*arguments: Any) -> None:
+            sizes, starts = offsets(arguments[len(task.tensors) :])
+            workspace, stream = (each.value or 0 for each in arguments[-2:])
+            addresses: Mapping[str, int] = {
+                **{tensor.name: each.value for tensor, each in zip(task.tensors, arguments, strict=False)},
+                **{tensor.name: workspace + start for tensor, start in zip(saved, starts[2:], strict=False)},
+            }
+            for (half, own), start in zip(halves, starts, strict=False):
+                own.launch(*half.arguments(addresses, sizes, workspace + start, stream))
+
+        def workspace_bytes(*dimensions: ctypes.c_int) -> int:
+            return offsets(dimensions)[1][-1]
+
+        def last_error() -> bytes | None:
+            return next(filter(None, [own.kforge_last_error() for _, own in halves]), None)
+
+        return SimpleNamespace(launch=launch, workspace_bytes=workspace_bytes, kforge_last_error=last_error)
+
+    @property
+    def _split(self) -> Backward:
+        assert self.pair.backward
+        return self.pair.backward
+
+    @property
+    def _peer(self) -> str | None:
+        """Autograd's backward pass of a stated peer. Without one, both passes are derived from the references."""
+        pair, wanted = self.pair, self._split.gradients
+        if not pair.stated_peer:
+            return None
+        outputs = ", ".join(tensor.name for tensor in pair.outputs if tensor.dtype.is_float)
+        given, found = (", ".join(tensor.name for tensor in each) for each in (incoming(pair), outgoing(pair)))
+        leaves = "".join(f"{name} = {name}.detach().requires_grad_()\n" for name in wanted)
+        return (
+            f"{leaves}__leaves, __given = [{', '.join(wanted)}], [{given}]\n{pair.stated_peer}import torch as __torch\n"
+            f"[{found}] = __torch.autograd.grad([{outputs}], __leaves, __given, materialize_grads=True)\n"
+            f"[{outputs}] = [each.detach() for each in [{outputs}]]\n"
+        )
+
+
+def _sheltered(reference: str, tensors: Sequence[Tensor], pair: Task) -> str:
+    """The reference, after which those tensors are as they were before it. No task has a name that starts with `__`."""
+    written = _written(reference)
+    kept = [tensor.name for tensor in tensors if tensor.name in written]
+    copy = "clone" if pair.dialect == "pytorch" else "copy"
+    before = "".join(f"__{name} = {name}.{copy}()\n" for name in kept)
+    return before + reference + "".join(f"{name} = __{name}\n" for name in kept)
+
+
+def _written(reference: str) -> set[str]:
+    """The names that stand on the left of an assignment, whole or indexed."""
+    targets = (node for node in ast.walk(ast.parse(reference)) if isinstance(getattr(node, "ctx", None), ast.Store))
+    return {node.id for target in targets for node in ast.walk(target) if isinstance(node, ast.Name)}
