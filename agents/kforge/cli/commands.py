@@ -46,6 +46,9 @@ _VERDICT_STATUS = {"correct": 0, "rejected": 1, "unchecked": 3}
 def optimize(
     task: Task,
     baseline: Annotated[Path | None, typer.Option(metavar="FILE", help="The kernel file to start from.")] = None,
+    backward_baseline: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="For a pair, the backward half's; --baseline is the forward's.")
+    ] = None,
     model: Model = None,
     judge_model: JudgeModel = None,
     base_url: BaseUrl = None,
@@ -80,6 +83,7 @@ def optimize(
         result = optimize(
             task,
             baseline=baseline,
+            backward_baseline=backward_baseline,
             model=model,
             judge_model=judge_model,
             base_url=base_url,
@@ -98,6 +102,7 @@ def optimize(
             ray=ray,
             card=card,
             _listener=terminal.follow,
+            _say=terminal.announce,
             _fleet=fleet,
         )
         _finish(terminal, result, where, fleet)
@@ -144,6 +149,7 @@ def resume(
             ray=ray,
             card=card,
             _listener=terminal.follow,
+            _say=terminal.announce,
         )
         _finish(terminal, result, where)
 
@@ -151,7 +157,12 @@ def resume(
 @app.command()
 def check(
     task: Task,
-    kernel: Annotated[Path, typer.Argument(metavar="KERNEL", help="A kernel file.")],
+    kernel: Annotated[
+        Path, typer.Argument(metavar="KERNEL", help="A kernel file; for a pair, the forward half's, or a run's folder.")
+    ],
+    backward: Annotated[
+        Path | None, typer.Argument(metavar="[BACKWARD_KERNEL]", help="For a pair, the backward half's.")
+    ] = None,
     arch: Arch = None,
     seed: Annotated[int | None, typer.Option(metavar="N", min=0, help="Repeat the check that had this seed.")] = None,
     gpus: Gpus = None,
@@ -164,7 +175,7 @@ def check(
         from kforge.workflows.check import check
 
         terminal.busy("checking")
-        result = check(task, kernel, arch=arch, seed=seed, gpus=gpus, ray=ray, card=card)
+        result = check(task, kernel, backward, arch=arch, seed=seed, gpus=gpus, ray=ray, card=card)
         terminal.show_check(result)
         terminal.document(result.model_dump_json(indent=2))
         raise typer.Exit(_VERDICT_STATUS[result.verdict])

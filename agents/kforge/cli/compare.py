@@ -11,7 +11,10 @@ from kforge.cli.app import Arch, Card, Gpus, Json, Ray, Task, app, reporting
 @app.command()
 def compare(
     task: Task,
-    kernels: Annotated[list[Path], typer.Argument(metavar="KERNEL_OR_RUN...", help="Kernel files and run folders.")],
+    kernels: Annotated[
+        list[Path],
+        typer.Argument(metavar="KERNEL_OR_RUN...", help="Kernel files, two at a time for a pair, and run folders."),
+    ],
     no_profile: Annotated[bool, typer.Option("--no-profile", help="Leave Nsight Compute's metrics out.")] = False,
     arch: Arch = None,
     gpus: Gpus = None,

@@ -106,6 +106,11 @@ class Terminal:
                 self.say("Final audit", "bold")
                 self.busy("checking with new seeds and shapes")
 
+    def announce(self, text: str) -> None:
+        """What a pair's run does between its halves' events."""
+        self.say(text, "yellow" if text.startswith("note:") else "" if text.startswith(" ") else "bold")
+        self.busy("building, and measuring")
+
     def overhear(self, event: ev.Event, history: History) -> None:
         """Of runs that go side by side: who plays, and each note, once."""
         text = f"note: {event.text}" if isinstance(event, ev.Noted) else None
@@ -138,8 +143,10 @@ class Terminal:
             repeats = "repeat" if result.repeats else "do not repeat"
             self.say(f"It passed {result.launches} checked launches. Its results {repeats} bit for bit.")
         if result.times_us and result.floors_us:
-            rows = [[shape, f"{time:.1f}", f"{result.floors_us[shape]:.1f}"] for shape, time in result.times_us.items()]
-            self._table([["shape", "µs", "floor µs"], *rows])
+            columns = {f"{half} µs": each.times_us for half, each in getattr(result, "halves", {}).items()}
+            columns |= {"µs": result.times_us, "floor µs": result.floors_us}
+            rows = [[shape, *(f"{each[shape]:.1f}" for each in columns.values())] for shape in result.times_us]
+            self._table([["shape", *columns], *rows])
         elif result.verdict == "correct":
             self.say("Only small shapes were run, and nothing was timed: that takes a GPU.")
         for note in result.notes:

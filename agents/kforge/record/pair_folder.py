@@ -1,5 +1,6 @@
 """Reads and writes a pair's folder as a whole."""
 
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -23,15 +24,17 @@ class PairWriter:
     def __init__(self, folder: Path, paired: Paired | None = None) -> None:
         """Opens the folder's run, or with `paired` begins it. That is written together with the first events."""
         self._log, self._unwritten = open_log(folder), [paired] if paired else []
+        self._lock = threading.Lock()  # a pool's notes come from its own threads
         pair = PairRun(folder.absolute(), paired) if paired else read_pair(folder.absolute())
         assert pair
         self.pair = pair
 
     def log(self, *events: PairEvent) -> None:
-        append_to(self._log, [*self._unwritten, *events])
-        self._unwritten = []
-        for event in events:
-            self.pair.add(event)
+        with self._lock:
+            append_to(self._log, [*self._unwritten, *events])
+            self._unwritten = []
+            for event in events:
+                self.pair.add(event)
 
     def derive(self, histories: Mapping[Half, History]) -> PairResult:
         """Writes the derived files, and gives the result with the folder's whole path."""

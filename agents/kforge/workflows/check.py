@@ -2,13 +2,18 @@
 
 from pathlib import Path
 
+from kforge.record.pair_result import added, merged_notes, worse
+from kforge.record.types import HALVES, Half
+from kforge.workflows.pair_kernels import read_kernels
 from kforge.workflows.shipped import PathLike, find_task
 from kforge_toolchain.build.remedies import for_its_author
-from kforge_toolchain.examiner import Examiner, Verdict
+from kforge_toolchain.device import Device
+from kforge_toolchain.errors import InputError
+from kforge_toolchain.examiner import Examiner, Pool, Verdict
 from kforge_toolchain.frozen import Frozen
 from kforge_toolchain.pools.choice import Gpus, Where, open_fleet
 from kforge_toolchain.source import Source
-from kforge_toolchain.task import review_task
+from kforge_toolchain.task import Task, TaskFile, review_task
 
 
 class CheckResult(Frozen):
@@ -32,39 +37,89 @@ class CheckResult(Frozen):
     notes: tuple[str, ...]
 
 
+class PairCheckResult(CheckResult):
+    """The worse verdict of the two `halves`, and the sums of their times."""
+
+    halves: dict[Half, CheckResult]
+
+
 def check(
     task: PathLike,
     kernel: PathLike,
+    backward_kernel: PathLike | None = None,
     *,
     arch: str | None = None,
     seed: int | None = None,
     gpus: Gpus = None,
     ray: str | None = None,
     card: str | None = None,
+    _pool: Pool | None = None,
 ) -> CheckResult:
     """Takes a kernel file through every stage. `task` is a task file, or the name of a shipped task.
 
+    A pair takes a file for each half, or a run's folder alone.
     `arch` is what to build for where there is no GPU. A rejection is a result: only bad input raises `InputError`,
     and only a fault of the machine `MachineError`.
     """
-    loaded, source, notes = find_task(task), Source.read(Path(kernel)), list[str]()
-    with open_fleet(Where(gpus, ray, card, arch)) as fleet, fleet.pool(loaded.folder, notes.append) as pool:
-        examiner, device = Examiner(pool, loaded.task), fleet.device
-        report = examiner.audit(source, seed=seed)
-        floors = {shape: floor.us for shape, floor in examiner.floors.items()} if report.times else None
+    loaded, notes = find_task(task), list[str]()
+    paths = [Path(each) for each in (kernel, backward_kernel) if each is not None]
+    if loaded.task.backward:
+        kernels = _pair_kernels(loaded, paths)
+    elif backward_kernel is not None:
+        raise InputError(f"{loaded.task.name} is no pair, so it takes one kernel file; `kforge compare` takes several")
+    else:
+        kernels = [(loaded.task, Source.read(paths[0]), paths[0].name)]
+    results = []
+    with open_fleet(Where(gpus, ray, card, arch), pool=_pool) as fleet, fleet.pool(loaded.folder, notes.append) as pool:
+        for own, source, name in kernels:
+            results.append(_checked(Examiner(pool, own), fleet.device, source, name, seed))
+            seed = results[0].seed
+    result = _as_one_step(*results) if loaded.task.backward else results[0]
+    return result.model_copy(update={"notes": (*fleet.notes, *notes, *review_task(loaded), *result.notes)})
+
+
+def _pair_kernels(loaded: TaskFile, paths: list[Path]) -> list[tuple[Task, Source, str]]:
+    if paths[1:] and paths[0].is_dir():
+        raise InputError(f"{paths[0]}: give a run's folder alone, or a kernel file for each half")
+    (found,) = read_kernels(loaded, paths)
+    files = {half: path / "best.cu" if path.is_dir() else path for half, path in found.paths.items()}
+    return [(getattr(found.halves, half), Source.read(file), file.name) for half, file in files.items()]
+
+
+def _checked(examiner: Examiner, device: Device, source: Source, name: str, seed: int | None) -> CheckResult:
+    report = examiner.audit(source, seed=seed)
     flag = [f"{report.flag}; do not believe it until you know why"] if report.flag else []
-    notes += [*review_task(loaded), *flag, *(report.built.notes if report.built else ()), *report.checked.notes]
     return CheckResult(
         verdict=report.verdict,
-        reason=report.reason and for_its_author(report.reason, source, Path(kernel).name),
+        reason=report.reason and for_its_author(report.reason, source, name),
         stage=report.stage,
         device=device.name,
         arch=device.arch,
         times_us=report.times.medians if report.times else None,
-        floors_us=floors,
+        floors_us={shape: floor.us for shape, floor in examiner.floors.items()} if report.times else None,
         repeats=report.checked.repeats if report.verdict == "correct" else None,
         sanitized=report.checked.sanitized,
         launches=report.checked.launches,
         seed=report.seed,
-        notes=(*fleet.notes, *notes),
+        notes=(*flag, *(report.built.notes if report.built else ()), *report.checked.notes),
+    )
+
+
+def _as_one_step(forward: CheckResult, backward: CheckResult) -> PairCheckResult:
+    halves, verdict = dict(zip(HALVES, (forward, backward), strict=True)), worse(forward.verdict, backward.verdict)
+    reasons = [f"in the {half} half, {each.reason}" for half, each in halves.items() if each.verdict == verdict]
+    return PairCheckResult(
+        verdict=verdict,
+        reason=None if verdict == "correct" else "\n".join(reasons),
+        stage=(forward if forward.verdict == verdict else backward).stage,
+        device=forward.device,
+        arch=forward.arch,
+        times_us=added(forward.times_us, backward.times_us),
+        floors_us=added(forward.floors_us, backward.floors_us),
+        repeats=forward.repeats and backward.repeats if verdict == "correct" else None,
+        sanitized=forward.sanitized and backward.sanitized,
+        launches=forward.launches + backward.launches,
+        seed=forward.seed,
+        notes=tuple(merged_notes({half: each.notes for half, each in halves.items()})),
+        halves=halves,
     )

@@ -1,7 +1,7 @@
 """Kernel files and runs' winners side by side: each is checked, and all are timed in one race."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,8 @@ from kforge.record.contrast import most_different, totals
 from kforge.record.folder import LOG, read_history, read_source
 from kforge.record.result import result_of
 from kforge.record.types import source_path
+from kforge.workflows.pair_compare import Raced, compare_pairs
+from kforge.workflows.pair_kernels import read_kernels
 from kforge.workflows.shipped import PathLike, find_task
 from kforge_toolchain.build.remedies import for_its_author
 from kforge_toolchain.errors import InputError, KforgeError
@@ -56,34 +58,57 @@ def compare(
     """Checks each of `kernels`, which are kernel files and run folders, and on a GPU times and profiles them.
 
     `task` is a task file, or the name of a shipped task. `arch` is what to build for where there is no GPU.
+    For a pair, the files come two at a time: the forward kernel, and then the backward one.
     A rejection is a result: only bad input raises `InputError`, and only a fault of the machine `MachineError`.
     A wrong result in the race that no kernel repeats alone raises `KforgeError`.
     """
     loaded = find_task(task)
-    paths = [kernels] if isinstance(kernels, str | os.PathLike) else kernels
-    if not (entrants := [_entrant(Path(path), loaded.task) for path in paths]):
+    if not (paths := [Path(each) for each in ([kernels] if isinstance(kernels, str | os.PathLike) else kernels)]):
         raise InputError("there is nothing to compare; name kernel files or run folders")
+    pairs = read_kernels(loaded, paths) if loaded.task.backward else []
+    for each in pairs:  # so that a bad one is refused before any is built
+        for half, path in each.paths.items():
+            _entrant(path, getattr(each.halves, half))
+    entrants = [] if pairs else [_entrant(path, loaded.task) for path in paths]
     _name(entrants)
     where, notes = Where(gpus, ray, card, arch), [*review_task(loaded)]
     with open_fleet(where, pool=_pool) as fleet, fleet.pool(loaded.folder, notes.append) as pool:
-        examiner, device = Examiner(pool, loaded.task), fleet.device
         notes += fleet.notes
-        _step("building" + ", and measuring the device" * device.is_gpu)
-        examiner.build_ahead(*(each.source for each in entrants))
-        for each in entrants:
-            _step(f"checking {each.name}")
-            each.report = examiner.second_look(each.source, examiner.challenge(each.source))
-            if each.report.built and each.report.is_workable:
-                each.workspace_bytes = examiner.workspace_bytes(each.source)
-        notes += _race(examiner, entrants, _step)
-        _audit_the_fastest(examiner, entrants, _step)
-        timed = [each for each in entrants if each.times]
-        if not no_profile:
-            notes += _profile(examiner, timed, _step)
-        floors = examiner.floors
+
+        def race_half(half: Task, named: Mapping[str, Path]) -> Raced:
+            own = [_entrant(path, half) for path in named.values()]
+            for entrant, name in zip(own, named, strict=True):
+                entrant.name = name
+            return _compared(half, own, pool, lambda what: _step(f"{half.name}: {what}"), no_profile, is_half=True)
+
+        if pairs:
+            result: Comparison = compare_pairs(loaded.task, pairs, race_half)
+        else:
+            result = _compared(loaded.task, entrants, pool, _step, no_profile).comparison
+    return result.model_copy(update={"notes": tuple(dict.fromkeys([*notes, *result.notes]))})
+
+
+def _compared(
+    task: Task, entrants: Sequence[_Entrant], pool: Pool, step: Step, no_profile: bool, is_half: bool = False
+) -> Raced:
+    """A half's kernels are all audited, as the fastest step may hold one that is not the fastest here."""
+    examiner, device = Examiner(pool, task), pool.device
+    step("building" + ", and measuring the device" * device.is_gpu)
+    examiner.build_ahead(*(each.source for each in entrants))
+    for each in entrants:
+        step(f"checking {each.name}")
+        examine = examiner.audit if is_half and not each.audited else examiner.challenge
+        each.report, each.audited = examiner.second_look(each.source, examine(each.source)), each.audited or is_half
+        if each.report.built and each.report.is_workable:
+            each.workspace_bytes = examiner.workspace_bytes(each.source)
+    notes = _race(examiner, entrants, step)
+    _audit_the_fastest(examiner, entrants, step)
+    timed, floors = [each for each in entrants if each.times], examiner.floors
+    if not no_profile:
+        notes += _profile(examiner, timed, step)
     profiles = [each.metrics for each in timed if each.metrics]
-    return Comparison(
-        task=loaded.task.name,
+    comparison = Comparison(
+        task=task.name,
         device=device.name,
         arch=device.arch,
         kernels=tuple(_contender(each, timed, floors) for each in entrants),
@@ -91,8 +116,9 @@ def compare(
         fastest=tuple(each.name for each in _fastest(timed, floors)),
         floors_us={shape: floor.us for shape, floor in floors.items()} or None,
         differing={shape: most_different([each[shape] for each in profiles]) for shape in floors if profiles},
-        notes=tuple(dict.fromkeys(notes)),
+        notes=tuple(notes),
     )
+    return Raced(comparison, [each.times for each in entrants], [x.name for x in timed if _doubt(x, timed, floors)])
 
 
 def _entrant(path: Path, task: Task) -> _Entrant:

@@ -1,23 +1,27 @@
 """Begins a run, or goes on with one."""
 
 import contextlib
+import functools
 import shutil
 from collections.abc import Callable
 from pathlib import Path
 
 from kforge import __version__
-from kforge.loop.checkpoint import drive
-from kforge.loop.referee import BadBaseline, Waiting
+from kforge.loop.referee import BadBaseline
 from kforge.loop.replay import Recording
 from kforge.record import events as ev
 from kforge.record.folder import Listener, Run, new_folder
-from kforge.record.result import STOP_REASONS, Result
+from kforge.record.pair import read_pair
+from kforge.record.result import Result
 from kforge.record.types import BASELINE
 from kforge.workflows.cast import Cast
+from kforge.workflows.pair_run import optimize_pair, resume_pair
+from kforge.workflows.pair_search import Say, Watchers
 from kforge.workflows.settings import Options, Texts, first_settings, is_over, next_settings
 from kforge.workflows.shipped import PathLike, find_task
+from kforge.workflows.work import work
 from kforge_toolchain.build.remedies import for_its_author
-from kforge_toolchain.errors import InputError, KforgeError
+from kforge_toolchain.errors import InputError
 from kforge_toolchain.examiner import Pool
 from kforge_toolchain.pools.choice import Gpus, Where, open_fleet
 from kforge_toolchain.pools.fleet import Fleet
@@ -29,6 +33,7 @@ def optimize(
     task: PathLike,
     *,
     baseline: PathLike | None = None,
+    backward_baseline: PathLike | None = None,
     model: str | None = None,
     judge_model: str | None = None,
     base_url: str | None = None,
@@ -47,6 +52,7 @@ def optimize(
     ray: str | None = None,
     card: str | None = None,
     _listener: Listener | None = None,
+    _say: Say = lambda text: None,
     _pool: Pool | None = None,
     _fleet: Fleet | None = None,
     _began: Callable[[Path], None] = lambda folder: None,
@@ -71,6 +77,12 @@ def optimize(
     )
     loaded, where = find_task(task), Where(gpus, ray, card, arch)
     start = baseline or loaded.baseline
+    if loaded.task.backward:
+        baselines = start, backward_baseline or loaded.backward_baseline
+        with open_fleet(where, None, _fleet, _pool) as fleet:
+            return optimize_pair(loaded, baselines, options, replay, runs_dir, fleet, Watchers(_listener, _say, _began))
+    if backward_baseline:
+        raise InputError(f"--backward-baseline is for a pair, and {loaded.task.name} has no `backward`")
     source = Source.read(Path(start)) if start else None
     if max_rounds == 0 and not source:
         raise InputError("with no baseline and no rounds there is no kernel; give --baseline, or more --max-rounds")
@@ -117,6 +129,7 @@ def resume(
     ray: str | None = None,
     card: str | None = None,
     _listener: Listener | None = None,
+    _say: Say = lambda text: None,
     _pool: Pool | None = None,
     _fleet: Fleet | None = None,
 ) -> Result:
@@ -138,6 +151,9 @@ def resume(
         width,
     )
     where = Where(gpus, ray, card)
+    if read_pair(Path(run)):
+        fleet_for = functools.partial(open_fleet, where, given=_fleet, pool=_pool)
+        return resume_pair(Path(run), options, fleet_for, Watchers(_listener, _say))
     with contextlib.closing(Run(Path(run), _listener)) as opened:
         history = opened.history
         recording = Recording.kept_by(opened) if history.settings.replay_of and not model else None
@@ -152,24 +168,4 @@ def _work(run: Run, cast: Cast, fleet: Fleet) -> Result:
     for note in fleet.notes:
         run.note(note)
     with fleet.pool(run.folder, run.note) as pool:
-        try:
-            drive(cast.loop(run, pool))
-            run.log(_ending(run))
-        except KeyboardInterrupt:
-            run.log(ev.Ended(status="stopped", message="it was interrupted"))
-            raise
-        except KforgeError as error:
-            run.log(ev.Ended(status="waiting" if isinstance(error, Waiting) else "stopped", message=str(error)))
-            if isinstance(error, InputError):
-                raise
-    return run.result
-
-
-def _ending(run: Run) -> ev.Ended:
-    if run.history.leader is not None:
-        return ev.Ended(status="finished")
-    reason = run.history.conclusion
-    spent = f", and {STOP_REASONS[reason]}" if reason in ("cost", "minutes") else ""
-    message = f"no kernel passed the checks with a time that can be believed{spent}"
-    partial = ". The baseline is right only at the timed shapes, so it cannot win" * (run.history.origin == BASELINE)
-    return ev.Ended(status="failed", message=message + partial)
+        return work(run, cast, pool)

@@ -34,7 +34,7 @@ class _Step(NamedTuple):
     is_doubted: bool
 
 
-def compare_pairs(pair: Task, entries: Sequence[Kernels], race: Racer, notes: Sequence[str]) -> PairComparison:
+def compare_pairs(pair: Task, entries: Sequence[Kernels], race: Racer) -> PairComparison:
     names = [each.name for each in entries]
     named = {
         name + f" ({names[:at].count(name) + 1})" * (name in names[:at]): entries[at] for at, name in enumerate(names)
@@ -68,7 +68,7 @@ def compare_pairs(pair: Task, entries: Sequence[Kernels], race: Racer, notes: Se
         speedup_over=next(iter(timed), None),
         fastest=_fastest([each for each in kernels if each.verdict == "correct" and not found[each.name].is_doubted]),
         floors_us={shape: min(each[shape] for each in floors) for shape in floors[0]} if floors else None,
-        notes=(*notes, *apart * bool(timed and splits[1:])),
+        notes=(*(note for each in parts for note in each.notes), *apart * bool(timed and splits[1:])),
         halves=tuple(parts),
     )
 

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from kforge import __version__
 from kforge.loop.replay import Recording
 from kforge.ops.halves import choices, halves
 from kforge.record import events as ev
-from kforge.record.folder import Listener, new_folder
+from kforge.record.folder import new_folder
 from kforge.record.history import History
 from kforge.record.pair import Paired, read_pair
 from kforge.record.pair_folder import PairWriter
@@ -19,38 +19,36 @@ from kforge.record.result import PairResult
 from kforge.record.types import HALVES, Allowance, Half, Settings
 from kforge.workflows.cast import Cast
 from kforge.workflows.pair_screen import ranked
-from kforge.workflows.pair_search import HalfBadBaseline, PairSearch, Say, Start, unbegun
+from kforge.workflows.pair_search import HalfBadBaseline, PairSearch, Start, Watchers, unbegun
 from kforge.workflows.settings import Options, first_settings, is_over, next_settings
+from kforge.workflows.shipped import PathLike
 from kforge_toolchain.build.remedies import for_its_author
-from kforge_toolchain.device import Device, emulated
+from kforge_toolchain.device import Device
 from kforge_toolchain.errors import InputError
-from kforge_toolchain.examiner import Pool
+from kforge_toolchain.pools.fleet import Fleet
 from kforge_toolchain.source import Source
 from kforge_toolchain.task import Task, TaskFile, review_task, store_task
 from kforge_toolchain.task.halves import Halves
 
-Pools = Callable[[Device, Path], AbstractContextManager[Pool]]  # from a device, and the folder with the task's data
-
 
 def optimize_pair(
     loaded: TaskFile,
-    baselines: Mapping[Half, Path | None],
+    baselines: Sequence[PathLike | None],
     options: Options,
-    *,
-    replay: Path | None,
-    runs_dir: Path,
-    device: Device,
-    pools: Pools,
-    listener: Listener | None = None,
-    say: Say = lambda text: None,
+    replay: PathLike | None,
+    runs_dir: PathLike,
+    fleet: Fleet,
+    watchers: Watchers,
 ) -> PairResult:
-    sources = {half: Source.read(path) for half, path in baselines.items() if path}
+    """`baselines` has a place for each half. With either, nothing is saved but what the task says."""
+    paths = {half: Path(path) for half, path in zip(HALVES, baselines, strict=True) if path}
+    sources, device = {half: Source.read(path) for half, path in paths.items()}, fleet.device
     if options.max_rounds == 0 and len(sources) < 2:
         raise InputError("with no rounds, each half needs a baseline; give both, or more --max-rounds")
     splits = [halves(loaded.task, loaded.folder)] if sources else choices(loaded.task, loaded.folder)
     recordings: dict[Half, Recording] = {}
     if replay:
-        splits, recordings = _replayed(replay, splits)
+        splits, recordings = _replayed(Path(replay), splits)
     order, starts = ranked(splits, device), {}
     for half in HALVES:
         settings = first_settings(_halved(options), device, recordings.get(half))
@@ -58,70 +56,61 @@ def optimize_pair(
         starts[half] = Start(settings, sources.get(half), recordings.get(half))
     warnings = review_task(loaded)
 
-    folder = new_folder(runs_dir, loaded.task.name)
+    folder = new_folder(Path(runs_dir), loaded.task.name)
     task = store_task(loaded, folder)
     paired = Paired(
         version=__version__,
         task=task,
         settings=starts["forward"].settings,
         choices=tuple(each.model_copy(update={"halves": _with_files(each.halves, task)}) for each in order),
-        replay_of=replay and replay.resolve().name,
+        replay_of=Path(replay).resolve().name if replay else None,
     )
     try:
-        with contextlib.closing(PairWriter(folder, paired)) as writer:
-            search = PairSearch(writer, device, listener, say)
-            with contextlib.closing(search), pools(device, folder) as pool:
-                if search.will_measure:
-                    writer.log()
-                else:
-                    search.choose(0, starts)
-                return search.advance(pool, paired.settings, warnings)
+        with contextlib.closing(PairSearch(PairWriter(folder, paired), watchers)) as search:
+            if search.will_measure(device):
+                search.writer.log()
+            else:
+                search.choose(0, starts)
+            watchers.began(folder)
+            return search.advance(fleet, paired.settings, warnings)
     except HalfBadBaseline as error:
         shutil.rmtree(folder)  # it holds nothing but copies of the user's files
-        path = baselines[error.half]
-        assert path
+        path = paths[error.half]
         raise InputError(f"{path}: {for_its_author(str(error), sources[error.half], path.name)}") from None
 
 
 def resume_pair(
     folder: Path,
     options: Options,
-    *,
-    device: Device,
-    pools: Pools,
-    listener: Listener | None = None,
-    say: Say = lambda text: None,
+    fleet_for: Callable[[Device | None], AbstractContextManager[Fleet]],
+    watchers: Watchers,
 ) -> PairResult:
-    """A finished half rests while the other catches up, unless it gets more budget or meets a new kind of GPU."""
-    options = _halved(options)
-    with contextlib.closing(PairWriter(folder)) as writer:
-        pair, search = writer.pair, PairSearch(writer, device, listener, say)
-        with contextlib.closing(search):
-            search.open()
-            histories = search.histories
-            if not device.is_gpu and (placed := [each for each in histories.values() if each.places]):
-                search.device = device = emulated(placed[0].here.device.arch)
-            due = {half: each for half, each in histories.items() if _is_due(each, options, device)} or histories
-            changes = {}
-            for half, history in due.items():
-                replays = history.settings.replay_of and not options.model
-                recording = Recording.kept_by(search.runs[half]) if replays else None
-                changes[half] = next_settings(options, history, device, recording)
-                _try_cast(half, changes[half], history.task, device, recording)
-            if changes:
-                half = next(iter(changes))
-                settings = _from_nothing(changes[half], histories[half])
-            else:
-                settings = next_settings(options, unbegun(pair.task, pair.paired.settings), device, None)
-            writer.log(ev.Ended(status="running"))
-            for half, changed in changes.items():
-                afresh = is_over(histories[half]) or options.adds_budget
-                search.runs[half].log(ev.Configured(settings=changed, afresh=afresh))
-            with pools(device, pair.folder) as pool:
-                return search.advance(pool, settings)
+    """`fleet_for` is given the kind of device that the run was last on."""
+    with contextlib.closing(PairSearch(PairWriter(folder), watchers)) as search:
+        search.open()
+        last = next((each.here.device for each in search.histories.values() if each.places), None)
+        with fleet_for(last) as fleet:
+            return search.advance(fleet, _configure(search, _halved(options), fleet.device))
+
+
+def _configure(search: PairSearch, options: Options, device: Device) -> Settings:
+    """Gives new settings to the halves that are to go on, and returns those that a new half would begin with."""
+    pair, histories, changes = search.writer.pair, search.histories, {}
+    for half in [half for half, each in histories.items() if _is_due(each, options, device)] or histories:
+        history = histories[half]
+        recording = Recording.kept_by(search.runs[half]) if history.settings.replay_of and not options.model else None
+        changes[half] = next_settings(options, history, device, recording)
+        _try_cast(half, changes[half], history.task, device, recording)
+    left = [_from_nothing(settings, histories[half]) for half, settings in changes.items()]
+    first = left[0] if left else next_settings(options, unbegun(pair.task, pair.paired.settings), device, None)
+    search.writer.log(ev.Ended(status="running"))
+    for half, settings in changes.items():
+        search.runs[half].log(ev.Configured(settings=settings, afresh=is_over(histories[half]) or options.adds_budget))
+    return first
 
 
 def _is_due(history: History, options: Options, device: Device) -> bool:
+    """A finished half rests while the other catches up, unless it gets more budget or meets a new kind of GPU."""
     if not history.end or history.end.status != "finished" or options.adds_budget:
         return True
     return device.is_gpu and (device.name, device.arch) != (history.here.device.name, history.here.device.arch)

@@ -91,12 +91,12 @@ def fastest(choices: Sequence[Choice], measured: Measured) -> int:
 
 
 def _designs(planner: Planner) -> list[Trial]:
-    """The first plan, that with the design moves of a search, each way to fuse its products, and to carry them."""
-    first = plain = planner.first()
+    """The first plan after a search's design moves; each way to fuse its products, and to carry their tiles."""
+    plain = planner.first()
     for move in (Move.WARPGROUP_MMA, Move.FUSE_REDUCTIONS):
         plain = planner.apply(plain, move) or plain
     fused = planner.apply(plain, Move.FUSE_PRODUCTS) or plain
-    plans = first, plain, planner.apply(plain, Move.OVERLAP) or plain, fused
+    plans = plain, planner.apply(plain, Move.OVERLAP) or plain, fused
     found = {shape: [plan.shapes[shape] for plan in plans] for shape in planner.task.shapes}
     for trial in planner.groupings(plain, fused):
         found[trial.shape] += trial.schedules

@@ -4,6 +4,7 @@ import contextlib
 import shutil
 import time
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from kforge import __version__
@@ -24,10 +25,19 @@ from kforge.workflows.work import INTERRUPTED, ended_by, work
 from kforge_toolchain.device import Device
 from kforge_toolchain.errors import InputError, KforgeError
 from kforge_toolchain.examiner import Pool
+from kforge_toolchain.pools.fleet import Fleet
 from kforge_toolchain.source import Source
 from kforge_toolchain.task import Task, TaskFile, store_task
 
 Say = Callable[[str], None]
+
+
+class Watchers(NamedTuple):
+    """`listener` follows both halves' runs, `say` is told what happens between them, and `began` the new folder."""
+
+    listener: Listener | None
+    say: Say
+    began: Callable[[Path], None] = lambda folder: None
 
 
 class Start(NamedTuple):
@@ -45,27 +55,30 @@ class HalfBadBaseline(BadBaseline):
 
 
 class PairSearch:
-    """`listener` follows both halves' runs, and `say` is told what happens between them."""
+    """Holds the pair's log and its halves' runs open, until it is closed."""
 
-    def __init__(self, writer: PairWriter, device: Device, listener: Listener | None, say: Say) -> None:
+    def __init__(self, writer: PairWriter, watchers: Watchers) -> None:
         self.runs: dict[Half, Run] = {}
-        self.device, self._writer, self._pair, self._listener, self._say = device, writer, writer.pair, listener, say
+        self.writer, self._pair, self._listener, self._say = writer, writer.pair, watchers.listener, watchers.say
 
     @property
     def histories(self) -> dict[Half, History]:
         return {half: run.history for half, run in self.runs.items()}
 
-    @property
-    def will_measure(self) -> bool:
+    def will_measure(self, device: Device) -> bool:
         """Once, on the first GPU. Not after a model was asked, whose kernels are for the arguments that it saw."""
         is_settled = self._pair.screened or any(each.replies or each.unanswered for each in self.histories.values())
-        return self.device.is_gpu and not is_settled and bool(pair_screen.contenders(self._pair.paired.choices))
+        return device.is_gpu and not is_settled and bool(pair_screen.contenders(self._pair.paired.choices))
 
     def open(self) -> None:
         for half in HALVES if self._pair.chosen else ():
             self.runs[half] = Run(self._pair.run_of(half), self._follow)
 
     def close(self) -> None:
+        self._close_halves()
+        self.writer.close()
+
+    def _close_halves(self) -> None:
         for run in self.runs.values():
             run.close()
         self.runs = {}
@@ -84,35 +97,36 @@ class PairSearch:
                     recording.keep(run)
                 stored = [run.stored(BASELINE, baseline, author="user")] if baseline else []
                 run.log(ev.Configured(settings=settings), *stored)
-        self.close()
-        self._writer.log(*with_it, chosen)
+        self._close_halves()
+        self.writer.log(*with_it, chosen)
         self.open()
 
-    def advance(self, pool: Pool, settings: Settings, warnings: Sequence[str] = ()) -> PairResult:
+    def advance(self, fleet: Fleet, settings: Settings, warnings: Sequence[str] = ()) -> PairResult:
         """`settings` are those that a half would begin with now."""
         try:
             if self._listener:
                 self._listener(*_opening(self._pair.task, settings))
             self._say("A training step: each of its two halves has that budget.")
-            self._note(*warnings)
-            self._writer.derive(self.histories)
-            self._settle(pool, settings)
-            self._say(choice_reason(self._pair))
-            self._search(pool)
+            self._note(*warnings, *fleet.notes)
+            self.writer.derive(self.histories)
+            with fleet.pool(self._pair.folder, self._note) as pool:  # the halves' data files have the same names
+                self._settle(pool, settings)
+                self._say(choice_reason(self._pair))
+                self._search(pool, fleet.device)
         except KeyboardInterrupt:
-            self._writer.log(ev.Ended(status="stopped", message=INTERRUPTED))
+            self.writer.log(ev.Ended(status="stopped", message=INTERRUPTED))
             raise
         except KforgeError as error:
-            self._writer.log(ended_by(error))
+            self.writer.log(ended_by(error))
             if isinstance(error, InputError):
                 raise
         finally:
-            result = self._writer.derive(self.histories)
+            result = self.writer.derive(self.histories)
         return result
 
     def _settle(self, pool: Pool, settings: Settings) -> None:
         pair, starts = self._pair, dict.fromkeys(HALVES, Start(settings))
-        if not self.will_measure:
+        if not self.will_measure(pool.device):
             if not pair.chosen:
                 self.choose(0, starts)
             return
@@ -127,38 +141,38 @@ class PairSearch:
         screened = Screened(device=pool.device.name, minutes=(time.monotonic() - began) / 60, times_us=measured)
         best = pair_screen.fastest(choices, measured)
         if pair.chosen and pair.chosen.choice == best:
-            self._writer.log(screened)
+            self.writer.log(screened)
         else:
             self.choose(best, starts, screened)
 
     def _note(self, *notes: str) -> None:
         for text in (text for text in notes if text not in self._pair.notes):
-            self._writer.log(ev.Noted(text=text))
+            self.writer.log(ev.Noted(text=text))
             self._say(f"note: {text}")
 
-    def _search(self, pool: Pool) -> None:
+    def _search(self, pool: Pool, device: Device) -> None:
         """A half that waits for a reply holds up neither the other's question nor its search."""
         unfinished = {half: run for half, run in self.runs.items() if not run.history.end}
         for half, run in unfinished.items():
             if BASELINE in run.history.candidates and not run.history.places:  # now, and not after the other's search
                 try:
-                    self._cast(run, f"The {half} half's baseline").loop(run, pool).baseline({})
+                    self._cast(run, device, f"The {half} half's baseline").loop(run, pool).baseline({})
                 except BadBaseline as error:
                     raise HalfBadBaseline(half, error) from None
         for half, run in unfinished.items():
-            if work(run, self._cast(run, f"The {half} half"), pool).status not in ("finished", "waiting"):
+            if work(run, self._cast(run, device, f"The {half} half"), pool).status not in ("finished", "waiting"):
                 return
 
-    def _cast(self, run: Run, title: str) -> Cast:
+    def _cast(self, run: Run, device: Device, title: str) -> Cast:
         """Also starts the half's clock, which has stood still while the other worked."""
         self._say(title)
         settings = run.history.settings
         run.log(ev.Configured(settings=settings))
-        return Cast(settings, run.history.task, self.device, Recording.kept_by(run) if settings.replay_of else None)
+        return Cast(settings, run.history.task, device, Recording.kept_by(run) if settings.replay_of else None)
 
     def _follow(self, event: ev.Event, history: History) -> None:
         if isinstance(event, ev.Promoted | ev.Closed | ev.Audited | ev.Ended | ev.Placed):
-            self._writer.derive(self.histories)
+            self.writer.derive(self.histories)
         if self._listener and not isinstance(event, ev.Configured):
             self._listener(event, history)
 
