@@ -55,11 +55,11 @@ def contenders(choices: Sequence[Choice]) -> list[int]:
 
 def measure(choices: Sequence[Choice], numbers: Sequence[int], pool: Pool) -> tuple[Measured, list[str]]:
     """Each half's fastest untuned design at each shape, and a note for each choice that had to be left out."""
-    files = []
+    files, device = [], Examiner(pool, choices[0].halves.forward).device  # with its rates, as the search plans
     for number in numbers:
         for half in HALVES:
             task = getattr(choices[number].halves, half)
-            planner = Planner(task, pool.device)
+            planner = Planner(task, device)
             files += [(number, half, task, trial, planner.render_trial(trial)) for trial in _designs(planner)]
 
     def sweep(file: tuple[int, Half, Task, Trial, str]) -> float | Failure:
