@@ -44,9 +44,9 @@ def _choices(pair: Task, folder: Path) -> Iterator[Halves]:
     if backward.reference:
         forward = forward_half(pair, backward.saved or ())
         own = Halves(forward=forward, backward=backward_half(pair, forward, backward.reference, backward.inputs))
-        if fault := gradient_fault(pair, own, folder):
-            raise Underivable(f"the `reference` under `backward` is not the gradient of the forward one: {fault}")
-        yield own
+        fault = gradient_fault(pair, own, folder)  # a straight-through estimator means to have one
+        warning = f"the `reference` under `backward` is taken as it stands, and may not be the true gradient: {fault}"
+        yield own.model_copy(update={"warnings": (warning,) if fault else ()})
         return
     try:
         deriver = _Deriver(pair, folder)
@@ -70,7 +70,7 @@ def _by_autograd(pair: Task) -> Halves:
     text += f"_wanted = [{', '.join(wanted)}]\n{pair.reference}"
     text += f"[{found}] = torch.autograd.grad([{outputs}], _wanted, [{given}], materialize_grads=True)\n"
     forward = forward_half(pair, ())
-    return Halves(forward=forward, backward=backward_half(pair, forward, text, taken).model_copy(update={"peer": text}))
+    return Halves(forward=forward, backward=backward_half(pair, forward, text, taken))
 
 
 class _Deriver:

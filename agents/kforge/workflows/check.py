@@ -4,7 +4,7 @@ from pathlib import Path
 
 from kforge.record.pair_result import added, merged_notes, worse
 from kforge.record.types import HALVES, Half
-from kforge.workflows.pair_kernels import read_kernels
+from kforge.workflows.pair_kernels import Kernels, read_kernels
 from kforge.workflows.shipped import PathLike, find_task
 from kforge_toolchain.build.remedies import for_its_author
 from kforge_toolchain.device import Device
@@ -13,7 +13,7 @@ from kforge_toolchain.examiner import Examiner, Pool, Verdict
 from kforge_toolchain.frozen import Frozen
 from kforge_toolchain.pools.choice import Gpus, Where, open_fleet
 from kforge_toolchain.source import Source
-from kforge_toolchain.task import Task, TaskFile, review_task
+from kforge_toolchain.task import TaskFile, review_task
 
 
 class CheckResult(Frozen):
@@ -64,7 +64,10 @@ def check(
     loaded, notes = find_task(task), list[str]()
     paths = [Path(each) for each in (kernel, backward_kernel) if each is not None]
     if loaded.task.backward:
-        kernels = _pair_kernels(loaded, paths)
+        found = _one_pair(loaded, paths)
+        files = {half: path / "best.cu" if path.is_dir() else path for half, path in found.paths.items()}
+        kernels = [(getattr(found.halves, half), Source.read(file), file.name) for half, file in files.items()]
+        notes += found.halves.warnings
     elif backward_kernel is not None:
         raise InputError(f"{loaded.task.name} is no pair, so it takes one kernel file; `kforge compare` takes several")
     else:
@@ -78,12 +81,10 @@ def check(
     return result.model_copy(update={"notes": (*fleet.notes, *notes, *review_task(loaded), *result.notes)})
 
 
-def _pair_kernels(loaded: TaskFile, paths: list[Path]) -> list[tuple[Task, Source, str]]:
+def _one_pair(loaded: TaskFile, paths: list[Path]) -> Kernels:
     if paths[1:] and paths[0].is_dir():
         raise InputError(f"{paths[0]}: give a run's folder alone, or a kernel file for each half")
-    (found,) = read_kernels(loaded, paths)
-    files = {half: path / "best.cu" if path.is_dir() else path for half, path in found.paths.items()}
-    return [(getattr(found.halves, half), Source.read(file), file.name) for half, file in files.items()]
+    return read_kernels(loaded, paths)[0]
 
 
 def _checked(examiner: Examiner, device: Device, source: Source, name: str, seed: int | None) -> CheckResult:

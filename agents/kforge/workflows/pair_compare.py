@@ -68,7 +68,11 @@ def compare_pairs(pair: Task, entries: Sequence[Kernels], race: Racer) -> PairCo
         speedup_over=next(iter(timed), None),
         fastest=_fastest([each for each in kernels if each.verdict == "correct" and not found[each.name].is_doubted]),
         floors_us={shape: min(each[shape] for each in floors) for shape in floors[0]} if floors else None,
-        notes=(*(note for each in parts for note in each.notes), *apart * bool(timed and splits[1:])),
+        notes=(
+            *(note for split in splits for note in split.warnings),
+            *(note for each in parts for note in each.notes),
+            *apart * bool(timed and splits[1:]),
+        ),
         halves=tuple(parts),
     )
 

@@ -54,7 +54,7 @@ def optimize_pair(
         settings = first_settings(_halved(options), device, recordings.get(half))
         _try_cast(half, settings, getattr(order[0].halves, half), device, recordings.get(half))
         starts[half] = Start(settings, sources.get(half), recordings.get(half))
-    warnings = review_task(loaded)
+    warnings = [*review_task(loaded), *splits[0].warnings]
 
     folder = new_folder(Path(runs_dir), loaded.task.name)
     task = store_task(loaded, folder)
@@ -156,4 +156,4 @@ def _with_files(split: Halves, stored: Task) -> Halves:
             update={"inputs": tuple(t.model_copy(update={"file": files.get(t.name)}) for t in task.inputs)}
         )
 
-    return Halves(forward=moved(split.forward), backward=moved(split.backward))
+    return split.model_copy(update={"forward": moved(split.forward), "backward": moved(split.backward)})

@@ -11,7 +11,7 @@ from kforge_toolchain.task.halves import backward_half, forward_half, incoming, 
 from kforge_toolchain.task.model import Task
 from kforge_toolchain.task.names import name_problem
 from kforge_toolchain.task.tensors import Declared, read_output
-from kforge_toolchain.task.trial import try_reference
+from kforge_toolchain.task.trial import parse_code, try_reference
 from kforge_toolchain.text import suggest
 
 KEYS = ("gradients", "saved", "inputs", "reference", "baseline")
@@ -22,7 +22,8 @@ def read_backward(value: Value, task: Task, folder: Path, has_baseline: bool) ->
     if not value.is_mapping and (value.is_list or not value.flag()):
         value.fail("write `backward: true` or `backward: {gradients: [x, w]}`, or remove it for a task that is no pair")
     fields = value.fields(KEYS, "", "`backward`") if value.is_mapping else {}
-    pair = task.model_copy(update={"backward": Backward(gradients=_gradients(fields.get("gradients"), task))})
+    gradients = _gradients(fields.get("gradients"), task)
+    pair = task.model_copy(update={"backward": Backward(gradients=gradients)})
     taken = _taken_names(fields.get("gradients", value), pair)
     saved = _saved(fields["saved"], pair, folder, taken) if "saved" in fields else ()
     forward = forward_half(pair, saved)
@@ -30,7 +31,8 @@ def read_backward(value: Value, task: Task, folder: Path, has_baseline: bool) ->
     inputs = _listed(fields["inputs"], known, "tensor of the forward half") if "inputs" in fields else None
     reference = textwrap.dedent(fields["reference"].text()).rstrip() + "\n" if "reference" in fields else None
     if reference:
-        place, half = fields["reference"], backward_half(pair, forward, reference, inputs)
+        parse_code(reference, "reference", place := fields["reference"])
+        half = backward_half(pair, forward, reference, inputs)
         given, wanted = (
             {t.name: Declared(t, place, {"from": place}) for t in ts} for ts in (half.inputs, half.outputs)
         )
@@ -41,12 +43,7 @@ def read_backward(value: Value, task: Task, folder: Path, has_baseline: bool) ->
             f"from {', '.join(known)}, and declare any other under `saved`"
         )
     is_fixed = has_baseline or fields.keys() - {"gradients"}
-    backward = Backward(
-        gradients=_gradients(fields.get("gradients"), task),
-        saved=saved if is_fixed else None,
-        inputs=inputs,
-        reference=reference,
-    )
+    backward = Backward(gradients=gradients, saved=saved if is_fixed else None, inputs=inputs, reference=reference)
     return backward, read_path(fields["baseline"], folder) if "baseline" in fields else None
 
 

@@ -1,6 +1,6 @@
 """A pair as two ordinary tasks."""
 
-import re
+import ast
 from collections.abc import Collection, Sequence
 
 from kforge_toolchain.frozen import Frozen
@@ -10,8 +10,11 @@ from kforge_toolchain.task.saved_data import drawn_alone
 
 
 class Halves(Frozen):
+    """`warnings` are about a backward reference that the user wrote."""
+
     forward: Task
     backward: Task
+    warnings: tuple[str, ...] = ()
 
     @property
     def saved(self) -> tuple[str, ...]:
@@ -36,8 +39,8 @@ def forward_half(pair: Task, saved: Sequence[Saved]) -> Task:
 
 
 def backward_half(pair: Task, forward: Task, reference: str, inputs: Collection[str] | None = None) -> Task:
-    """It takes the forward half's tensors in that half's order: the `inputs`, or those that its reference names."""
-    taken = set(re.findall(r"(?<![\w.])\w+", re.sub("#.*", "", reference))) if inputs is None else inputs
+    """It takes the forward half's tensors in that half's order: the `inputs`, or those that its reference reads."""
+    taken = _read_by(reference) if inputs is None else inputs
     gradients = outgoing(pair)
     return _half(
         pair,
@@ -49,11 +52,24 @@ def backward_half(pair: Task, forward: Task, reference: str, inputs: Collection[
     )
 
 
+def _read_by(code: str) -> set[str]:
+    """The names that it reads before it has assigned them."""
+    read, assigned = set[str](), set[str]()
+    for statement in ast.parse(code).body:
+        names = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
+        read |= {node.id for node in names if isinstance(node.ctx, ast.Load)} - assigned
+        if isinstance(statement, ast.Assign):
+            assigned |= {node.id for node in names if isinstance(node.ctx, ast.Store)}
+        elif isinstance(statement, ast.AugAssign):
+            read |= {node.id for node in names} - assigned
+    return read
+
+
 def _half(pair: Task, half: str, **fields: object) -> Task:
     """A stated `flops` holds for both, as the way back takes no less."""
     about = f"The {half} half of a training step. {pair.description}".strip()
-    plain = {"name": f"{pair.name}_{half}", "description": about, "peer": None, "module": None, "backward": None}
-    return pair.model_copy(update=plain | fields)
+    dropped = dict.fromkeys(("peer", "problem", "module", "backward"))
+    return pair.model_copy(update={"name": f"{pair.name}_{half}", "description": about, **dropped, **fields})
 
 
 def _gradient(tensor: Tensor) -> Tensor:

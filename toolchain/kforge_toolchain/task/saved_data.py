@@ -16,8 +16,8 @@ def drawn_alone(forward: Task, names: Collection[str]) -> tuple[Tensor, ...]:
     taken: list[Tensor] = []
     for tensor in (each for each in forward.tensors if each.name in names):
         known = {each.name for each in taken}
-        if forward.writes(tensor.name):
-            expression: str | None = _computed(forward, tensor, known)
+        if forward.writes(tensor.name):  # a `from` is NumPy, so a reference in PyTorch cannot serve as one
+            expression = _computed(forward, tensor, known) if forward.dialect == "numpy" else None
         elif tensor.expression:
             earlier = forward.inputs[: forward.inputs.index(tensor)]
             lacking = [step for each in earlier if each.name not in known for step in _draw(each)]

@@ -1,0 +1,227 @@
+"""Pairs through the real workflows, on a simulated GPU."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import kforge
+from kforge.record.comparison_table import comparison_lines
+from kforge.record.folder import read_history
+from kforge.record.pair import read_pair
+from kforge.record.pair_text import fixing_key
+from kforge.workflows.report import report
+from kforge.workflows.show import show
+from kforge_toolchain import jobs, outcomes
+from kforge_toolchain.task import load_task
+from pairs.layers import ROWS, write_layer
+from simulated_gpu import SimulatedPool, kernel
+from support import events, write_task
+
+FIXED = "{inputs: [x, w]}"
+NORM = {"shape": "{B: 4096, H: 256, O: 256}"}
+
+
+class Sweeping(SimulatedPool):
+    """A swept half takes 40 µs, and 30 where its tensors hold `rstd` and no `n`. Its job `stops_at` is interrupted."""
+
+    def __init__(self, name="Simulated A", stops_at=None, wrong=None):
+        super().__init__(name)
+        self._stops_at, self._wrong = stops_at, wrong
+
+    def run(self, job):
+        if self._stops_at and self._stops_at(job):
+            raise KeyboardInterrupt
+        outcome = super().run(job)
+        if not isinstance(job, jobs.Sweep):
+            return outcome
+        saved = {tensor.name for tensor in job.task.tensors} & {"rstd", "n"}
+        if saved == self._wrong:
+            return outcomes.Failure(kind="rejected", stage="timing", reason="a wrong sum")
+        return outcomes.Swept(times_us={0: 30 if saved == {"rstd"} else 40})
+
+
+def files(folder, **fates):
+    for name, fate in fates.items():
+        (folder / f"{name}.cu").write_text(kernel(fate))
+    return [folder / f"{name}.cu" for name in fates]
+
+
+def scaling(folder, backward=FIXED, **fields):
+    return write_task(folder, "y = np.tanh(x) * w", **{**ROWS, **fields}, backward=backward)
+
+
+def optimize(task, pool=None, **options):
+    return kforge.optimize(
+        task, runs_dir=task.parent / "runs", _pool=pool or Sweeping(), **{"max_rounds": 1, **options}
+    )
+
+
+def with_baselines(folder, forward="100 us", backward="300 us", **options):
+    first, second = files(folder, f=forward, b=backward)
+    return optimize(scaling(folder), baseline=first, backward_baseline=second, **options)
+
+
+@pytest.fixture(scope="module")
+def measured(tmp_path_factory):
+    task, pool = write_layer(tmp_path_factory.mktemp("norm"), "rmsnorm_linear", **NORM), Sweeping()
+    return task, optimize(task, pool), pool
+
+
+def test_the_score_is_the_sum_of_both_halves(tmp_path):
+    result = with_baselines(tmp_path)
+    assert (result.status, result.rounds, result.speedup_over) == ("finished", 2, "baseline")
+    assert (result.times_us, result.baseline_times_us, result.speedup) == ({"main": 80}, {"main": 400}, 5)
+    assert [half.speedup for half in result.halves.values()] == [2.5, 7.5]
+    stored = json.loads(Path(result.run, "result.json").read_text())
+    assert stored == result.model_dump(mode="json") | {"run": Path(result.run).name}
+    assert "| main | 400.0 | 40.0 | 40.0 | 80.0 | 20.0 |" in Path(result.run, "transcript.md").read_text()
+
+
+def test_what_is_saved_is_measured_and_only_that_is_searched(measured):
+    _, result, pool = measured
+    assert result.saved == ("rstd",) != result.choices[0].saved
+    assert sum(each.forward_us is not None for each in result.choices) == 3
+    checked = {tuple(t.name for t in job.task.outputs) for job in pool.jobs if isinstance(job, jobs.Check)}
+    assert checked == {("y", "rstd"), ("dx", "dg", "dw")}
+    pair = read_pair(Path(result.run))
+    assert (pair.forward.name, pair.backward.name) == ("forward", "backward") and read_pair(pair.forward) is None
+
+
+def test_a_choice_that_fails_its_sweep_is_left_out(tmp_path):
+    result = optimize(write_layer(tmp_path, "rmsnorm_linear", **NORM), Sweeping(wrong={"rstd"}))
+    assert result.status == "finished" and result.saved == ("n",)  # of two that tie, the smaller
+    assert any(note.startswith("saving rstd could not be measured") for note in result.notes)
+
+
+def test_the_transcripts_key_fixes_the_same_choice(measured, tmp_path):
+    task, result, _ = measured
+    pair = read_pair(Path(result.run))
+    (tmp_path / "task.yaml").write_text(task.read_text().replace("backward: true", fixing_key(pair)))
+    again = optimize(tmp_path / "task.yaml")
+    assert len(again.choices) == 1
+    assert read_pair(Path(again.run)).halves.backward.tensors == pair.halves.backward.tensors
+
+
+@pytest.mark.parametrize("half", ["screening", "forward", "backward"])
+def test_an_interrupted_run_is_moved_and_resumed(tmp_path, half):
+    def stops_at(job):
+        kind = jobs.Sweep if half == "screening" else jobs.Time
+        return isinstance(job, kind) and (half == "screening" or job.task.name.endswith(half))
+
+    with pytest.raises(KeyboardInterrupt):
+        optimize(write_layer(tmp_path, "rmsnorm_linear", **NORM), Sweeping(stops_at=stops_at))
+    moved = Path(shutil.move(next((tmp_path / "runs").iterdir()), tmp_path / "moved"))
+    with (moved / "events.jsonl").open("a") as log:
+        log.write('{"at": "cut sh')
+    assert show(moved).document["status"] == "stopped" and report(moved).exists()
+
+    pool = Sweeping()
+    result = kforge.resume(moved, _pool=pool)
+    assert (result.status, result.rounds, result.saved, result.times_us) == ("finished", 2, ("rstd",), {"main": 80})
+    assert len(events(moved, "screened")) == len(events(moved / "forward", "audited")) == 1
+    assert any(isinstance(job, jobs.Sweep) for job in pool.jobs) == (half == "screening")
+
+
+def test_a_choice_made_without_a_gpu_is_measured_on_the_first_one(tmp_path):
+    untimed = optimize(write_layer(tmp_path, "rmsnorm_linear", **NORM), Sweeping("cpu"))
+    assert (untimed.status, untimed.speedup, untimed.saved) == ("finished", None, ("rstd", "n"))
+    result = kforge.resume(untimed.run, max_rounds=1, _pool=Sweeping())
+    assert (result.saved, result.rounds, result.halves["forward"].run) == (("rstd",), 2, "forward-2")
+    assert Path(result.run, "forward/best.cu").exists()
+    other = kforge.resume(untimed.run, max_rounds=0, _pool=Sweeping("Simulated B"))
+    assert (other.device, other.times_us, len(events(other.run, "screened"))) == ("Simulated B", {"main": 80}, 1)
+
+
+def test_a_wrong_backward_baseline_is_refused_before_any_search(tmp_path):
+    pool = Sweeping()
+    with pytest.raises(kforge.InputError, match=r"b\.cu: the baseline is rejected in stage build"):
+        with_baselines(tmp_path, backward="fails build", pool=pool)
+    assert not list((tmp_path / "runs").iterdir())
+    assert all(job.source.text.startswith(("// 100", "// fails")) for job in pool.jobs if hasattr(job, "source"))
+
+
+def test_both_halves_ask_at_once_and_their_replies_are_replayed(tmp_path):
+    result = with_baselines(tmp_path, model="manual", judge_model="builtin", no_builtin=True, max_minutes=10)
+    assert [each.reply.split("/")[0] for each in result.waiting_for] == ["forward", "backward"]
+    assert read_history(Path(result.run, "forward")).settings.minutes.amount == 5
+    for awaited, fate in zip(result.waiting_for, ("20 us", "30 us"), strict=True):
+        Path(result.run, awaited.reply).write_text(f"```cpp\n{kernel(fate)}\n```")
+    assert kforge.resume(result.run, _pool=Sweeping()).times_us == {"main": 50}
+    replayed = with_baselines(tmp_path, replay=result.run)
+    assert (replayed.times_us, replayed.replay_of) == ({"main": 50}, Path(result.run).name)
+
+
+def test_data_files_move_with_the_run(tmp_path):
+    np.save(tmp_path / "w.npy", np.ones(1024, np.float32))
+    result = optimize(scaling(tmp_path, "true", inputs="{x: [B, H], w: {shape: [H], file: w.npy}}"))
+    for folder in (Path(result.run, half) for half in ("forward", "backward")):
+        (path,) = (tensor.file.path for tensor in read_history(folder).task.inputs if tensor.file)
+        assert (folder / path).exists() and (folder.parent / path).exists()
+
+
+def test_check_takes_a_kernel_for_each_half_or_a_run(tmp_path, measured):
+    task, (fast, slow, wrong) = scaling(tmp_path), files(tmp_path, fast="20 us", slow="50 us", wrong="fails small")
+    result = kforge.check(task, fast, slow, _pool=Sweeping())
+    assert (result.verdict, result.times_us, result.halves["backward"].times_us) == (
+        "correct",
+        {"main": 70},
+        {"main": 50},
+    )
+    result = kforge.check(task, fast, wrong, _pool=Sweeping())
+    assert (result.verdict, result.times_us) == ("rejected", None)
+    assert result.reason.startswith("in the backward half, a fault in small")
+    assert kforge.check(measured[0], measured[1].run, _pool=Sweeping()).times_us == {"main": 80}
+    with pytest.raises(kforge.InputError, match=r"needs a second file(.|\n)*const float\* dy, float\* dx"):
+        kforge.check(task, fast)
+    with pytest.raises(kforge.InputError, match="whose tensors are not those of"):
+        kforge.check(task, measured[1].run)
+    with pytest.raises(kforge.InputError, match="is no pair"):
+        kforge.check("softmax", fast, slow)
+
+
+def test_compare_ranks_steps_that_save_different_tensors(tmp_path, measured):
+    task, run = measured[0], measured[1].run
+    slow, fast, unsound = files(tmp_path, slow="150 us", fast="10 us", unsound="20 us, fails audit")
+    result = kforge.compare(task, [slow, fast, run, fast, unsound], _pool=Sweeping())
+    assert [(each.verdict, each.times_us) for each in result.kernels] == [
+        ("correct", {"main": 160}),
+        ("correct", {"main": 80}),
+        ("rejected", {"main": 30}),  # right at the timed shapes alone, so it is timed and cannot win
+    ]
+    assert (result.fastest, result.kernels[1].speedup.value) == ((Path(run).name,), 2)
+    assert [each.task for each in result.halves] == ["task_forward", "task_backward"] * 2
+    text = "\n".join(line for line, _ in comparison_lines(result))
+    assert "in the backward half, a fault in audit" in text and "not in turns" in text
+
+
+def test_show_and_report_tell_the_step_and_both_halves(measured, tmp_path):
+    run = Path(measured[1].run)
+    shown = show(run)
+    text = "\n".join(line.text for line in shown.lines)
+    assert re.search(r"rstd \(chosen\) +main +0\.0 +[\d.]+ +30\.0 +30\.0 +60\.0", text)
+    assert [each["half"] for each in shown.document["attempts"]] == ["forward", "backward"]
+    assert [each["times_us"] for each in show(run.parent).document["runs"]] == [{"main": 80}]
+    with pytest.raises(kforge.InputError, match="give the folder of its forward or backward half"):
+        show(run, round_=1)
+    html = report(run, tmp_path).read_text()
+    ids = re.findall(r' id="([^"]+)"', html)
+    assert len(ids) == len(set(ids)) and {"forward-attempt-1", "backward-attempt-1"} <= set(ids)
+    assert set(re.findall(r' href="#([^"]+)"', html)) <= set(ids)
+
+
+@pytest.mark.gpu
+def test_a_small_pair_is_screened_on_a_gpu(tmp_path):
+    from kforge.ops.halves import choices
+    from kforge.workflows.pair_screen import measure, ranked
+    from kforge_toolchain.pools.local import LocalPool, local_device
+
+    reference = "r = 1 / np.sqrt((x * x).mean(axis=1, keepdims=True) + 1e-6)\ny = x * r + w"
+    pair, device = load_task(write_task(tmp_path, reference, **ROWS, backward="true")).task, local_device()
+    order = ranked(choices(pair, tmp_path), device)
+    with LocalPool(device, tmp_path) as pool:
+        times, notes = measure(order, [0, 1], pool)
+    assert not notes and all(half["main"] > 0 for number in (0, 1) for half in times[number].values())
