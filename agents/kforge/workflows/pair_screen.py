@@ -55,11 +55,11 @@ def contenders(choices: Sequence[Choice]) -> list[int]:
 
 def measure(choices: Sequence[Choice], numbers: Sequence[int], pool: Pool) -> tuple[Measured, list[str]]:
     """Each half's fastest untuned design at each shape, and a note for each choice that had to be left out."""
-    files = []
+    files, device = [], Examiner(pool, choices[0].halves.forward).device  # with its rates, as the search plans
     for number in numbers:
         for half in HALVES:
             task = getattr(choices[number].halves, half)
-            planner = Planner(task, pool.device)
+            planner = Planner(task, device)
             files += [(number, half, task, trial, planner.render_trial(trial)) for trial in _designs(planner)]
 
     def sweep(file: tuple[int, Half, Task, Trial, str]) -> float | Failure:
@@ -91,12 +91,12 @@ def fastest(choices: Sequence[Choice], measured: Measured) -> int:
 
 
 def _designs(planner: Planner) -> list[Trial]:
-    """The first plan, that with the design moves of a search, each way to fuse its products, and to carry them."""
-    first = plain = planner.first()
+    """The first plan after a search's design moves; each way to fuse its products, and to carry their tiles."""
+    plain = planner.first()
     for move in (Move.WARPGROUP_MMA, Move.FUSE_REDUCTIONS):
         plain = planner.apply(plain, move) or plain
     fused = planner.apply(plain, Move.FUSE_PRODUCTS) or plain
-    plans = first, plain, planner.apply(plain, Move.OVERLAP) or plain, fused
+    plans = plain, planner.apply(plain, Move.OVERLAP) or plain, fused
     found = {shape: [plan.shapes[shape] for plan in plans] for shape in planner.task.shapes}
     for trial in planner.groupings(plain, fused):
         found[trial.shape] += trial.schedules
