@@ -1,5 +1,6 @@
 """The text of each file of an export, by its path in the folder."""
 
+import hashlib
 import json
 import re
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import jinja2
 
 from kforge.record.describe import summary_rows
 from kforge.record.export.formulas import conditions, equations, to_cpp
+from kforge.record.export.interface import drop_in_name, interface
 from kforge.record.export.trial import trial
 from kforge.record.markdown import inline, table
 from kforge.record.result import Result
@@ -19,6 +21,8 @@ from kforge_toolchain.build.nvcc import gencode
 from kforge_toolchain.device import Device
 from kforge_toolchain.source import MAIN, Source
 from kforge_toolchain.task import Signature, Task, Tensor, dims
+
+HALVES = ("forward", "backward")  # the folders of a pair's export
 
 # A library shows its C functions alone, so no kernel, static or CUDA runtime is shared with another.
 _HIDING = "-Xcompiler=-fvisibility=hidden"
@@ -79,10 +83,12 @@ def library_files(winner: Winner) -> dict[str, str]:
 def all_files(winner: Winner) -> dict[str, str]:
     """It runs the task's reference, to set the bounds of the test."""
     name, facts = winner.name, _facts(winner)
-    modules = {path.name: path for path in _HERE.glob("package/*.py")} | {"dims.py": Path(dims.__file__)}
+    library = library_files(winner)
+    facts["interface"] = interface(name, winner.task, winner.folder, (winner.task, f"{name}/spec.json"))
     return {
-        **library_files(winner),
-        **{f"{name}/{module}": path.read_text(encoding="utf-8") for module, path in modules.items()},
+        **library,
+        **_copied(name, "*.py"),
+        **(_pytorch_files(facts, library) if winner.task.inputs else {}),
         f"{name}/__init__.py": _fill("init.py", facts),
         f"{name}/reference.txt": winner.task.reference,
         f"{name}/trial.json": _json(trial(winner.task, winner.folder)),
@@ -91,6 +97,45 @@ def all_files(winner: Winner) -> dict[str, str]:
         "build.sh": _fill("build.sh", facts),
         "README.md": _fill("README.md", facts),
     }
+
+
+def pair_files(name: str, task: Task, forward: Winner, backward: Winner) -> dict[str, str]:
+    """Each half as an export of its own, and the PyTorch package that joins them."""
+    halves = dict(zip(HALVES, (forward, backward), strict=True))
+    files = {f"{side}/{path}": text for side, half in halves.items() for path, text in all_files(half).items()}
+    kernels = [(half.task, f"{side}/{half.name}/spec.json") for side, half in halves.items()]
+    facts = {
+        "name": name,
+        "task": task,
+        "drop_in": drop_in_name(task),
+        "halves": {side: _facts(half) for side, half in halves.items()},
+        "interface": interface(name, task, forward.folder, *kernels),
+    }
+    return {
+        **files,
+        **_copied(name, "dims.py", "sizes.py", "library.py"),
+        **_pytorch_files(facts, files),
+        f"{name}/__init__.py": _fill("pair/init.py", facts),
+        f"test_{name}.py": _fill("pair/test.py", facts),
+        "CMakeLists.txt": _fill("pair/CMakeLists.txt", facts),
+        "README.md": _fill("pair/README.md", facts),
+    }
+
+
+def _copied(name: str, *patterns: str) -> dict[str, str]:
+    """Those modules of `package/`, as part of the package `name`."""
+    package = _HERE / "package"
+    paths = {str(path.relative_to(package)): path for pattern in patterns for path in package.glob(pattern)}
+    if "dims.py" in paths:
+        paths["dims.py"] = Path(dims.__file__)
+    return {f"{name}/{module}": path.read_text(encoding="utf-8") for module, path in paths.items()}
+
+
+def _pytorch_files(facts: dict[str, Any], kernels: dict[str, str]) -> dict[str, str]:
+    name = facts["name"]
+    files = _copied(name, "pytorch/*.py") | {f"{name}/pytorch/__init__.py": _fill("pytorch.py", facts)}
+    digest = hashlib.sha256(json.dumps([kernels, files, facts["interface"]], sort_keys=True).encode()).hexdigest()
+    return files | {f"{name}/pytorch/interface.json": _json(facts["interface"] | {"overload": f"v{digest[:8]}"})}
 
 
 def _facts(winner: Winner) -> dict[str, Any]:
@@ -105,6 +150,7 @@ def _facts(winner: Winner) -> dict[str, Any]:
     return {
         **vars(winner),
         "NAME": winner.name.upper(),
+        "drop_in": drop_in_name(task),
         "label": label(winner.candidate.id),
         "caveats": winner.caveats,
         "figures": table(rows[0], rows[1:]) if rows else "",

@@ -1,14 +1,17 @@
 """Builds the folder's shared library with nvcc, and loads copies of it."""
 
+import contextlib
 import ctypes
 import hashlib
 import importlib.metadata
+import itertools
 import json
 import os
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +55,39 @@ class Library:
         if status:
             kind = {_BAD_ARGUMENT: ValueError, _BUSY: Busy}.get(status, RuntimeError)
             raise kind(f"{self._name}: {self._error().decode(errors='replace')}")
+
+
+class Copies:
+    """The copies of a folder's library on each GPU. No two GPUs share one, since a kernel's statics belong to one."""
+
+    def __init__(
+        self, folder: Path, spec: Mapping[str, Any], capability: Callable[[int], int], nvcc: Path | None = None
+    ) -> None:
+        self._folder, self._spec, self._capability, self._nvcc = folder, spec, capability, nvcc
+        self._lock, self._binary = threading.Lock(), b""
+        self._loaded: dict[int, list[Library]] = {}
+
+    def on(self, device: int, index: int = 0) -> Library:
+        """The first of all builds the library."""
+        with self._lock:
+            copies = self._loaded.setdefault(device, [])
+            if index == len(copies):
+                found, wanted = self._capability(device), self._spec["capability"]
+                if found != wanted:
+                    raise RuntimeError(
+                        f"{self._spec['name']} was made and checked for sm_{wanted}, and GPU {device} is sm_{found}. "
+                        "Resume its run on such a GPU, and export it again"
+                    )
+                self._binary = self._binary or build(self._folder, self._spec, self._nvcc)
+                copies.append(Library(self._binary, self._folder, self._spec))
+            return copies[index]
+
+    def run(self, device: int, *arguments: float) -> None:
+        """`Library.run`, on the first copy that no capture holds."""
+        for index in itertools.count():  # a new copy is never busy
+            with contextlib.suppress(Busy):
+                self.on(device, index).run(*arguments)
+                return
 
 
 def build(folder: Path, spec: Mapping[str, Any], nvcc: Path | None = None) -> bytes:

@@ -12,6 +12,17 @@ Shape = tuple[int, ...]
 
 def infer(spec: Mapping[str, Any], shapes: Mapping[str, Shape], given: Mapping[str, int]) -> dict[str, int]:
     """Every dimension, in the task's order. Raises `ValueError` unless the task allows them and each shape fits."""
+    known = solve(spec, shapes, given)
+    if missing := [name for name in spec["dimensions"] if name not in known]:
+        seen = ", ".join(f"{name} {list(shape)}" for name, shape in shapes.items())
+        raise ValueError(f"no single size of {missing[0]} follows from {seen}; check them, or pass {missing[0]}=...")
+    sizes = {name: known[name] for name in spec["dimensions"]}
+    _verify(spec, shapes, sizes)
+    return sizes
+
+
+def solve(spec: Mapping[str, Any], shapes: Mapping[str, Shape], given: Mapping[str, int]) -> dict[str, int]:
+    """The dimensions that are given, or that follow from the shapes."""
     facts: list[tuple[str, int]] = []
     for name, shape in shapes.items():
         axes = spec["tensors"][name]["shape"]
@@ -29,12 +40,7 @@ def infer(spec: Mapping[str, Any], shapes: Mapping[str, Shape], given: Mapping[s
             unknown = [name for name in names_in(formula) if name not in known]
             if len(unknown) == 1 and (size := _solve(formula, value, unknown[0], known)):
                 known[unknown[0]] = size
-    if missing := [name for name in spec["dimensions"] if name not in known]:
-        seen = ", ".join(f"{name} {list(shape)}" for name, shape in shapes.items())
-        raise ValueError(f"no single size of {missing[0]} follows from {seen}; check them, or pass {missing[0]}=...")
-    sizes = {name: known[name] for name in spec["dimensions"]}
-    _verify(spec, shapes, sizes)
-    return sizes
+    return known
 
 
 def extent(spec: Mapping[str, Any], tensor: str, sizes: Mapping[str, int]) -> Shape:

@@ -3,11 +3,9 @@
 import contextlib
 import functools
 import importlib
-import itertools
 import json
 import numbers
 import operator
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,7 +13,7 @@ from typing import Any
 import cupy
 import numpy as np
 
-from .library import Busy, Library, build
+from .library import Copies
 from .sizes import Shape, extent, infer
 
 _ALIGNMENT = 256
@@ -31,14 +29,12 @@ class Kernel:
     """
 
     def __init__(self, package: Path, nvcc: Path | None = None) -> None:
-        self._folder, self._nvcc = package.absolute().parent, nvcc
         self._spec = spec = json.loads((package / "spec.json").read_text(encoding="utf-8"))
         if any(tensor["dtype"] == "bfloat16" for tensor in spec["tensors"].values()):
             importlib.import_module("ml_dtypes")  # it gives NumPy and CuPy that type
         self._dtypes = {name: np.dtype(tensor["dtype"]) for name, tensor in spec["tensors"].items()}
         self._keywords = {*spec["tensors"], *spec["dimensions"], *spec["scalars"], "workspace", "stream"}
-        self._lock, self._binary = threading.Lock(), b""
-        self._copies: dict[int, list[Library]] = {}
+        self._copies = Copies(package.absolute().parent, spec, _capability, nvcc)
         self._plan = functools.lru_cache(maxsize=256)(self._work_out)
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
@@ -53,7 +49,7 @@ class Kernel:
 
         # CuPy's pool lends freed memory again only to the same stream, so the workspace may go when this call returns.
         with cupy.cuda.Device(device), _using(stream) as stream:
-            library = self._library(device)
+            library = self._copies.on(device)
             made = {name: cupy.empty(shape, self._dtypes[name]) for name, shape in extents.items()}
             arrays |= made
             if workspace is None:
@@ -61,7 +57,7 @@ class Kernel:
             if made and stream.ptr and stream.is_capturing():
                 _CAPTURED.append(made)
             addresses = [arrays[name].data.ptr for name in spec["tensors"]]
-            self._enqueue(device, *addresses, *sizes, *scalars, workspace.data.ptr, workspace.nbytes, stream.ptr)
+            self._copies.run(device, *addresses, *sizes, *scalars, workspace.data.ptr, workspace.nbytes, stream.ptr)
         outputs = tuple(arrays[name] for name in spec["outputs"])
         return outputs[0] if len(outputs) == 1 else outputs
 
@@ -70,13 +66,7 @@ class Kernel:
         if set(dimensions) != set(self._spec["dimensions"]):
             raise TypeError(f"give exactly these dimensions: {', '.join(self._spec['dimensions'])}")
         sizes, _ = self._plan((), self._sizes_in(dimensions))
-        return self._library(cupy.cuda.Device().id).workspace_bytes(sizes)
-
-    def _enqueue(self, device: int, *arguments: float) -> None:
-        for index in itertools.count():  # a new copy is never busy
-            with contextlib.suppress(Busy):
-                self._library(device, index).run(*arguments)
-                return
+        return self._copies.on(cupy.cuda.Device().id).workspace_bytes(sizes)
 
     def _bind(self, inputs: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
         names = self._spec["inputs"]
@@ -125,20 +115,9 @@ class Kernel:
         absent = [name for name in self._spec["tensors"] if name not in present]
         return tuple(sizes.values()), {name: extent(self._spec, name, sizes) for name in absent}
 
-    def _library(self, device: int, index: int = 0) -> Library:
-        """One of this GPU's copies of the library. No two GPUs share one, since a kernel's statics belong to one."""
-        with self._lock:
-            copies = self._copies.setdefault(device, [])
-            if index == len(copies):
-                found, wanted = cupy.cuda.Device(device).compute_capability, self._spec["capability"]
-                if int(found) != wanted:
-                    raise RuntimeError(
-                        f"{self._spec['name']} was made and checked for sm_{wanted}, and GPU {device} is sm_{found}. "
-                        "Resume its run on such a GPU, and export it again"
-                    )
-                self._binary = self._binary or build(self._folder, self._spec, self._nvcc)
-                copies.append(Library(self._binary, self._folder, self._spec))
-            return copies[index]
+
+def _capability(device: int) -> int:
+    return int(cupy.cuda.Device(device).compute_capability)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,73 @@
+"""What the PyTorch part of an export needs to know beside its kernels' own specs: `pytorch/interface.json`."""
+
+import keyword
+from pathlib import Path
+from typing import Any
+
+from kforge.record.export.batch import find_batch
+from kforge.record.export.formulas import equations
+from kforge.record.export.package.sizes import solve
+from kforge_toolchain.task import Task
+from kforge_toolchain.task.backward import gradient_name
+
+_OWN_NAMES = ("run", "op", "backward_op")
+
+
+def interface(name: str, task: Task, folder: Path, *kernels: tuple[Task, str]) -> dict[str, Any]:
+    """`kernels` are the task itself or a pair's halves, each with the path of its spec.json in the export."""
+    batch = _batch(task, folder)
+    forward, *backward = ({"spec": spec, "open": _open_dimensions(half)} for half, spec in kernels)
+    results = [tensor.name for tensor in task.outputs]
+    gradients = {each: gradient_name(each) for each in [*task.backward.gradients, *results]} if task.backward else {}
+    return {
+        "name": name,
+        "results": results,
+        "batch": batch,
+        "forward": forward,
+        "backward": backward[0] | {"gradients": gradients} if backward else None,
+        "module": _module(task, batch and batch["name"]),
+    }
+
+
+def drop_in_name(task: Task) -> str | None:
+    """The name of the export's module: the original's, where Python and the export leave it free."""
+    if task.module is None:
+        return None
+    name = task.module.name
+    if not name.isidentifier():
+        return "Module"
+    return f"{name}Module" if name in _OWN_NAMES or name.startswith("_") or keyword.iskeyword(name) else name
+
+
+def _batch(task: Task, folder: Path) -> dict[str, Any] | None:
+    """A module's word on leading axes stands, since it may take none where its rows are independent all the same."""
+    stated = task.module and task.module.batch
+    name = stated or find_batch(task, folder)
+    if not any(tensor.shape[:1] == (name,) for tensor in task.inputs):
+        return None
+    return {
+        "name": name,
+        "size": next(iter(task.shapes.values()))[str(name)],
+        "many": bool(stated) or task.module is None,
+        "empty": all(tensor.shape[:1] == (name,) for tensor in task.outputs),
+    }
+
+
+def _open_dimensions(task: Task) -> list[str]:
+    """Those that the inputs' shapes do not settle."""
+    spec = {"dimensions": task.dimensions, "equations": equations(task)}
+    spec["tensors"] = {tensor.name: {"shape": tensor.shape} for tensor in task.inputs}  # type: ignore[assignment]
+    known = [solve(spec, {t.name: t.extent(sizes) for t in task.inputs}, {}) for sizes in task.shapes.values()]
+    return [name for name in task.dimensions if not all(name in each for each in known)]
+
+
+def _module(task: Task, batch: str | None) -> dict[str, Any] | None:
+    if task.module is None:
+        return None
+    floats = {tensor.name: tensor.scale for tensor in task.inputs if tensor.dtype.is_float}
+    return task.module.model_dump(mode="json") | {
+        "batch": batch,
+        "sizes": next(iter(task.shapes.values())),
+        "scales": floats,
+        "trained": list(task.backward.gradients if task.backward else floats),
+    }

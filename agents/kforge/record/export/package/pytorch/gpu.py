@@ -1,0 +1,40 @@
+"""All that is asked of PyTorch's CUDA side.
+
+The two private functions are those that torch.compile's generated code calls, each in a fraction of the public one's time.
+"""
+
+import threading
+from typing import Any
+
+import torch
+
+KIND = "cuda"
+
+# (sizes, strides, dtype): a tensor from PyTorch's allocator, on the current GPU and for its current stream.
+empty = torch._C._dynamo.guards._empty_strided_cuda
+
+_thread = threading.local()
+
+
+def index_of(device: Any) -> int:
+    return device.index  # type: ignore[no-any-return]
+
+
+def capability(index: int) -> int:
+    major, minor = torch.cuda.get_device_capability(index)
+    return int(10 * major + minor)
+
+
+def stream_if_current(index: int) -> int | None:
+    """That GPU's current stream, or None if this thread's current GPU is another."""
+    if torch._C._cuda_getDevice() != index:
+        return None
+    if not _thread.__dict__:
+        # A new thread, such as autograd's, may have no CUDA context yet, and the driver's own functions make none.
+        torch.cuda.set_device(index)
+        _thread.has_context = True
+    return torch._C._cuda_getCurrentRawStream(index)  # type: ignore[no-any-return]
+
+
+def using(index: int) -> Any:
+    return torch.cuda.device(index)

@@ -1,0 +1,83 @@
+"""Relates the shapes of a call, which may have any leading axes, to the kernel's dimensions."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..dims import evaluate, names_in
+from ..sizes import infer
+
+# The batch's entry is the list of axes that it stands for. Under torch.compile a size may be symbolic.
+Dimensions = dict[str, Any]
+Shapes = Mapping[str, Sequence[Any]]
+
+
+class Layout:
+    """`batch` is None, or has the dimension's `name`, a valid `size` of it, and whether it may be `many` axes."""
+
+    def __init__(self, spec: Mapping[str, Any], batch: Mapping[str, Any] | None) -> None:
+        self._spec, self._batch = spec, batch or {"name": None, "many": False}
+        self.batch: str | None = self._batch["name"]
+        self._axes: dict[str, list[str]] = {name: tensor["shape"] for name, tensor in spec["tensors"].items()}
+        self.batched = {name for name, axes in self._axes.items() if axes and axes[0] == self.batch}
+
+    def measure(self, shapes: Shapes, given: Mapping[str, Any]) -> Dimensions:
+        """Every dimension. Raises `ValueError` unless the task allows them and each shape fits."""
+        shapes = {name: tuple(map(int, shape)) for name, shape in shapes.items()}
+        sizes = {name: int(given[name]) for name in self._spec["dimensions"] if name in given and name != self.batch}
+        if self.batch is None:
+            return infer(self._spec, dict(shapes.items()), sizes)  # type: ignore[arg-type]
+        leading = [int(size) for size in self._leading(shapes, given)]
+        rows = math.prod(leading)
+        sizes[self.batch] = rows or self._batch["size"]  # the other dimensions of an empty batch must still fit
+        flat = {}
+        for name, shape in shapes.items():
+            axes = self._axes[name]
+            if name in self.batched:
+                if list(shape[: len(leading)]) != leading or len(shape) != len(leading) + len(axes) - 1:
+                    wanted = ", ".join([*map(str, leading), *axes[1:]])
+                    raise ValueError(f"{name} has the shape {list(shape)}, and must be [{wanted}]")
+                shape, axes = (sizes[self.batch], *shape[len(leading) :]), axes[1:]
+            if rows or not any(self.batch in names_in(axis) for axis in axes):
+                flat[name] = tuple(shape)
+        try:
+            return infer(self._spec, flat, sizes) | {self.batch: leading}
+        except ValueError as error:
+            note = "" if leading == [sizes[self.batch]] else f" ({self.batch} stands for the leading axes {leading})"
+            raise ValueError(f"{error}{note}") from None
+
+    def read_off(self, shapes: Shapes, given: Mapping[str, Any]) -> Dimensions:
+        """`measure` for a tracer. Where each dimension is an axis, sizes stay symbolic and are checked at the call."""
+        found = {name: given[name] for name in self._spec["dimensions"] if name in given}
+        if self.batch is not None:
+            found[self.batch] = self._leading(shapes, given)
+        for name, shape in shapes.items():
+            axes = self._axes[name]
+            if name in self.batched:
+                shape, axes = shape[len(found[axes[0]]) :], axes[1:]
+            if len(shape) != len(axes):
+                return self.measure(shapes, given)
+            found = dict(zip(axes, shape, strict=True)) | found
+        if all(name in found for name in self._spec["dimensions"]):
+            return {name: found[name] for name in self._spec["dimensions"]}
+        return self.measure(shapes, given)
+
+    def flat(self, dimensions: Dimensions) -> Dimensions:
+        """The kernel's own dimensions."""
+        return {name: math.prod(size) if name == self.batch else size for name, size in dimensions.items()}
+
+    def extent(self, name: str, dimensions: Dimensions) -> tuple[Any, ...]:
+        sizes, axes = self.flat(dimensions), self._axes[name]
+        shape = [sizes[axis] if axis in sizes else max(evaluate(axis, sizes), 0) for axis in axes]
+        return (*dimensions[axes[0]], *shape[1:]) if name in self.batched else tuple(shape)
+
+    def _leading(self, shapes: Shapes, given: Mapping[str, Any]) -> list[Any]:
+        if self.batch in given:
+            return list(given[self.batch])
+        name = next(name for name in shapes if name in self.batched)
+        shape, (_, *others) = shapes[name], self._axes[name]
+        count = len(shape) - len(others)
+        if count < 0 or (count != 1 and not self._batch["many"]):
+            wanted = ", ".join(["..." if self._batch["many"] else self._batch["name"], *others])
+            raise ValueError(f"{name} has the shape {list(shape)}, and must be [{wanted}]")
+        return list(shape[:count])
