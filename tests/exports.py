@@ -3,12 +3,15 @@
 import contextlib
 import threading
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 
 from kforge.record import events as ev
 from kforge.record.folder import Run
+from kforge.record.pair import HALVES
 from kforge.record.types import Settings
+from kforge.workflows import export as workflow
 from kforge_toolchain.device import emulated
 from kforge_toolchain.examiner import Report
 from kforge_toolchain.source import Source
@@ -100,3 +103,19 @@ def host_cupy(runtime):
         Device=Device, Stream=Stream, ExternalStream=Stream, get_current_stream=lambda: current.stream or Stream(0)
     )
     return SimpleNamespace(ndarray=Array, empty=empty, asarray=asarray, asnumpy=lambda x: x.values.copy(), cuda=cuda)
+
+
+def export_halves(folder, name, task, forward, backward, sources=("", ""), device=None):
+    """Exports a pair whose three task files are given as text. Gives the folder, and each library's task."""
+    tasks = {}
+    for side, text in {"pair": task, "forward": forward, "backward": backward}.items():
+        (folder / f"{side}.yaml").write_text(text)
+        tasks[side] = load_task(folder / f"{side}.yaml").task
+    runs = [
+        run_of(folder / side, folder / f"{side}.yaml", source, device, author="builtin")
+        for side, source in zip(HALVES, sources, strict=True)
+    ]
+    pair = SimpleNamespace(task=tasks["pair"], forward=runs[0], backward=runs[1])
+    with mock.patch.object(workflow, "read_pair", lambda _: pair):
+        workflow.export(folder, out=folder / "out", name=name)
+    return folder / "out", {f"{name}_{side}": tasks[side] for side in HALVES}

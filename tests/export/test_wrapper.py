@@ -177,17 +177,17 @@ def test_a_capture_keeps_its_memory_and_its_streams_to_itself(made):
     with stream.capture():
         norm = made.run(*inputs(made), min=1, stream=stream)[0]
         made.run(*inputs(made), min=1, stream=stream)
-        assert len(made.run._copies[0]) == 1
+        assert len(made.run._copies._loaded[0]) == 1
         assert kept[0]["norm"] is norm
         assert kept[0]["workspace"].nbytes == 256
         with pytest.raises(ValueError, match="part of another graph capture"):
             made.run(*inputs(made), min=1, stream=cuda.Stream(61))
-        assert len(made.run._copies[0]) == 2
+        assert len(made.run._copies._loaded[0]) == 2
     assert made.run(*inputs(made), min=1)[0].item() == 6
 
 
 def test_one_copy_of_the_c_library_serves_one_gpu_of_the_right_kind(made):
-    library = made.package.library.Library(made.run._binary, made.out, made.run._spec)
+    library = made.package.library.Library(made.run._copies._binary, made.out, made.run._spec)
     with made.cupy.cuda.Device(2), pytest.raises(RuntimeError, match="this GPU is sm_80"):
         library.workspace_bytes([5, 4, 6, 2])
     assert library.workspace_bytes([5, 4, 6, 2]) == 512
@@ -199,7 +199,7 @@ def test_one_copy_of_the_c_library_serves_one_gpu_of_the_right_kind(made):
 
 
 def test_c_allows_exactly_the_sizes_that_the_task_does(made):
-    task, library = load_task(made.folder / "task.yaml").task, made.run._library(0)
+    task, library = load_task(made.folder / "task.yaml").task, made.run._copies.on(0)
     verdicts = set()
     for sizes in itertools.product((-1, 1, 45, 46, 52, 53, 2**31 - 1), (0, 4, 6), (1, 2, 7, 2**31 - 1), (1, 5, 7)):
         try:

@@ -18,7 +18,7 @@ def export(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Write a run's winner as a folder for C, C++ and CuPy that needs no kforge."""
+    """Write a run's winner as a folder for C, C++, CuPy and PyTorch that needs no kforge."""
     with reporting(as_json) as terminal:
         from kforge.record.describe import times_text
         from kforge.record.types import label
@@ -26,10 +26,16 @@ def export(
 
         result = export(run, out=out, name=name)
         times = f"{times_text(result.times_us)} on the {result.device}" if result.times_us else "untimed"
-        terminal.say(f"Exported {label(result.winner)} for {result.arch} to {out}: {times}", "bold")
+        what = "both halves" if result.winner is None else label(result.winner)
+        terminal.say(f"Exported {what} for {result.arch} to {out}: {times}", "bold")
         for note in result.notes:
             terminal.say(f"note: {note}", "yellow")
-        terminal.say(f"  C and C++  {result.name}.h, and the CMake target {result.name}")
-        terminal.say(f"  CuPy       from {result.name} import run")
+        if f"{result.name}/pytorch/__init__.py" in result.files:
+            terminal.say(f"  PyTorch    from {result.name}.pytorch import {result.module or 'run'}")
+        if result.halves:
+            terminal.say(f"  C++, CuPy  each half is an export of its own, in {'/ and '.join(result.halves)}/")
+        else:
+            terminal.say(f"  C and C++  {result.name}.h, and the CMake target {result.name}")
+            terminal.say(f"  CuPy       from {result.name} import run")
         terminal.say(f"  its test   python test_{result.name}.py")
         terminal.document(result.model_dump_json())

@@ -1,13 +1,15 @@
 """Hands a run's winner over: as a folder that needs no kforge, or as a function."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kforge.record.export.files import Winner, all_files, library_files
+from kforge.record.export.files import Winner, all_files, library_files, pair_files
+from kforge.record.export.interface import drop_in_name
 from kforge.record.export.naming import export_name
 from kforge.record.folder import read_history, read_source
+from kforge.record.pair import HALVES, read_pair
 from kforge.record.result import result_of
 from kforge.workflows.shipped import PathLike
 from kforge_toolchain.backends.gpu.driver import find_gpu
@@ -16,6 +18,8 @@ from kforge_toolchain.cache import cached_folder
 from kforge_toolchain.errors import InputError, MachineError
 from kforge_toolchain.examiner import Verdict
 from kforge_toolchain.frozen import Frozen
+from kforge_toolchain.source import Source
+from kforge_toolchain.task import Task
 
 if TYPE_CHECKING:
     from kforge.record.export.package.wrapper import Kernel
@@ -24,44 +28,39 @@ if TYPE_CHECKING:
 class ExportResult(Frozen):
     """`name` starts the C functions' names, and is the Python package's. `files` are paths within `folder`.
 
-    `times_us` is None for an untimed kernel. `notes` say what the run does not vouch for.
+    `times_us` is None for an untimed kernel. `notes` say what the run does not vouch for. `module` is the name of the
+    drop-in. A pair has `halves`, each with its `winner`, and the sum of their times.
     """
 
     folder: str
     name: str
-    winner: int
+    winner: int | None
     verdict: Verdict | None
     device: str
     arch: str
     times_us: dict[str, float] | None
     files: tuple[str, ...]
     notes: tuple[str, ...]
+    module: str | None = None
+    halves: "dict[str, ExportResult] | None" = None
 
 
 def export(run: PathLike, *, out: PathLike, name: str | None = None) -> ExportResult:
-    """Writes the run's winner into `out`, which must be new or empty. `name` is the task's unless it is given.
+    """Writes the run's winner, or a pair's two, into `out`, which must be new or empty. `name` is by default the task's.
 
     It needs no GPU and no compiler. A run without a winner raises `InputError`.
     """
-    winner, folder = _winner(Path(run), name), Path(out).absolute()
-    try:
-        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-            raise InputError(f"{out}: this is not an empty folder, and nothing is overwritten; name a new one")
-        files = all_files(winner)
-        _write(folder, files)
-    except OSError as error:
-        raise InputError(f"{out}: cannot write the export here: {error.strerror}") from None
-    return ExportResult(
-        folder=str(folder),
-        name=winner.name,
-        winner=winner.candidate.id,
-        verdict=winner.result.verdict,
-        device=winner.device.name,
-        arch=winner.device.arch,
-        times_us=winner.result.times_us,
-        files=tuple(sorted(files)),
-        notes=tuple(winner.caveats),
-    )
+    folder = Path(out).absolute()
+    if pair := read_pair(Path(run)):
+        name = export_name(pair.task.name, Source(text=""), name)
+        name = f"{name}_op" if name in HALVES else name  # the halves' folders lie beside the package
+        forward, backward = _winner(pair.forward, name, "_forward"), _winner(pair.backward, name, "_backward")
+        if forward.device.arch != backward.device.arch:
+            raise InputError(f"{run}: its halves were last checked on different kinds of GPU; resume it first")
+        files = _fill(folder, out, lambda: pair_files(name, pair.task, forward, backward))
+        return _pair_result(folder, files, name, pair.task, forward, backward)
+    winner = _winner(Path(run), name)
+    return _result(winner, folder, _fill(folder, out, lambda: all_files(winner)))
 
 
 def load(run: PathLike) -> "Kernel":
@@ -69,6 +68,8 @@ def load(run: PathLike) -> "Kernel":
 
     A run without a winner raises `InputError`, and a machine without a GPU or a compiler `MachineError`.
     """
+    if pair := read_pair(Path(run)):
+        raise InputError(f"{run}: this run has two kernels; load {pair.forward} or {pair.backward}, or export it")
     winner = _winner(Path(run), None)
     if not (gpu := find_gpu()):
         raise MachineError("there is no GPU to load a kernel on; `kforge export` works without one")
@@ -79,15 +80,64 @@ def load(run: PathLike) -> "Kernel":
     return Kernel(cached_folder("exports", key, lambda folder: _write(folder, files)) / winner.name, nvcc.path)
 
 
-def _winner(folder: Path, name: str | None) -> Winner:
+def _winner(folder: Path, name: str | None, suffix: str = "") -> Winner:
     history = read_history(folder)
     result = result_of(history, folder.absolute().name)
     if result.winner is None or result.verdict == "rejected":
         raise InputError(f"{folder}: this run has no winner, as no kernel has passed its checks; resume it first")
     candidate = history.candidates[result.winner]
     source = read_source(folder, candidate)
-    name = export_name(history.task.name, source, name)
+    name = export_name(history.task.name, source, name) + suffix
     return Winner(name, folder, history.task, result, history.here.device, candidate, source)
+
+
+def _fill(folder: Path, out: PathLike, make: Callable[[], Mapping[str, str]]) -> list[str]:
+    """Writes the files that `make` gives into a new or empty folder, and gives their paths."""
+    try:
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise InputError(f"{out}: this is not an empty folder, and nothing is overwritten; name a new one")
+        files = make()
+        _write(folder, files)
+    except OSError as error:
+        raise InputError(f"{out}: cannot write the export here: {error.strerror}") from None
+    return sorted(files)
+
+
+def _result(winner: Winner, folder: Path, files: list[str]) -> ExportResult:
+    return ExportResult(
+        folder=str(folder),
+        name=winner.name,
+        winner=winner.candidate.id,
+        verdict=winner.result.verdict,
+        device=winner.device.name,
+        arch=winner.device.arch,
+        times_us=winner.result.times_us,
+        files=tuple(files),
+        notes=tuple(winner.caveats),
+        module=drop_in_name(winner.task),
+    )
+
+
+def _pair_result(folder: Path, files: list[str], name: str, task: Task, *winners: Winner) -> ExportResult:
+    halves: dict[str, ExportResult] = {}
+    for side, winner in zip(HALVES, winners, strict=True):
+        own = [path.removeprefix(f"{side}/") for path in files if path.startswith(f"{side}/")]
+        halves[side] = _result(winner, folder / side, own)
+    forward, backward = halves.values()
+    first, second = forward.times_us, backward.times_us if forward.device == backward.device else None
+    return ExportResult(
+        folder=str(folder),
+        name=name,
+        winner=None,
+        verdict=backward.verdict if forward.verdict == "correct" else forward.verdict,
+        device=forward.device,
+        arch=forward.arch,
+        times_us={shape: time + second[shape] for shape, time in first.items()} if first and second else None,
+        files=tuple(files),
+        notes=tuple(f"{side}: {note}" for side, half in halves.items() for note in half.notes),
+        module=drop_in_name(task),
+        halves=halves,
+    )
 
 
 def _write(folder: Path, files: Mapping[str, str]) -> None:

@@ -14,6 +14,7 @@ from kforge.record.export.formulas import conditions, equations, to_cpp
 from kforge.record.export.interface import drop_in_name, interface
 from kforge.record.export.trial import trial
 from kforge.record.markdown import inline, table
+from kforge.record.pair import HALVES
 from kforge.record.result import Result
 from kforge.record.types import BUILTIN, Candidate, label
 from kforge_toolchain.build.library import COMPILE_FLAGS
@@ -21,8 +22,6 @@ from kforge_toolchain.build.nvcc import gencode
 from kforge_toolchain.device import Device
 from kforge_toolchain.source import MAIN, Source
 from kforge_toolchain.task import Signature, Task, Tensor, dims
-
-HALVES = ("forward", "backward")  # the folders of a pair's export
 
 # A library shows its C functions alone, so no kernel, static or CUDA runtime is shared with another.
 _HIDING = "-Xcompiler=-fvisibility=hidden"
