@@ -49,7 +49,9 @@ def follow(page: str, commands: list[str], scratch: Path) -> int:
     (scratch / "hidden/sitecustomize.py").write_text(HIDE_KFORGE)
     paths = [str(Path(path).absolute()) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": "1"}
-    return subprocess.run(["bash", "-c", script(scratch, commands)], cwd=scratch, env=environment, check=False).returncode
+    return subprocess.run(
+        ["bash", "-c", script(scratch, commands)], cwd=scratch, env=environment, check=False
+    ).returncode
 
 
 def main() -> int:

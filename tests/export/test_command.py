@@ -130,7 +130,7 @@ def test_the_bound_of_a_16_bit_task_admits_rounding_and_no_more(tmp_path):
     assert deviations((dy[:, 1:] @ w2[1:]) @ w1, truth, bound)[0] > 3 * _allowed(bound, truth.size)
 
 
-def test_nvcc_builds_a_library_that_shows_only_its_own_three_functions(tmp_path):
+def test_nvcc_builds_a_library_that_shows_only_its_own_functions(tmp_path):
     """So any two exports link into one program. This one stops short of the GPU."""
     nvcc, task = find_nvcc(), write_task(tmp_path, "y = 2 * x", constraints="[C % 4 == 0]")
     export(run_of(tmp_path / "run", task, pointwise(), author="builtin"), out=tmp_path / "one", name="one")
@@ -144,7 +144,7 @@ def test_nvcc_builds_a_library_that_shows_only_its_own_three_functions(tmp_path)
     done = subprocess.run(command, shell=True, cwd=tmp_path, capture_output=True, text=True, check=True)
     assert done.stdout == "1 the task asks for C % 4 == 0, and the sizes are R=1, C=6\n"
     shown = {line.split()[-1] for line in done.stderr.splitlines() if "std::" not in line}
-    assert shown == {"one_run", "one_workspace_bytes", "one_last_error"}
+    assert shown == {"one_run", "one_run_packed", "one_workspace_bytes", "one_last_error"}
 
 
 def test_the_tutorial_quotes_its_files_as_they_are():

@@ -117,7 +117,7 @@ def test_it_can_share_the_originals_parameters(made):
     assert list(map(id, module.parameters())) == list(map(id, original.parameters()))
     assert (list(module.state_dict()), module.training) == (list(original.state_dict()), False)
     assert_agrees(step(module, x), original, x)
-    with pytest.raises(ValueError, match="this Linear has no gain"):
+    with pytest.raises(ValueError, match="this Linear has no layers.0.weight"):
         made.pytorch.Net.sharing(torch.nn.Linear(1, 1))
 
 
@@ -160,7 +160,9 @@ def test_both_ops_pass_opcheck(made, module, leading):
     y, h = made.pytorch.op(*tensors)
     assert (y.requires_grad, h.requires_grad) == (True, False)
     x, w1, _, w2, gain = (each.detach() for each in tensors)
-    assert set(torch.library.opcheck(made.pytorch.backward_op, (x, w1, w2, gain, y.detach(), h)).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(made.pytorch.backward_op, (x, w1, w2, gain, y.detach(), h)).values()) == {
+        "SUCCESS"
+    }
 
 
 def test_inductor_compiles_it_whole_and_once_for_every_batch(module, original):
@@ -191,7 +193,9 @@ def test_it_keeps_and_gives_only_what_is_needed(module, original):
             each(x).relu_().sum().backward()
             assert kept[:5] == [(5, 8), (12, 8), (4, 12), (4,), (5, 12)]
     assert module.get_parameter("layers.0.bias").grad is None
-    torch.testing.assert_close(*(each.get_parameter("layers.0.weight").grad for each in (module, original)), atol=0.05, rtol=0.05)
+    torch.testing.assert_close(
+        *(each.get_parameter("layers.0.weight").grad for each in (module, original)), atol=0.05, rtol=0.05
+    )
 
 
 def test_it_works_inside_a_checkpoint(module, original):
@@ -205,7 +209,11 @@ def test_a_derivative_that_it_lacks_is_refused(made, module):
     for y in (module(x), made.pytorch.op(*arguments(module, x))[0]):
         with pytest.raises(RuntimeError, match="net has no second derivative"):
             torch.autograd.grad(y.sum(), x, create_graph=True)
-    with torch.no_grad(), torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+    with (
+        torch.no_grad(),
+        torch.autograd.forward_ad.dual_level(),
+        pytest.raises(NotImplementedError, match="forward-mode"),
+    ):
         module(torch.autograd.forward_ad.make_dual(x, x))
     y = module(x)
     with torch.no_grad():
@@ -220,7 +228,11 @@ def test_a_derivative_that_it_lacks_is_refused(made, module):
 def test_bad_calls_are_refused_before_any_launch(host, made, module):
     x, before = rows(2, 5), len(host.calls)
     for call, kind, message in [
-        (lambda: module(x[..., :7]), ValueError, r"w1 has the shape \[12, 8\], and \[H, I\] is \[12, 7\].*axes \[2, 5\]"),
+        (
+            lambda: module(x[..., :7]),
+            ValueError,
+            r"w1 has the shape \[12, 8\], and \[H, I\] is \[12, 7\].*axes \[2, 5\]",
+        ),
         (lambda: module(x[:0, :, :7]), ValueError, r"I=7.*axes \[0, 5\]"),
         (lambda: module(x.sum()), ValueError, r"x has the shape \[\], and must be \[\.\.\., I\]"),
         (lambda: module(x.double()), TypeError, r"x must be torch\.bfloat16, and is torch\.float64$"),

@@ -8,6 +8,7 @@ import itertools
 import json
 import os
 import shutil
+import struct
 import subprocess
 import tempfile
 import threading
@@ -34,12 +35,11 @@ class Library:
             copy.flush()
             library = ctypes.CDLL(copy.name)
         self._name = name = spec["name"]
-        self._run, self._size = library[f"{name}_run"], library[f"{name}_workspace_bytes"]
+        self._run, self._size = library[f"{name}_run_packed"], library[f"{name}_workspace_bytes"]
         self._error = library[f"{name}_last_error"]
-        sizes = [ctypes.c_int] * len(spec["dimensions"])
-        tensors, scalars = [ctypes.c_void_p] * len(spec["tensors"]), [ctypes.c_float] * len(spec["scalars"])
-        self._run.argtypes = [*tensors, *sizes, *scalars, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p]
-        self._size.argtypes = [*sizes, ctypes.c_void_p]
+        tensors, sizes, scalars = (len(spec[kind]) for kind in ("tensors", "dimensions", "scalars"))
+        self._pack = struct.Struct(f"{tensors}P{sizes}i{scalars}fPNP").pack
+        self._size.argtypes = [*[ctypes.c_int] * sizes, ctypes.c_void_p]
         self._error.restype = ctypes.c_char_p
 
     def workspace_bytes(self, sizes: Sequence[int]) -> int:
@@ -49,7 +49,8 @@ class Library:
 
     def run(self, *arguments: float) -> None:
         """Takes the arguments of the C function, with addresses as integers."""
-        self._check(self._run(*arguments))
+        if status := self._run(self._pack(*arguments)):
+            self._check(status)
 
     def _check(self, status: int) -> None:
         if status:

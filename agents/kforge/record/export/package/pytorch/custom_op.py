@@ -72,4 +72,6 @@ def _schema(launcher: Launcher) -> str:
     ]
     numbers = [f"SymInt{'[]' * (name == launcher.layout.batch)} {name}" for name in launcher.open]
     numbers += (f"float {name}{f'={value!r}' * math.isfinite(value)}" for name, value in launcher.scalars.items())
-    return f"({', '.join(arguments + ['*'] * bool(numbers) + numbers)}) -> ({', '.join(['Tensor'] * len(launcher.made))})"
+    return (
+        f"({', '.join(arguments + ['*'] * bool(numbers) + numbers)}) -> ({', '.join(['Tensor'] * len(launcher.made))})"
+    )

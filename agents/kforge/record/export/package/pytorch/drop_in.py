@@ -21,6 +21,7 @@ class DropIn(torch.nn.Module):  # type: ignore[misc]
         forward, module = cls._export.forward, cls._export.interface["module"]
         keys = {name: key.split(".") for name, key in (module["parameters"] | module["buffers"]).items()}
         cls._arguments = module["arguments"]
+        cls._open = {name: module["sizes"][name] for name in forward.open}
         cls._count = len(cls._arguments)
         # For each of the kernel's inputs: its place among the arguments, or else its submodules' names and its own.
         cls._sources = tuple(
@@ -48,13 +49,12 @@ class DropIn(torch.nn.Module):  # type: ignore[misc]
     @classmethod
     def sharing(cls, original: Any) -> Self:
         """A drop-in that holds the original's own parameters and buffers, so an optimizer of those stays valid."""
-        made = cls(device="meta")
+        made, module = cls.__new__(cls), cls._export.interface["module"]
+        torch.nn.Module.__init__(made)
         tensors = dict(original.named_parameters(remove_duplicate=False))
         tensors |= original.named_buffers(remove_duplicate=False)
-        if missing := [key for key in made.state_dict() if key not in tensors]:
+        if missing := [key for key in (module["parameters"] | module["buffers"]).values() if key not in tensors]:
             raise ValueError(f"this {type(original).__name__} has no {missing[0]}, which {cls.__name__} needs")
-        for table in (made._modules, made._parameters, made._buffers):
-            table.clear()
         stored = original.state_dict()
         for key, tensor in tensors.items():
             made._hold(key, tensor, persistent=key in stored)

@@ -64,8 +64,9 @@ class Export:
         return self._pick(tensors, unpacked(self.op(*tensors, **named)))
 
     def _pick(self, tensors: Sequence[Tensor], made: Sequence[Tensor]) -> Any:
-        every = [*tensors, *made]
-        return every[self._places[0]] if len(self._places) == 1 else packed([every[place] for place in self._places])
+        if len(self._places) == 1 and made:
+            return made[0]
+        return packed([[*tensors, *made][place] for place in self._places])
 
     def _bind(self, tensors: tuple[Tensor, ...], named: dict[str, Any]) -> tuple[tuple[Tensor, ...], dict[str, Any]]:
         forward = self.forward
@@ -81,7 +82,9 @@ class Export:
         return tuple(given[name] for name in forward.inputs), {**sizes, **scalars}
 
 
-def bind(names: Sequence[str], values: Sequence[Any], named: dict[str, Any], more: Sequence[str] = ()) -> dict[str, Any]:
+def bind(
+    names: Sequence[str], values: Sequence[Any], named: dict[str, Any], more: Sequence[str] = ()
+) -> dict[str, Any]:
     """A call's arguments by name. It must give all of `names`, and may give `more` by keyword."""
     if len(values) > len(names):
         raise TypeError(f"the inputs are {', '.join(names)}, and {len(values)} were given")

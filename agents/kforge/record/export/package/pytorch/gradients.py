@@ -66,7 +66,9 @@ class Gradients:
         at_hand = list(ctx.saved_tensors)
         for name, gradient in zip(forward.made[: self._results], gradients, strict=False):
             if gradient is None:
-                gradient = torch.zeros(forward.layout.extent(name, dimensions), dtype=forward.dtypes[name], device=device)
+                gradient = torch.zeros(
+                    forward.layout.extent(name, dimensions), dtype=forward.dtypes[name], device=device
+                )
             at_hand.append(gradient)
         tensors = [at_hand[place] for place in self._sources]
         if numbers or backward.open:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,9 @@ Tensor = Any
 
 _ALIGNMENT = 256
 _MOST_PLANS = 1024
+# A call's host time counts, and `map` runs these with no Python in between.
+_facts = operator.attrgetter("shape", "dtype", "device")
+_address, _is_contiguous = torch.Tensor.data_ptr, torch.Tensor.is_contiguous
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,16 +54,14 @@ class Launcher:
         self._plans: dict[tuple[Any, ...], Plan] = {}
 
     def plan(self, tensors: Sequence[Tensor], numbers: Mapping[str, Any]) -> Plan:
-        key = []
-        for tensor in tensors:
-            key += tensor.shape, tensor.dtype, tensor.device
+        key: Any = tuple(map(_facts, tensors))
         if self.open:
-            key.append(repr([numbers[name] for name in self.open]))
-        plan = self._plans.get(tuple(key))
+            key = key, repr([numbers[name] for name in self.open])
+        plan = self._plans.get(key)
         if plan is None:
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
-            plan = self._plans[tuple(key)] = self._work_out(dict(zip(self.inputs, tensors, strict=True)), numbers)
+            plan = self._plans[key] = self._work_out(dict(zip(self.inputs, tensors, strict=True)), numbers)
         return plan
 
     def launch(self, plan: Plan, tensors: Sequence[Tensor], numbers: Mapping[str, Any]) -> list[Tensor]:
@@ -74,13 +76,10 @@ class Launcher:
                 return self.launch(plan, tensors, numbers)
         if plan.library is None:
             return [gpu.empty(*output).zero_() for output in plan.outputs]
-        addresses, made, copies = [], [], {}
-        for tensor in tensors:
-            address = tensor.data_ptr()
-            if address % _ALIGNMENT or not tensor.is_contiguous():
-                copy = copies[len(addresses)] = _copy_of(tensor)
-                address = copy.data_ptr()
-            addresses.append(address)
+        taken, addresses, made = tensors, list(map(_address, tensors)), []
+        if math.gcd(*addresses) % _ALIGNMENT or not all(map(_is_contiguous, tensors)):
+            taken = list(map(_fit, tensors))
+            addresses = list(map(_address, taken))
         for output in plan.outputs:
             tensor = gpu.empty(*output)
             made.append(tensor)
@@ -95,8 +94,8 @@ class Launcher:
         except Busy:
             self._copies.run(plan.device, *addresses, *plan.sizes, *scalars, address, count, stream)
         for place in self.updated:
-            if place in copies:
-                tensors[place].copy_(copies[place])
+            if taken[place] is not tensors[place]:
+                tensors[place].copy_(taken[place])
             torch.autograd.graph.increment_version(tensors[place])
         return made
 
@@ -138,5 +137,8 @@ def _dense(shape: Sequence[int], dtype: Any) -> tuple[Any, ...]:
     return tuple(shape), tuple(math.prod(spans[axis + 1 :]) for axis in range(len(shape))), dtype
 
 
-def _copy_of(tensor: Tensor) -> Tensor:
+def _fit(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy where the kernel cannot take it as it lies."""
+    if tensor.is_contiguous() and not tensor.data_ptr() % _ALIGNMENT:
+        return tensor
     return gpu.empty(*_dense(tensor.shape, tensor.dtype)).copy_(tensor.detach())

@@ -15,9 +15,9 @@ _is_traced = torch._C._is_tracing
 
 
 def is_direct(tensors: Sequence[Tensor]) -> bool:
-    """Whether these are plain tensors, and no compiler, tracer, mode or transform waits to see the op."""
+    """Whether these are plain tensors with data, and no compiler, tracer, mode or transform waits to see the op."""
     if _is_compiling() or _modes() or _is_transformed() or _is_traced():
         return False
     if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(each).tangent is not None for each in tensors):
         raise NotImplementedError("an exported kernel has no forward-mode derivative")
-    return _PLAIN.issuperset(map(type, tensors))
+    return _PLAIN.issuperset(map(type, tensors)) and not (tensors[0].is_meta and all(each.is_meta for each in tensors))
