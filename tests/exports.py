@@ -3,25 +3,26 @@
 import contextlib
 import threading
 from types import SimpleNamespace
-from unittest import mock
 
 import numpy as np
 
 from kforge.record import events as ev
 from kforge.record.folder import Run
-from kforge.record.pair import HALVES
-from kforge.record.types import Settings
-from kforge.workflows import export as workflow
+from kforge.record.pair import Choice, Chosen, Paired
+from kforge.record.pair_folder import PairWriter
+from kforge.record.types import HALVES, Settings
+from kforge.workflows.export import export
 from kforge_toolchain.device import emulated
 from kforge_toolchain.examiner import Report
 from kforge_toolchain.source import Source
-from kforge_toolchain.task import load_task, store_task
+from kforge_toolchain.task import Task, load_task, store_task
+from kforge_toolchain.task.halves import Halves
 
 
 def run_of(folder, task, source, device=None, author="user", verdict="correct"):
     """A run whose log calls `source` its leader, unless it is rejected. Nothing is checked."""
     folder.mkdir()
-    started = ev.Started(version="0", task=store_task(load_task(task), folder))
+    started = ev.Started(version="0", task=task if isinstance(task, Task) else store_task(load_task(task), folder))
     with contextlib.closing(Run(folder, None, started)) as run:
         run.log(ev.Configured(settings=Settings(model="builtin", last_round=0)))
         run.propose(0, source if isinstance(source, Source) else Source.of(source), author=author)
@@ -105,17 +106,26 @@ def host_cupy(runtime):
     return SimpleNamespace(ndarray=Array, empty=empty, asarray=asarray, asnumpy=lambda x: x.values.copy(), cuda=cuda)
 
 
-def export_halves(folder, name, task, forward, backward, sources=("", ""), device=None):
-    """Exports a pair whose three task files are given as text. Gives the folder, and each library's task."""
-    tasks = {}
-    for side, text in {"pair": task, "forward": forward, "backward": backward}.items():
-        (folder / f"{side}.yaml").write_text(text)
-        tasks[side] = load_task(folder / f"{side}.yaml").task
-    runs = [
-        run_of(folder / side, folder / f"{side}.yaml", source, device, author="builtin")
-        for side, source in zip(HALVES, sources, strict=True)
-    ]
-    pair = SimpleNamespace(task=tasks["pair"], forward=runs[0], backward=runs[1])
-    with mock.patch.object(workflow, "read_pair", lambda _: pair):
-        workflow.export(folder, out=folder / "out", name=name)
-    return folder / "out", {f"{name}_{side}": tasks[side] for side in HALVES}
+def pair_run_of(folder, task, halves, sources=("", ""), device=None):
+    """A pair's run whose halves' logs call these sources their leaders. Nothing is checked."""
+    folder.mkdir()
+    for side, source in zip(HALVES, sources, strict=True):
+        run_of(folder / side, getattr(halves, side), source, device, author="builtin")
+    settings, choices = Settings(model="builtin", last_round=0), (Choice(halves=halves),)
+    with contextlib.closing(
+        PairWriter(folder, Paired(version="0", task=task, settings=settings, choices=choices))
+    ) as run:
+        run.log(Chosen(choice=0))
+    return folder
+
+
+def export_halves(folder, name, *texts, write=lambda _: "", device=None):
+    """Exports a pair from the text of its task file and of its halves'. Gives the folder, and each library's task."""
+    tasks = []
+    for text in texts:
+        (folder / "task.yaml").write_text(text)
+        tasks.append(load_task(folder / "task.yaml").task)
+    pair, forward, backward = tasks
+    halves, sources = Halves(forward=forward, backward=backward), (write(forward), write(backward))
+    export(pair_run_of(folder / "run", pair, halves, sources, device), out=folder / "out", name=name)
+    return folder / "out", {f"{name}_forward": forward, f"{name}_backward": backward}

@@ -7,6 +7,7 @@ import torch
 
 DEVICE = "cuda"
 WARM_LAPS = 10
+FLUSH_BYTES = 256 << 20
 HOLD_CYCLES = 1_000_000  # about half a millisecond, in which the host enqueues a whole sample
 
 
@@ -51,7 +52,7 @@ def race(contenders, laps):
     In a lap each runs once in either way, in random order, on new data and with L2 flushed. Nothing is subtracted.
     """
     captured = {each.name: each.capture() for each in contenders}
-    filler = torch.zeros(max(256 << 20, 4 * torch.cuda.get_device_properties().L2_cache_size) // 4, device=DEVICE)
+    filler = torch.zeros(max(FLUSH_BYTES, 4 * torch.cuda.get_device_properties().L2_cache_size) // 4, device=DEVICE)
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
 
     def measure(work, counts_host):

@@ -7,7 +7,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from exports import run_of
+from exports import export_halves, run_of
 from kforge.record.export.files import COMPILE_FLAGS
 from kforge.record.export.naming import export_name
 from kforge.record.export.package.sizes import infer
@@ -69,6 +69,20 @@ def test_what_cannot_be_handed_over_is_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     with pytest.raises(MachineError, match="no GPU"):
         load(UNTIMED)
+
+
+def test_a_pair_exports_each_half_as_an_export_of_its_own(tmp_path):
+    head = "name: forward\ndtype: float32\nshapes: {main: {N: 8}}\n"
+    forward = head + "inputs: {x: [N]}\noutputs: {y: [N]}\nreference: y = 2 * x\n"
+    backward = head + "inputs: {dy: [N]}\noutputs: {dx: [N]}\nreference: dx = 2 * dy\n"
+    out, _ = export_halves(tmp_path, None, forward + "backward: true", forward, backward)
+    alone = export(tmp_path / "run/backward", out=tmp_path / "alone", name="forward_op_backward")
+    assert all((tmp_path / "alone" / each).read_text() == (out / "backward" / each).read_text() for each in alone.files)
+    done = kforge("export", tmp_path / "run", "--out", tmp_path / "again", "--json")
+    assert (done.document["winner"], done.document["halves"]["backward"]["files"]) == (None, list(alone.files))
+    assert "from forward_op.pytorch import run" in done.stderr
+    with pytest.raises(InputError, match="two kernels"):
+        load(tmp_path / "run")
 
 
 def test_a_name_hides_nothing():

@@ -1,6 +1,7 @@
 """A pair's op and its drop-in module, on CPU tensors. Each half's reference stands in for its kernel."""
 
 import copy
+import importlib
 import io
 import subprocess
 import sys
@@ -10,6 +11,8 @@ from types import SimpleNamespace
 import pytest
 
 from exports import export_halves
+from kforge.codegen import Planner
+from kforge_toolchain.pools.local import local_device
 
 torch = pytest.importorskip("torch", reason="needs PyTorch, which is the extra `torch`")
 
@@ -117,7 +120,7 @@ def test_it_can_share_the_originals_parameters(made):
     assert list(map(id, module.parameters())) == list(map(id, original.parameters()))
     assert (list(module.state_dict()), module.training) == (list(original.state_dict()), False)
     assert_agrees(step(module, x), original, x)
-    with pytest.raises(ValueError, match="this Linear has no layers.0.weight"):
+    with pytest.raises(ValueError, match=r"this Linear has no layers\.0\.weight"):
         made.pytorch.Net.sharing(torch.nn.Linear(1, 1))
 
 
@@ -279,3 +282,34 @@ net.pytorch.Net()(torch.ones(2, 8, dtype=torch.bfloat16))
     command = [sys.executable, "-c", f"import sys; sys.path.insert(0, {str(made.out)!r})\n{program}"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert "ValueError: all tensors must be on one GPU, and they are: x on cpu" in done.stderr
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_it_keeps_to_its_stream_and_is_captured_and_compiled(tmp_path, monkeypatch):
+    def write(task):
+        planner = Planner(task, local_device())
+        return planner.render(planner.first())
+
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA build of PyTorch")
+    out, _ = export_halves(tmp_path, "on_gpu", PAIR, FORWARD, BACKWARD, write=write, device=local_device())
+    monkeypatch.syspath_prepend(out)
+    pytorch, original = importlib.import_module("on_gpu.pytorch"), Net().bfloat16().cuda()
+    module, stream, graph = pytorch.Net.sharing(original), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    x = torch.randn(3, 100, 8, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        for values in (x, x[:, 1:], x[0, 1:], x[:0]):
+            assert_agrees(step(module, values, torch.sum), original, values, loss=torch.sum)
+    del values  # its history would tie x to that stream
+    with torch.cuda.graph(graph):
+        replayed = [each.detach() for each in step(module, x)]
+    x.detach().normal_()
+    graph.replay()
+    assert_agrees(replayed, original, x)
+    with torch.autocast("cuda", torch.bfloat16):
+        found = step(copy.deepcopy(module).float(), x)
+    assert found[-1].dtype == torch.float32
+    assert_agrees(found, original, x)
+    torch.library.opcheck(pytorch.op, arguments(module, x))
+    assert_agrees(step(torch.compile(module, fullgraph=True), x), original, x)

@@ -9,8 +9,9 @@ from kforge.record.export.files import Winner, all_files, library_files, pair_fi
 from kforge.record.export.interface import drop_in_name
 from kforge.record.export.naming import export_name
 from kforge.record.folder import read_history, read_source
-from kforge.record.pair import HALVES, read_pair
+from kforge.record.pair import read_pair
 from kforge.record.result import result_of
+from kforge.record.types import HALVES
 from kforge.workflows.shipped import PathLike
 from kforge_toolchain.backends.gpu.driver import find_gpu
 from kforge_toolchain.build.nvcc import find_nvcc
@@ -46,7 +47,7 @@ class ExportResult(Frozen):
 
 
 def export(run: PathLike, *, out: PathLike, name: str | None = None) -> ExportResult:
-    """Writes the run's winner, or a pair's two, into `out`, which must be new or empty. `name` is by default the task's.
+    """Writes the run's winner, or a pair's two, into `out`, which must be new or empty. `name` may replace the task's.
 
     It needs no GPU and no compiler. A run without a winner raises `InputError`.
     """

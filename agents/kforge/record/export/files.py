@@ -14,9 +14,8 @@ from kforge.record.export.formulas import conditions, equations, to_cpp
 from kforge.record.export.interface import drop_in_name, interface
 from kforge.record.export.trial import trial
 from kforge.record.markdown import inline, table
-from kforge.record.pair import HALVES
 from kforge.record.result import Result
-from kforge.record.types import BUILTIN, Candidate, label
+from kforge.record.types import BUILTIN, HALVES, Candidate, label
 from kforge_toolchain.build.library import COMPILE_FLAGS
 from kforge_toolchain.build.nvcc import gencode
 from kforge_toolchain.device import Device
@@ -31,6 +30,9 @@ _DRIVER_CALL = re.compile(r"\bcu(TensorMap|GetError)\w+\s*\(")
 _COMMENT_OR_STRING = re.compile(r'//.*|/\*[\s\S]*?\*/|"(?:\\.|[^"\\\n])*"')
 
 _HERE = Path(__file__).parent
+_SHARED = ("dims.py", "library.py", "sizes.py")  # by the CuPy and the PyTorch part
+_TASKS = Path(dims.__file__).parent
+_BORROWED = {"dims.py": _TASKS / "dims.py", "wide.py": _TASKS.parent / "dialect/wide.py"}  # from the toolchain
 _ENVIRONMENT = jinja2.Environment(
     loader=jinja2.FileSystemLoader(_HERE / "templates"),
     undefined=jinja2.StrictUndefined,
@@ -86,7 +88,7 @@ def all_files(winner: Winner) -> dict[str, str]:
     facts["interface"] = interface(name, winner.task, winner.folder, (winner.task, f"{name}/spec.json"))
     return {
         **library,
-        **_copied(name, "*.py"),
+        **_copied(name, *_SHARED, "verify.py", "wrapper.py", *["wide.py"] * (winner.task.dialect != "numpy")),
         **(_pytorch_files(facts, library) if winner.task.inputs else {}),
         f"{name}/__init__.py": _fill("init.py", facts),
         f"{name}/reference.txt": winner.task.reference,
@@ -112,7 +114,7 @@ def pair_files(name: str, task: Task, forward: Winner, backward: Winner) -> dict
     }
     return {
         **files,
-        **_copied(name, "dims.py", "sizes.py", "library.py"),
+        **_copied(name, *_SHARED),
         **_pytorch_files(facts, files),
         f"{name}/__init__.py": _fill("pair/init.py", facts),
         f"test_{name}.py": _fill("pair/test.py", facts),
@@ -125,8 +127,7 @@ def _copied(name: str, *patterns: str) -> dict[str, str]:
     """Those modules of `package/`, as part of the package `name`."""
     package = _HERE / "package"
     paths = {str(path.relative_to(package)): path for pattern in patterns for path in package.glob(pattern)}
-    if "dims.py" in paths:
-        paths["dims.py"] = Path(dims.__file__)
+    paths |= {module: path for module, path in _BORROWED.items() if module in paths}
     return {f"{name}/{module}": path.read_text(encoding="utf-8") for module, path in paths.items()}
 
 

@@ -37,6 +37,7 @@ def trial(task: Task, folder: Path) -> dict[str, Any]:
     ]
     floats = [tensor for tensor in task.inputs if tensor.dtype.is_float]
     return {
+        "dialect": task.dialect,
         "cases": cases,
         "scales": {t.name: (read_stored(folder, t).rms or 1.0) if t.file else t.scale for t in floats},
         "expressions": {tensor.name: tensor.expression.strip() for tensor in task.inputs if tensor.expression},

@@ -1,6 +1,7 @@
-"""Holds a kernel to the task's reference, which NumPy evaluates in float64."""
+"""Holds a kernel to the task's reference, which NumPy or PyTorch evaluates in float64."""
 
 import builtins
+import importlib
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -28,7 +29,10 @@ def verify(run: Callable[..., Any], package: Path, timed: bool = True) -> Iterat
         after = _launch(run, spec, sizes, inputs)
         truths = _scope(spec, sizes, inputs)
         with np.errstate(all="ignore"):
-            exec(reference, truths)
+            if trial["dialect"] == "numpy":
+                exec(reference, truths)
+            else:
+                _exec_in_pytorch(reference, truths, spec)
         for name, values in after.items():
             if name not in spec["outputs"]:
                 _require(values.tobytes() == inputs[name].tobytes(), f"the input {name} was changed at {where}")
@@ -91,6 +95,15 @@ def _scope(spec: Mapping[str, Any], sizes: Mapping[str, int], arrays: Mapping[st
     erf = np.vectorize(math.erf, otypes=[np.float64])
     # A dataclass looks its module up by this name.
     return {"__name__": __name__, "__builtins__": builtins, "np": np, "erf": erf, **sizes, **scalars, **wide}
+
+
+def _exec_in_pytorch(reference: Any, names: dict[str, Any], spec: Mapping[str, Any]) -> None:
+    torch, wide = importlib.import_module("torch"), importlib.import_module(".wide", __package__)
+    names |= {"torch": torch, "F": torch.nn.functional} | names
+    names |= {name: torch.from_numpy(names[name]) for name in spec["inputs"]}
+    with wide.defaults("cpu"), wide.Wide():
+        exec(reference, names)
+    names |= {name: torch.as_tensor(names[name]).detach().numpy() for name in spec["outputs"]}
 
 
 def _launch(run: Any, spec: Mapping[str, Any], sizes: Mapping[str, int], inputs: Mapping[str, Any]) -> dict[str, Any]:

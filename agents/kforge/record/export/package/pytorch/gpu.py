@@ -1,6 +1,6 @@
 """All that is asked of PyTorch's CUDA side.
 
-The two private functions are those that torch.compile's generated code calls, each in a fraction of the public one's time.
+Its private functions take a fraction of the public ones' time, and torch.compile's generated code calls them too.
 """
 
 import threading

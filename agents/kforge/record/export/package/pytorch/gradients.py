@@ -97,7 +97,7 @@ def second_derivative(name: str) -> str:
 
 
 def refuse_gradients(library: Any, op: Any, launcher: Launcher, reason: str) -> None:
-    """The op runs on tensors that require gradients, and fails when one is asked for. One that updates fails at once."""
+    """The op fails when a gradient is asked for. One that updates in place fails as soon as an input requires one."""
 
     def backward(*_: Any) -> None:
         raise RuntimeError(reason)
