@@ -1,6 +1,7 @@
 """Times the forward and backward pass of several modules in turns."""
 
 import random
+import statistics
 import time
 
 import torch
@@ -44,6 +45,18 @@ def peak_bytes(contender):
     before = torch.cuda.memory_allocated()
     contender.step()
     return torch.cuda.max_memory_allocated() - before
+
+
+@torch.no_grad()
+def forward_host_us(contender, laps):
+    """The median time to enqueue one forward call, in a loop that never waits."""
+    times = []
+    torch.cuda.synchronize()
+    for _ in range(WARM_LAPS + laps):
+        began = time.perf_counter()
+        contender.module(contender.x)
+        times.append(1e6 * (time.perf_counter() - began))
+    return statistics.median(times[WARM_LAPS:])
 
 
 def race(contenders, laps):

@@ -8,7 +8,7 @@ import sys
 import time
 
 import torch
-from race import DEVICE, Contender, peak_bytes, race
+from race import DEVICE, Contender, forward_host_us, peak_bytes, race
 
 MOST_GAP = 0.02  # between the two loss curves, as a share of PyTorch's loss
 MOST_ERROR = 0.02  # of an output or a gradient, in the L2 norm
@@ -108,12 +108,14 @@ def main():
     ]
     passed = compare_gradients(*contenders)
     passed &= compare_training(build, kind, shape, options.steps)
+    ours, theirs = (forward_host_us(each, options.laps) for each in contenders)
+    print(f"\nA forward call without gradients takes the host {ours:.1f} us, and {theirs:.1f} us in eager PyTorch.")
     if not options.modes:
         compare_times(contenders, options.laps)
     for mode in options.modes:  # each is raced as soon as it is compiled, so the last table has them all
         started = time.monotonic()
-        contenders.append(Contender(f"torch.compile {mode}", copy.deepcopy(original), x, dy))
-        contenders[-1].module.compile(mode=MODES[mode], fullgraph=True, dynamic=False)
+        compiled = torch.compile(copy.deepcopy(original), mode=MODES[mode], fullgraph=True, dynamic=False)
+        contenders.append(Contender(f"torch.compile {mode}", compiled, x, dy))
         contenders[-1].step()
         print(f"\n{contenders[-1].name} took {time.monotonic() - started:.0f} s to compile.")
         compare_times(contenders, options.laps)
