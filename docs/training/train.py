@@ -88,6 +88,8 @@ def main():
     parser.add_argument("--laps", type=int, default=101)
     parser.add_argument("--modes", nargs="*", choices=MODES, default=list(MODES), help="of torch.compile")
     options = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.exit(3, f"PyTorch {torch.__version__} finds no GPU here.\n")
     sys.stdout.reconfigure(line_buffering=True)
     file, _, name = options.original.rpartition(":")
     original_kind = runpy.run_path(file)[name]

@@ -22,10 +22,10 @@ torch = pytest.importorskip("torch", reason="needs PyTorch, which is the extra `
 FILES = ROOT / "docs/training"
 
 
-def host_race(patch):
-    """Puts race.py on the CPU. A graph is the last step of its capture, run again into that step's results."""
+def train_on_the_cpu(patch):
+    """The module train.py. A graph is the last step of its capture, run again into that step's results."""
     patch.syspath_prepend(FILES)
-    race, steps = importlib.import_module("race"), []
+    race, train, steps = importlib.import_module("race"), importlib.import_module("train"), []
     plain_step = race.Contender.step
 
     def step(self):
@@ -49,16 +49,18 @@ def host_race(patch):
             return 1e3 * (end.at - self.at)
 
     cuda = dict.fromkeys(("Stream", "synchronize", "_sleep", "reset_peak_memory_stats"), lambda *_: None)
-    cuda |= {"memory_allocated": int, "max_memory_allocated": int, "stream": contextlib.nullcontext}
+    cuda |= {"memory_allocated": int, "max_memory_allocated": int, "stream": contextlib.nullcontext, "is_available": object}
     cuda |= {"CUDAGraph": SimpleNamespace, "graph": capture, "Event": Event, "get_device_name": lambda: "CPU"}
     cuda["get_device_properties"] = lambda: SimpleNamespace(L2_cache_size=1024)
     assert all(hasattr(torch.cuda, name) for name in cuda)
-    patch.setattr(race, "torch", SimpleNamespace(**vars(torch) | {"cuda": SimpleNamespace(**cuda)}))
-    patch.setattr(torch.cuda, "get_device_name", cuda["get_device_name"])
-    patch.setattr(race, "DEVICE", "cpu")
+    stand_in = SimpleNamespace(**vars(torch) | {"cuda": SimpleNamespace(**cuda)})
+    for module in (race, train):
+        patch.setattr(module, "torch", stand_in)
+        patch.setattr(module, "DEVICE", "cpu")
     patch.setattr(race, "FLUSH_BYTES", 0)
     patch.setattr(race, "WARM_LAPS", 1)
     patch.setattr(race.Contender, "step", step)
+    return train
 
 
 def test_the_script_passes_a_right_drop_in_and_fails_a_wrong_one(host, tmp_path, monkeypatch, capsys):
@@ -75,13 +77,11 @@ def test_the_script_passes_a_right_drop_in_and_fails_a_wrong_one(host, tmp_path,
     result = export(pair_run_of(tmp_path / "run", task, split), out=tmp_path / "out")
     assert (result.module, result.winner, result.halves["backward"].name) == ("MLP", None, "layer_backward")
     host.load(tmp_path / "out", "layer", {"layer_forward": split.forward, "layer_backward": split.backward}, kernel)
-    host_race(monkeypatch)
+    train = train_on_the_cpu(monkeypatch)
     arguments = [f"{FILES}/layers.py:MLP", "layer", "--input=32x64", "--steps=20", "--laps=2", "--modes"]
     monkeypatch.setattr(sys, "argv", ["train.py", *arguments])
     for spoilt in (False, True):
-        with pytest.raises(SystemExit) as ended:
-            runpy.run_path(str(FILES / "train.py"), run_name="__main__")
-        assert ended.value.code == spoilt
+        assert train.main() == spoilt
         assert re.search(r"apart in 20 steps.*As CUDA graphs: [\d.]+x over eager", capsys.readouterr().out, re.DOTALL)
 
 

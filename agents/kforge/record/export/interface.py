@@ -25,7 +25,7 @@ def interface(name: str, task: Task, folder: Path, *kernels: tuple[Task, str]) -
         "batch": batch,
         "forward": forward,
         "backward": backward[0] | {"gradients": gradients} if backward else None,
-        "module": _module(task, batch and batch["name"]),
+        "module": _module(task, batch["name"] if batch else None),
     }
 
 

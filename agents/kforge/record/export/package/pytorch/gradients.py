@@ -51,7 +51,7 @@ class Gradients:
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         function = type(self._name, (torch.autograd.Function,), methods)
         # Function.apply first prepares for torch.func, whose calls do not come this way.
-        return super(torch.autograd.Function, function).apply  # type: ignore[arg-type]
+        return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
     def _keep(self, ctx: Any, tensors: Sequence[Tensor], numbers: Mapping[str, Any], dimensions: Dimensions) -> None:
         ctx.set_materialize_grads(False)  # or each saved tensor would get a gradient of zeros

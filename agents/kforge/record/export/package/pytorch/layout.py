@@ -23,15 +23,15 @@ class Layout:
 
     def measure(self, shapes: Shapes, given: Mapping[str, Any]) -> Dimensions:
         """Every dimension. Raises `ValueError` unless the task allows them and each shape fits."""
-        shapes = {name: tuple(map(int, shape)) for name, shape in shapes.items()}
+        plain = {name: tuple(map(int, shape)) for name, shape in shapes.items()}
         sizes = {name: int(given[name]) for name in self._spec["dimensions"] if name in given and name != self.batch}
         if self.batch is None:
-            return infer(self._spec, dict(shapes.items()), sizes)  # type: ignore[arg-type]
-        leading = [int(size) for size in self._leading(shapes, given)]
+            return infer(self._spec, plain, sizes)
+        leading = [int(size) for size in self._leading(plain, given)]
         rows = math.prod(leading)
         sizes[self.batch] = rows or self._batch["size"]  # the other dimensions of an empty batch must still fit
         flat = {}
-        for name, shape in shapes.items():
+        for name, shape in plain.items():
             axes = self._axes[name]
             if name in self.batched:
                 if list(shape[: len(leading)]) != leading or len(shape) != len(leading) + len(axes) - 1:
@@ -39,7 +39,7 @@ class Layout:
                     raise ValueError(f"{name} has the shape {list(shape)}, and must be [{wanted}]")
                 shape, axes = (sizes[self.batch], *shape[len(leading) :]), axes[1:]
             if rows or not any(self.batch in names_in(axis) for axis in axes):
-                flat[name] = tuple(shape)
+                flat[name] = shape
         try:
             return infer(self._spec, flat, sizes) | {self.batch: leading}
         except ValueError as error:
@@ -72,7 +72,7 @@ class Layout:
         return (*dimensions[axes[0]], *shape[1:]) if name in self.batched else tuple(shape)
 
     def _leading(self, shapes: Shapes, given: Mapping[str, Any]) -> list[Any]:
-        if self.batch in given:
+        if self.batch and self.batch in given:
             return list(given[self.batch])
         name = next(name for name in shapes if name in self.batched)
         shape, (_, *others) = shapes[name], self._axes[name]
