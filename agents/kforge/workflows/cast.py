@@ -38,8 +38,9 @@ class Cast:
         except Untraceable as error:
             self._traceable = False
             if settings.model == BUILTIN and settings.last_round:  # with no round, it is never asked
+                why = f". {task.description}" * bool(task.dialect == "pytorch" and task.description)
                 raise InputError(
-                    f"{error}\n"
+                    f"{error}{why}\n"
                     "A model can take the task: name one with --model. With --max-rounds 0, a baseline is only tuned."
                 ) from None
 

@@ -96,7 +96,7 @@ class NumpyCode(Code):
 
     def _require(self, covered: object) -> None:
         if not covered:
-            raise Unreadable(f"`{operator_of(self._node)}`")
+            raise Unreadable(f"`{operator_of(self._node)}` is not covered")
 
     def _fill(self, formula: str, operands: Operands) -> str:
         fields = [field for _, field, _, _ in string.Formatter().parse(formula) if field]
@@ -248,7 +248,7 @@ class NumpyCode(Code):
         return text + "".join(f" {sign} {spell(vector)}" for sign, vector in parts if vector is not None)
 
     def _by_channel(self, vector: Node, x: Node) -> str:
-        trailing = x.meta["val"].ndim - 2
+        trailing: int = x.meta["val"].ndim - 2
         return self.text(vector) + f"[:{', None' * trailing}]" * (trailing > 0)
 
     def _write_scaled_dot_product_attention(self, o: Operands) -> str:

@@ -46,7 +46,7 @@ class PytorchCode(AtenCode):
             return self.subscript(node)
         if name == "to":
             dtype = node.meta["val"].dtype
-            return self.text(x) + f".to({dtype})" * (dtype != x.meta["val"].dtype)
+            return self.text(x) if dtype == x.meta["val"].dtype else f"{self.text(x)}.to({dtype})"
         if name in ("lift_fresh_copy", "detach_", "alias"):
             return self.text(x)
         if name in OPERATORS and len(operands) == 2 and not node.kwargs:

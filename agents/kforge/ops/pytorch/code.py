@@ -113,7 +113,7 @@ class Code(ABC):
         if name == "getitem":
             whole, index = self._texts[node.args[0]], node.args[1]
             if isinstance(whole, list) and index >= len(whole):
-                raise Unreadable(f"the indices of `{operator_of(node.args[0])}`")
+                raise Unreadable(f"the indices of `{operator_of(node.args[0])}` are not covered")
             return _tidy(whole[index] if isinstance(whole, list) else f"({whole})[{index}]")
         if name not in OPERATORS and name not in _NUMBERS:
             raise Unreadable(f"its `forward` calls `{name}` on a size")

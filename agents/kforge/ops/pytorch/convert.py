@@ -44,9 +44,8 @@ def convert(example: Example, stem: str, backward: bool = False, for_drop_in: bo
         try:
             draft = reader.in_numpy(draft)
         except InputError as error:
-            notes.append(
-                f"the reference is in PyTorch, so a model must write the kernels. NumPy is ruled out by: {error}"
-            )
+            draft = replace(draft, why_not_numpy=str(error))
+            notes.append(f"the reference is in PyTorch, not NumPy, as {error}. So it needs a model: give --model")
             if backward:
                 reader.check_autograd(draft)
     if changed := draft.program.changed_arguments:

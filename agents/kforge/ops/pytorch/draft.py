@@ -30,6 +30,7 @@ class Draft:
     pytorch: str
     domain: Domain
     numpy: str | None = None
+    why_not_numpy: str = ""
     constraints: tuple[str, ...] = ()
     backward: bool = False
     names_module: bool = True
@@ -70,7 +71,9 @@ class Draft:
         program, sizes, constraints = self.program, self.axes.sizes, [*self.axes.constraints, *self.constraints]
         if not sizes:  # a task has a dimension
             sizes, constraints = {"fixed_size": 1}, ["fixed_size == 1"]
-        yield f"description: {_scalar(f'The PyTorch module {self.example.name} of {self.example.path.name}.')}"
+        about = f"The PyTorch module {self.example.name} of {self.example.path.name}."
+        about += f" Its reference is not in NumPy, as {self.why_not_numpy}." * bool(self.why_not_numpy)
+        yield f"description: {_scalar(about)}"
         yield f"dtype: {self.dtype}"
         yield from ("shapes:", f"  main: {_flow(sizes)}")
         yield from ["constraints:", *(f"  - {each}" for each in constraints)] if constraints else ()

@@ -1,0 +1,195 @@
+"""`kforge init --from`: modules as tasks."""
+
+import os
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+from kforge.cli.app import app
+from kforge.codegen import Planner
+from kforge.ops.halves import halves
+from kforge.workflows.from_module import task_from_module
+from kforge_toolchain.check.observe import evaluate
+from kforge_toolchain.device import emulated
+from kforge_toolchain.errors import InputError
+from kforge_toolchain.task import load_task
+from support import ROOT, kforge
+
+torch = pytest.importorskip("torch", reason="needs PyTorch, which is the extra `torch`")
+
+FILE = """
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+class Of(nn.Module):
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, *tensors):
+        return self.function(self, *tensors)
+
+
+class Gated(nn.Module):
+    def __init__(self, width, hidden):
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(width))
+        self.both = nn.Linear(width, 2 * hidden, bias=False)
+        self.down = nn.Linear(hidden, width).requires_grad_(False)
+        self.spare = nn.Parameter(torch.ones(3))
+
+    def forward(self, x, unused=None, *, residual):
+        print("a module may print")
+        wide = x.float()
+        normed = (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-5)).type_as(x) * self.gain
+        gate, up = self.both(normed).chunk(2, dim=-1)
+        return residual + self.down(F.gelu(gate, approximate="tanh") * up)
+"""
+
+
+@pytest.fixture
+def read(tmp_path):
+    """The task of an expression among FILE's names, with the notes about it."""
+
+    def read(expression, *inputs, backward=False, file=None):
+        (tmp_path / "net.py").write_text(FILE)
+        out = tmp_path / "task.yaml"
+        notes = task_from_module(f"{file or tmp_path / 'net.py'}:{expression}", inputs, out, backward).notes
+        return load_task(out).task, " ".join(notes)
+
+    return read
+
+
+def shapes(task):
+    return {tensor.name: ", ".join(tensor.shape) for tensor in task.tensors}
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [
+        ("MLP", {"I": 64, "H": 128, "O": 16}),
+        ("DeepMLP", {"I": 64, "H1": 128, "H2": 128, "O": 16}),
+        ("NormLinear", {"I": 64, "O": 128}),
+        ("GatedMLP", {"D": 64, "H": 128}),
+    ],
+)
+def test_the_builtin_coder_plans_both_halves_of_the_tutorial_s_modules(name, sizes, read, tmp_path):
+    task, notes = read(name, "x=512x512x64:bfloat16", backward=True, file=ROOT / "docs/training/layers.py")
+    assert (task.shapes, task.dialect, task.module.batch, notes) == ({"main": {"B": 262144, **sizes}}, "numpy", "B", "")
+    assert {tensor.dtype for tensor in task.tensors} == {"bfloat16"}
+    assert task.backward.gradients == ("x", *task.module.parameters)
+    split = halves(task, tmp_path)
+    assert all(Planner(half, emulated("sm_90a")).first() for half in (split.forward, split.backward))
+
+
+def test_a_module_keeps_its_names_its_scales_and_its_ties(read):
+    task, notes = read("Gated(100, 48)", "residual=1x100:fp16", "x=1x100:fp16", backward=True)
+    assert task.shapes["main"] == {"B": 1, "D": 100, "H": 48}
+    assert shapes(task) == {
+        **dict.fromkeys(("x", "residual", "y"), "B, D"),
+        **{"gain": "D", "both_weight": "2 * H, D", "down_weight": "D, H", "down_bias": "D"},
+    }
+    assert (task.module.arguments, task.module.parameters["down_bias"]) == (("x", "residual"), "down.bias")
+    assert task.backward.gradients == ("x", "residual", "gain", "both_weight")
+    assert [each.scale for each in task.inputs[2:5]] == pytest.approx([1, 300**-0.5, 144**-0.5], rel=0.03)
+    assert "both = h @ both_weight.T" in task.reference
+    assert ".to(torch.float32)" in task.peer
+    assert "`spare` of the state_dict" in notes
+
+
+def test_the_covered_layers_are_numpy_and_give_what_pytorch_gives(read):
+    layers = """nn.Sequential(
+        nn.Linear(8, 8), nn.GroupNorm(2, 8), nn.LeakyReLU(), nn.ELU(), nn.SELU(), nn.Mish(), nn.Hardswish(),
+        nn.LayerNorm(8), nn.PReLU(), nn.Softplus(), nn.Tanh(), nn.Dropout(), nn.BatchNorm1d(8), nn.RMSNorm(8), nn.GLU(),
+        nn.ReLU(inplace=True), nn.LogSoftmax(1)).eval()"""
+    task, _ = read(layers, "x=10x8")
+    module = eval(layers, {"nn": torch.nn}).double()
+    module[13].eps = torch.finfo(torch.float32).eps
+    keys, x = task.module.parameters | task.module.buffers, torch.randn(10, 8, dtype=torch.float64)
+    inputs = {"x": x.numpy()} | {name: module.state_dict()[key].numpy() for name, key in keys.items()}
+    assert task.dialect == "numpy"
+    np.testing.assert_allclose(evaluate(task, task.shapes["main"], inputs, np)["y"], module(x).detach(), atol=1e-12)
+
+
+def test_a_convolution_is_in_pytorch_with_autograd_as_its_backward_pass(read):
+    task, notes = read("nn.Conv2d(4, 6, 3, stride=2)", "x=2x4x9x9:bfloat16", backward=True)
+    assert (task.dialect, task.module.batch, task.constraints) == ("pytorch", None, ("H >= 3", "W >= 3"))
+    assert shapes(task)["y"] == "B, O, (H - 3) // 2 + 1, (W - 3) // 2 + 1"
+    assert "torch.autograd.grad" in task.backward.reference
+    assert "`conv2d` is not covered" in notes
+
+
+def test_sizes_in_the_code_stay_sizes_and_what_depends_on_them_is_a_constraint(read):
+    task, _ = read("Of(lambda _, x: (x.log().sum(0) / x.shape[0] if x.shape[0] > 9 else x, x.squeeze()))", "x=40x10")
+    assert task.reference.startswith("y1 = np.log(x).sum(axis=0) / B\n")
+    assert (task.constraints, task.inputs[0].expression) == (("B > 9", "D >= 2"), "np.abs(x)")
+    assert task.module.batch is None
+
+
+def test_labels_are_in_range_and_a_table_keeps_its_values(read, tmp_path):
+    loss = "Of(lambda m, x, labels: F.cross_entropy(x + m.prior, labels), prior=torch.arange(5.0))"
+    task, notes = read(loss, "x=40x5", "labels=40:int64")
+    assert (task.dialect, task.inputs[1].range, task.module) == ("numpy", ("0", "5"), None)
+    assert (tmp_path / task.inputs[2].file.path).name == "task.safetensors"
+    assert "`prior` is not in the state_dict" in notes
+
+
+def test_a_wrong_formula_is_caught_against_the_module(read, monkeypatch):
+    from kforge.ops.pytorch import as_numpy
+
+    monkeypatch.setitem(as_numpy._GELUS, "none", as_numpy._GELUS["tanh"])
+    task, notes = read("nn.GELU()", "x=4x8")
+    assert task.dialect == "pytorch"
+    assert "`y` differs from the module's" in notes
+
+
+@pytest.mark.parametrize(
+    ("expression", "inputs", "words"),
+    [
+        ("Of(lambda m, x: m.drop(x), drop=nn.Dropout())", ["x=4x8"], "`drop` (Dropout) draws random numbers"),
+        ("nn.BatchNorm1d(8)", ["x=4x8"], "updates its running statistics"),
+        ("Of(lambda m, x: m.seen.add_(x), seen=torch.ones(8))", ["x=8"], "changes the buffer `seen`"),
+        ("Of(lambda _, x: x if x.sum() > 0 else -x)", ["x=8"], "branches on a tensor's values (line 15)"),
+        ("Of(lambda _, x: x * x.detach())", ["x=8"], "cannot use `detach`"),
+        ("Of(lambda _, x: (-x * x).sqrt())", ["x=8"], "gives NaN on random inputs"),
+        ("Of(lambda _, x: {'y': x})", ["x=8"], "returns a dict"),
+        ("nn.Linear(8, 4)", ["x=4x9"], "its `forward` fails with RuntimeError"),
+        ("Gated", ["x=4x8"], "like --from 'net.py:Gated(64, 128)'"),
+        ("Gate", ["x=4x8"], "did you mean 'Gated'?"),
+        ("Gated(8, 8)", ["x=4x8"], "also takes 'residual'"),
+        ("Gated(8, 8)", ["x=4x8", "residul=4x8"], "did you mean 'residual'?"),
+        ("Gated(8, 8)", [], "like --input x=8192x64:bfloat16"),
+        ("Gated(8, 8)", ["x=4by8"], "give a name, sizes and a type"),
+        ("Gated(8, 8)", ["x=4x8:float64"], "no supported type"),
+        ("", ["x=4x8"], "net.py:Gated"),
+    ],
+)
+def test_what_cannot_be_a_task_is_named_and_nothing_is_written(expression, inputs, words, read, tmp_path):
+    with pytest.raises(InputError) as caught:
+        read(expression, *inputs, backward=True)
+    assert words in str(caught.value)
+    assert os.listdir(tmp_path) == ["net.py"]
+
+
+def test_the_command_prints_one_document_and_overwrites_nothing(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "net.py").write_text(FILE)
+    words = ["init", "--from", "net.py:Gated(8, 8)", "--input", "x=4x8", "--input", "residual=4x8", "--json"]
+    first, second = (CliRunner().invoke(app, [*words, "--out", "net.yaml"]) for _ in range(2))
+    assert (first.exit_code, second.exit_code) == (0, 2)
+    assert first.stdout.startswith(f'{{"task":"{tmp_path}/net.yaml","kernel":null')
+    assert CliRunner().invoke(app, ["init", "--backward", "--out", "pair.yaml"]).exit_code == 0
+    assert halves(load_task(tmp_path / "pair.yaml").task, tmp_path).backward.outputs[0].name == "dx"
+
+
+def test_without_pytorch_the_machine_is_blamed(tmp_path):
+    (tmp_path / "torch.py").write_text("raise ImportError('none here')")
+    (tmp_path / "net.py").write_text(FILE)
+    path = {"PYTHONPATH": f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}"}
+    done = kforge("init", "--from", "net.py:Of", "--input", "x=4", "--out", "a.yaml", env=path, cwd=tmp_path)
+    assert (done.returncode, "pip install torch" in done.stderr) == (3, True)
