@@ -1,5 +1,6 @@
 """`kforge init --from`: modules as tasks."""
 
+import json
 import os
 
 import numpy as np
@@ -75,7 +76,7 @@ def shapes(task):
         ("MLP", {"I": 64, "H": 128, "O": 16}),
         ("DeepMLP", {"I": 64, "H1": 128, "H2": 128, "O": 16}),
         ("NormLinear", {"I": 64, "O": 128}),
-        ("GatedMLP", {"D": 64, "H": 128}),
+        ("GatedMLP", {"I": 64, "H": 128, "O": 64}),
     ],
 )
 def test_the_builtin_coder_plans_both_halves_of_the_tutorial_s_modules(name, sizes, read, tmp_path):
@@ -89,10 +90,10 @@ def test_the_builtin_coder_plans_both_halves_of_the_tutorial_s_modules(name, siz
 
 def test_a_module_keeps_its_names_its_scales_and_its_ties(read):
     task, notes = read("Gated(100, 48)", "residual=1x100:fp16", "x=1x100:fp16", backward=True)
-    assert task.shapes["main"] == {"B": 1, "D": 100, "H": 48}
+    assert task.shapes["main"] == {"B": 1, "I": 100, "O": 100, "H": 48}
     assert shapes(task) == {
-        **dict.fromkeys(("x", "residual", "y"), "B, D"),
-        **{"gain": "D", "both_weight": "2 * H, D", "down_weight": "D, H", "down_bias": "D"},
+        **{"x": "B, I", "residual": "B, O", "y": "B, O"},
+        **{"gain": "I", "both_weight": "2 * H, I", "down_weight": "O, H", "down_bias": "O"},
     }
     assert (task.module.arguments, task.module.parameters["down_bias"]) == (("x", "residual"), "down.bias")
     assert task.backward.gradients == ("x", "residual", "gain", "both_weight")
@@ -116,11 +117,11 @@ def test_the_covered_layers_are_numpy_and_give_what_pytorch_gives(read):
     np.testing.assert_allclose(evaluate(task, task.shapes["main"], inputs, np)["y"], module(x).detach(), atol=1e-12)
 
 
-def test_a_convolution_is_in_pytorch_with_autograd_as_its_backward_pass(read):
+def test_a_convolution_is_in_pytorch_with_autograd_as_its_backward_pass(read, tmp_path):
     task, notes = read("nn.Conv2d(4, 6, 3, stride=2)", "x=2x4x9x9:bfloat16", backward=True)
     assert (task.dialect, task.module.batch, task.constraints) == ("pytorch", None, ("H >= 3", "W >= 3"))
     assert shapes(task)["y"] == "B, O, (H - 3) // 2 + 1, (W - 3) // 2 + 1"
-    assert "torch.autograd.grad" in task.backward.reference
+    assert "torch.autograd.grad" in halves(task, tmp_path).backward.reference
     assert "`conv2d` is not covered" in notes
 
 
@@ -155,7 +156,8 @@ def test_a_wrong_formula_is_caught_against_the_module(read, monkeypatch):
         ("nn.BatchNorm1d(8)", ["x=4x8"], "updates its running statistics"),
         ("Of(lambda m, x: m.seen.add_(x), seen=torch.ones(8))", ["x=8"], "changes the buffer `seen`"),
         ("Of(lambda _, x: x if x.sum() > 0 else -x)", ["x=8"], "branches on a tensor's values (line 15)"),
-        ("Of(lambda _, x: x * x.detach())", ["x=8"], "cannot use `detach`"),
+        ("Of(lambda _, x: x * torch.no_grad()(torch.exp)(x))", ["x=8"], "`dx` differs from autograd's"),
+        ("nn.Sequential(*(nn.Linear(2, 2) for _ in range(32)))", ["x=2"], "it has 65 tensors"),
         ("Of(lambda _, x: (-x * x).sqrt())", ["x=8"], "gives NaN on random inputs"),
         ("Of(lambda _, x: {'y': x})", ["x=8"], "returns a dict"),
         ("nn.Linear(8, 4)", ["x=4x9"], "its `forward` fails with RuntimeError"),
@@ -182,9 +184,14 @@ def test_the_command_prints_one_document_and_overwrites_nothing(tmp_path, monkey
     words = ["init", "--from", "net.py:Gated(8, 8)", "--input", "x=4x8", "--input", "residual=4x8", "--json"]
     first, second = (CliRunner().invoke(app, [*words, "--out", "net.yaml"]) for _ in range(2))
     assert (first.exit_code, second.exit_code) == (0, 2)
-    assert first.stdout.startswith(f'{{"task":"{tmp_path}/net.yaml","kernel":null')
+    assert json.loads(first.stdout)["task"] == str(tmp_path / "net.yaml")
+
+
+def test_a_pair_without_a_module_gets_a_starter_and_a_stub_for_each_half(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     assert CliRunner().invoke(app, ["init", "--backward", "--out", "pair.yaml"]).exit_code == 0
-    assert halves(load_task(tmp_path / "pair.yaml").task, tmp_path).backward.outputs[0].name == "dx"
+    assert "pair_forward.cu pair_backward.cu" in CliRunner().invoke(app, ["init", "--stub-for", "pair.yaml"]).stdout
+    assert "TODO: write dx[i]" in (tmp_path / "pair_backward.cu").read_text()
 
 
 def test_without_pytorch_the_machine_is_blamed(tmp_path):

@@ -53,11 +53,13 @@ def init(
         else:
             raise InputError("give --out my_task.yaml for a new task, or --stub-for TASK for a kernel stub alone")
         task, kernel = _word(started.task or stub_for or ""), _word(started.kernel or "")
-        written = [_word(path) for path in (started.task, started.kernel) if path]
+        written = [_word(path) for path in (started.task, started.kernel, started.backward_kernel) if path]
         terminal.say(f"Wrote {' and '.join(written)}.", "bold")
         for note in started.notes:
             terminal.say(f"note: {note}", "yellow")
-        if started.kernel:
+        if started.backward_kernel:
+            terminal.say(f"Write the kernels at their TODOs, then:  kforge check {task} {' '.join(written)}")
+        elif started.kernel:
             terminal.say(f"Write the kernel at its TODO, then:  kforge check {task} {kernel}")
             terminal.say(f"Have it refined:                     kforge optimize {task} --baseline {kernel}")
         else:

@@ -1,5 +1,6 @@
 """A new task with a kernel file to fill in, or only that file for a task that exists."""
 
+import dataclasses
 import json
 import os
 import re
@@ -7,6 +8,8 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
+from kforge.ops.halves import halves
+from kforge.record.types import HALVES
 from kforge.workflows.shipped import PathLike, find_task
 from kforge_toolchain.errors import InputError
 from kforge_toolchain.frozen import Frozen
@@ -26,6 +29,7 @@ class Started(Frozen):
     kernel: str | None
     signature: str
     notes: tuple[str, ...]
+    backward_kernel: str | None = None
 
 
 def new_task(out: PathLike) -> Started:
@@ -52,16 +56,26 @@ def new_pair(out: PathLike) -> Started:
 
 
 def new_stub(task: PathLike, out: PathLike | None = None) -> Started:
-    """Writes a stub for a task file or a shipped task: to `out`, or else under the task's name with `.cu`."""
+    """Writes a stub for a task file or a shipped task: to `out`, or else under the task's name with `.cu`.
+
+    A pair gets one for each half, whose names end in `_forward` and `_backward`.
+    """
     loaded = find_task(task)
     kernel = Path(task).with_suffix(".cu") if out is None else _named(Path(out), "kernel", ".cu")
-    if os.path.lexists(kernel):
-        raise InputError(
-            f"{kernel} exists, and is left as it is; give another --out, or change its `launch` to\n"
-            f"{Signature(loaded.task).launch}"
-        )
-    create({kernel: kernel_stub(loaded.task)})
-    return _started(loaded, None, kernel)
+    stubs = {kernel: loaded.task}
+    if loaded.task.backward:
+        split = halves(loaded.task, loaded.folder)
+        stubs = {kernel.with_stem(f"{kernel.stem}_{half}"): getattr(split, half) for half in HALVES}
+    for path, each in stubs.items():
+        if os.path.lexists(path):
+            raise InputError(
+                f"{path} exists, and is left as it is; give another --out, or change its `launch` to\n"
+                f"{Signature(each).launch}"
+            )
+    create({path: kernel_stub(each) for path, each in stubs.items()})
+    first, *rest = stubs
+    started = _started(dataclasses.replace(loaded, task=stubs[first]), None, first)
+    return started.model_copy(update={"backward_kernel": str(rest[0].absolute()) if rest else None})
 
 
 def task_path(out: PathLike) -> Path:

@@ -17,6 +17,7 @@ from kforge.ops.pytorch.errors import Unreadable, blaming, line_of
 from kforge.ops.pytorch.example import Example, Given
 from kforge_toolchain.dialect.wide import Tensor
 from kforge_toolchain.errors import InputError
+from kforge_toolchain.task.load import MAX_NAMES
 
 Node = Any
 
@@ -76,6 +77,8 @@ def layer_of(node: Node) -> tuple[str, str]:
 def capture(example: Example, freedom: Freedom) -> Program:
     """Raises `Unreadable`, or a plain `InputError` where no other way would do better."""
     tensors = example.tensors
+    if (count := sum(not each.key.endswith("num_batches_tracked") for each in tensors)) > MAX_NAMES:
+        raise InputError(f"it has {count} tensors, and a task at most {MAX_NAMES} inputs; read one of its parts")
     blanks = tuple(torch.empty(_traced_shape(each, freedom), dtype=each.dtype) for each in tensors)
     free = tuple(dict.fromkeys(_free_axes(each, freedom), Dim.AUTO) for each in tensors)
     with _quiet(), torch.no_grad(), blaming("its `forward`", example.path, Unreadable):

@@ -84,7 +84,7 @@ class _Reader:
         try:
             self.checked(draft, Verifier.backward)
         except Unreadable as error:
-            hint = "A pair has the true derivative, so its module cannot use `detach`, no_grad or a backward of its own"
+            hint = "A gradient that no_grad stops, or that an autograd.Function replaces, cannot be read; `detach` can"
             raise InputError(f"no backward pass was found: {error}. {hint}") from None
 
     def checked(self, draft: Draft, *checks: Callable[[Verifier], None]) -> Draft:

@@ -15,7 +15,6 @@ from kforge.ops.pytorch.capture import Program
 from kforge.ops.pytorch.draws import Domain, drawing
 from kforge.ops.pytorch.example import Example, stored_type
 from kforge_toolchain.task import DType
-from kforge_toolchain.task.backward import gradient_name
 
 
 @dataclass(frozen=True)
@@ -92,9 +91,6 @@ class Draft:
             yield from self._module()
         if self.backward:
             yield from ("backward:", f"  gradients: {_list(self.gradients)}")
-        if self.backward and not self.numpy:
-            yield f"  inputs: {_list([each.name for each in program.inputs.values()])}"
-            yield textwrap.indent(_block("reference", self._autograd()), "  ")
 
     def _tensor(self, name: str, shape: Sequence[str], dtype: DType, keys: Mapping[str, str]) -> str:
         keys = {**({} if dtype is self.dtype else {"dtype": dtype.value}), **keys}
@@ -112,14 +108,6 @@ class Draft:
         leading = {(*self.axes.shape(node), "")[0] for node in (*arguments, *self.program.results)}
         if self.example.batched and len(leading) == 1 and leading <= self.axes.sizes.keys():
             yield f"  batch: {leading.pop()}"
-
-    def _autograd(self) -> str:
-        results = zip(self.outputs, self.program.results, strict=True)
-        floats = [name for name, node in results if node.meta["val"].is_floating_point()]
-        given, wanted = ([gradient_name(name) for name in names] for names in (floats, self.gradients))
-        leaves = "".join(f"{name} = {name}.detach().requires_grad_()\n" for name in self.gradients)
-        call = f"torch.autograd.grad({_list(floats)}, {_list(self.gradients)}, {_list(given)}, materialize_grads=True)"
-        return f"{leaves}{self.pytorch}{_list(wanted)} = {call}\n"
 
 
 def _scalar(text: str) -> str:
