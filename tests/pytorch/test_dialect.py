@@ -100,10 +100,10 @@ def test_its_faults_are_found_when_the_task_is_loaded(reference, words, tmp_path
     assert words in str(caught.value)
 
 
-@pytest.mark.device
-def test_a_kernel_is_checked_against_it(tmp_path):
-    task = write_task(tmp_path, "y = F.leaky_relu(x, 0.25)", shape="{R: 16, C: 64}", dialect="pytorch")
-    assert examine(task, pointwise("y[i] = fmaxf(x[i], 0.25f * x[i]);"), nvcc=False).verdict == "correct"
+@pytest.mark.gpu
+def test_a_worker_checks_a_kernel_against_it(tmp_path):
+    task = write_task(tmp_path, "y = F.leaky_relu(x, 0.25)", dialect="pytorch")
+    assert examine(task, pointwise("y[i] = fmaxf(x[i], 0.25f * x[i]);")).verdict == "correct"
 
 
 @pytest.mark.gpu

@@ -25,7 +25,13 @@ def in_pytorch(task: Task, names: dict[str, Any]) -> Iterator[None]:
     if device == "cuda":
         torch.cuda.empty_cache()  # what the last run left is CuPy's to use
     # Without cuDNN and the fused attention kernels, both devices take the operators that `Steps` knows.
-    with defaults(device), torch.backends.cudnn.flags(enabled=False), sdpa_kernel(SDPBackend.MATH), steps or Wide():
+    with (
+        defaults(device),
+        torch.backends.cudnn.flags(enabled=False),
+        sdpa_kernel(SDPBackend.MATH),
+        torch.autograd.set_multithreading_enabled(False),  # CuPy's stream is this thread's
+        steps or Wide(),
+    ):
         yield
     for output in task.outputs:
         if isinstance(names.get(output.name), torch.Tensor):

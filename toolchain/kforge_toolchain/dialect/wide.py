@@ -56,5 +56,5 @@ def to_tensor(array: Any) -> Tensor:
 
 def to_array(tensor: Tensor) -> Any:
     """On the same memory. PyTorch's DLPack refuses the per-thread stream, so it goes by the array interface."""
-    plain = tensor.detach()
+    plain = tensor.detach().resolve_conj()
     return importlib.import_module("cupy").asarray(plain) if plain.is_cuda else plain.numpy()

@@ -59,15 +59,16 @@ class Axes:
                     part = sympy.Symbol(f"{whole}_part", integer=True, positive=True)
                     self._values[part] = self._values[whole] // int(parts)
                     self._solved.append((whole, parts * part))
-        for guard in guards:
-            gap = self._settled(guard.lhs - guard.rhs) if isinstance(guard, sympy.Eq) else sympy.Integer(0)
-            for symbol in sorted(gap.free_symbols, key=lambda each: (-self._values[each], str(each))):
-                rests = [rest for rest in (symbol - gap, symbol + gap) if symbol not in rest.free_symbols]
-                if not rests and gap.free_symbols == {symbol} and gap.is_polynomial() and gap.expand() != 0:
-                    rests = [sympy.Integer(self._values[symbol])]
-                if rests:
-                    self._solved.append((symbol, rests[0]))
-                    break
+        for guard in 2 * [each for each in guards if isinstance(each, sympy.Eq)]:  # a later one may settle an earlier
+            self._solved += list(self._solutions(self._settled(guard.lhs - guard.rhs)))[:1]
+
+    def _solutions(self, gap: Expression) -> Iterator[tuple[Expression, Expression]]:
+        """Of `gap == 0`. A sole symbol that cannot be doubled is fixed at the example's size."""
+        for symbol in sorted(gap.free_symbols, key=lambda each: (-self._values[each], str(each))):
+            yield from ((symbol, rest) for rest in (symbol - gap, symbol + gap) if symbol not in rest.free_symbols)
+            value = sympy.Integer(self._values[symbol])
+            if gap.free_symbols == {symbol} and gap.xreplace({symbol: 2 * value}) != 0:
+                yield symbol, value
 
     def _named(self, program: Program, names: Names) -> dict[Expression, str]:
         """B, I, H and O as for a multilayer perceptron, and B, C, H and W as for images."""
