@@ -48,9 +48,14 @@ LAYERS = {
         },
     ),
     "split": (
-        "a, b = np.split(x @ w.T + c, 2, axis=-1)\ny = np.tanh(a) * b",
+        "z = x @ w.T + c\na, b = np.split(z, 2, axis=-1)\ny = np.tanh(a) * b",
         "a, b = (x @ w.T + c).chunk(2, -1)\ny = a.tanh() * b",
         {"inputs": "{x: [B, I], w: [2*H, I], c: [2*H]}", "outputs": "{y: [B, H]}", "shape": "{B: 64, I: 32, H: 16}"},
+    ),
+    "rotary": (
+        "y = x * np.cos(w) + np.concatenate([-x[:, H:], x[:, :H]], axis=1) * np.sin(w)",
+        "y = x * w.cos() + torch.cat([-x[:, H:], x[:, :H]], 1) * w.sin()",
+        {**ROWS, "inputs": "{x: [B, 2*H], w: [2*H]}", "outputs": "{y: [B, 2*H]}"},
     ),
     "layernorm": (
         "c = x - x.mean(1, keepdims=True)\nstd = np.sqrt(x.var(1, keepdims=True) + 1e-5)\ny = c / std * w",

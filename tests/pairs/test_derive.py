@@ -75,6 +75,8 @@ def test_a_relu_network_reads_as_the_shipped_backward_task(tmp_path):
         ("rmsnorm_linear", {"", "rstd", "n", "rstd n"}),
         ("gated", {"", "a b", "h", "a b h"}),
         ("softmax", {"", "y"}),
+        ("split", {"", "z"}),
+        ("rotary", {""}),
     ],
 )
 def test_the_choices_plan_and_take_right_kernels(tmp_path, name, expected):

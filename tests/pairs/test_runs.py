@@ -78,7 +78,7 @@ def test_the_score_is_the_sum_of_both_halves(tmp_path):
     assert [half.speedup for half in result.halves.values()] == [2.5, 7.5]
     stored = json.loads(Path(result.run, "result.json").read_text())
     assert stored == result.model_dump(mode="json") | {"run": Path(result.run).name}
-    assert "| main | 400.0 | 40.0 | 40.0 | 80.0 | 20.0 |" in Path(result.run, "transcript.md").read_text()
+    assert "| main | 400.0 | 80.0 | 20.0 |" in Path(result.run, "transcript.md").read_text()
 
 
 def test_what_is_saved_is_measured_and_only_that_is_searched(measured):
@@ -129,6 +129,8 @@ def test_an_interrupted_run_is_moved_and_resumed(tmp_path, half):
 def test_a_choice_made_without_a_gpu_is_measured_on_the_first_one(tmp_path):
     untimed = optimize(write_layer(tmp_path, "rmsnorm_linear", **NORM), Sweeping("cpu"))
     assert (untimed.status, untimed.speedup, untimed.saved) == ("finished", None, ("rstd", "n"))
+    kept = shutil.copytree(untimed.run, tmp_path / "kept")
+    assert kforge.resume(kept, max_rounds=0, _pool=Sweeping()).halves["forward"].run == "forward"
     result = kforge.resume(untimed.run, max_rounds=1, _pool=Sweeping())
     assert (result.saved, result.rounds, result.halves["forward"].run) == (("rstd",), 2, "forward-2")
     assert Path(result.run, "forward/best.cu").exists()

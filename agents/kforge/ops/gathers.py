@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kforge.ops import indexing
-from kforge.ops.graph import Edge, Kind, Node, Number, node
+from kforge.ops.graph import Edge, Kind, Node
 from kforge.ops.sizes import ONE, ZERO, Shape, Size, count
-from kforge.ops.views import View, arrange, dense
+from kforge.ops.views import View, arrange
 
-RESHAPE, CONCATENATE, SCATTER = "reshape", "concatenate", "scatter"
+RESHAPE, SCATTER = "reshape", "scatter"
 
 
 class Run(NamedTuple):
@@ -48,7 +48,7 @@ def reshaped_order(gather: Node) -> tuple[int, ...] | None:
 
 
 def reshape(view: View, shape: Shape) -> View:
-    return _made(RESHAPE, shape, [view])
+    return indexing.whole_of(RESHAPE, shape, [view])
 
 
 def padded(pieces: Sequence[tuple[Size, View]], axis: int, shape: Shape, zero: View) -> View | None:
@@ -62,16 +62,12 @@ def padded(pieces: Sequence[tuple[Size, View]], axis: int, shape: Shape, zero: V
         if piece:
             parts.append(piece)
             end = start.combine("+", piece.shape[axis])
-    return _made(CONCATENATE, shape, parts, Size.of(axis))
+    return indexing.whole_of(indexing.CONCATENATE, shape, parts, Size.of(axis))
 
 
 def scatter(values: View, gather: Node) -> View:
     """`values` added up at the indices that `gather` reads."""
     source, *indices = gather.operands
-    return _made(SCATTER, source.node.shape, [values, *(View(each.node, gather.shape, each.axes) for each in indices)])
-
-
-def _made(op: str, shape: Shape, parts: Sequence[View], axis: Size | None = None) -> View:
-    """An operand's edge says where its axes lie among those of its own view, and not among the result's."""
-    edges = [Edge(part.node, part.axes) for part in (dense(parts[0]), *map(dense, parts[1:]))]
-    return View(node(Kind.GATHER, op, Number.FLOAT, shape, edges, value=axis), shape, tuple(range(len(shape))))
+    return indexing.whole_of(
+        SCATTER, source.node.shape, [values, *(View(each.node, gather.shape, each.axes) for each in indices)]
+    )

@@ -4,10 +4,10 @@ import string
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 
-from kforge.ops import gathers, products, views
+from kforge.ops import gathers, indexing, products, views
 from kforge.ops.elementwise import call
 from kforge.ops.graph import Edge, Graph, Kind, Node, Number
-from kforge.ops.sizes import Shape, Size
+from kforge.ops.sizes import ZERO, Shape, Size
 from kforge.ops.slopes import Slopes, whole
 from kforge.ops.terms import Term, factor, number, total
 from kforge.ops.views import View
@@ -64,7 +64,7 @@ class Reverse:
 
     def _pass_on(self, each: Node, term: Term) -> None:
         if each.kind is Kind.GATHER:
-            self._ungather(each, term)
+            (self._cut if each.op == indexing.CONCATENATE else self._ungather)(each, term)
             return
         steps = {Kind.MAP: self._map, Kind.REDUCE: _reduction, Kind.CONTRACT: _product}[each.kind]
         for edge, part in steps(each, term):
@@ -76,6 +76,15 @@ class Reverse:
     def _map(self, each: Node, term: Term) -> Iterator[tuple[Edge, Term]]:
         for operand, slope in self._slopes.of(each):
             yield Edge(operand.node, operand.axes), term * slope
+
+    def _cut(self, each: Node, term: Term) -> None:
+        assert isinstance(each.value, Size)
+        axis, start, view = each.value.at({}), ZERO, term.view(each.shape)
+        for edge in each.operands:
+            stop = start.combine("+", edge.node.shape[edge.axes.index(axis)])
+            part = indexing.get(view, [*[indexing.Slice()] * axis, indexing.Slice(start, stop)])
+            self._terms[edge.node].append(factor(part).along(edge.axes))
+            start = stop
 
     def _ungather(self, each: Node, term: Term) -> None:
         source, *indices = each.operands

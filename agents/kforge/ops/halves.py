@@ -8,7 +8,8 @@ from kforge.ops import views
 from kforge.ops.errors import Underivable, Untraceable
 from kforge.ops.gradients import Reverse
 from kforge.ops.graph import Kind, Node, Number
-from kforge.ops.numpy_text import needed, numpy_text
+from kforge.ops.indexing import literally
+from kforge.ops.numpy_text import AGAIN, needed, numpy_text
 from kforge.ops.sizes import Size
 from kforge.ops.terms import number
 from kforge.ops.tracer import trace_variables
@@ -25,14 +26,16 @@ _REMEDY = "Write the backward pass yourself, as `reference` under `backward`"
 def halves(pair: Task, folder: Path) -> Halves:
     """With the saved tensors that the task fixes, or else with none. `folder` has the task's data files.
 
-    Raises `Underivable`. Every backward reference, the user's own too, is held against finite differences.
+    Raises `Underivable`. A derived reference is held against finite differences, and so is the user's own.
     """
-    return next(_choices(pair, folder))
+    with literally():
+        return next(_choices(pair, folder))
 
 
 def choices(pair: Task, folder: Path) -> list[Halves]:
     """`halves`, and the other ways to split the pair where it leaves that open."""
-    return list({each.saved: each for each in _choices(pair, folder)}.values())
+    with literally():
+        return list({each.saved: each for each in _choices(pair, folder)}.values())
 
 
 def _choices(pair: Task, folder: Path) -> Iterator[Halves]:
@@ -165,7 +168,7 @@ class _Deriver:
             view = reverse.gradients.get(name) or views.broadcast(number(0), leaf.node.shape)
             outputs[gradient_name(name)] = View(view.node, leaf.shape, tuple(leaf.axes[axis] for axis in view.axes))
         names = {each: name for each, name in self._graph.names.items() if not pair.writes(name)}
-        names |= {each: f"{name}_again" for name, each in self._graph.outputs.items()}
+        names |= {each: name + AGAIN for name, each in self._graph.outputs.items()}
         names |= {each: name for each, name in reverse.names.items() if each not in names}
         forward = forward_half(pair, saved)
         text = numpy_text(outputs, self._leaves | given, names, self._taken | {each.name for each in saved})

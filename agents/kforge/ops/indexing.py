@@ -1,7 +1,9 @@
 """Slices, index arrays, reshapes and concatenations. All that moves elements about becomes a gather."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from types import EllipsisType
 from typing import NamedTuple
 
@@ -9,7 +11,7 @@ from kforge.ops.elementwise import call, size_of
 from kforge.ops.errors import Untraceable
 from kforge.ops.graph import Edge, Kind, Node, Number, node
 from kforge.ops.sizes import ONE, ZERO, Shape, Size, count, show
-from kforge.ops.views import View, apply, arrange, broadcast, common_shape, constant, iota, long_axes
+from kforge.ops.views import View, apply, arrange, broadcast, common_shape, constant, dense, iota, long_axes
 
 
 class Slice(NamedTuple):
@@ -19,6 +21,22 @@ class Slice(NamedTuple):
 
 
 Index = View | Slice | EllipsisType | None
+
+CONCATENATE = "concatenate"
+_LITERAL = ContextVar("literal", default=False)
+
+
+@contextlib.contextmanager
+def literally() -> Iterator[None]:
+    """For a graph that is differentiated and printed, and never planned: floats move as the reference moves them.
+
+    A gather then stays behind what it reads, and a concatenation is one node.
+    """
+    token = _LITERAL.set(True)
+    try:
+        yield
+    finally:
+        _LITERAL.reset(token)
 
 
 def gather(view: View, indices: Sequence[View], shape: Shape) -> View:
@@ -31,10 +49,11 @@ def gather(view: View, indices: Sequence[View], shape: Shape) -> View:
             return View(source, shape, axes)
         if source.kind is Kind.IOTA:
             return at[0]
-        if source.kind is Kind.MAP:  # gather first and compute afterwards, so that the map need not be stored
+        stays = _LITERAL.get() and source.number is Number.FLOAT
+        if source.kind is Kind.MAP and not stays:  # gather first and compute afterwards, so the map need not be stored
             operands = (read(edge.node, tuple(at[axis] for axis in edge.axes)) for edge in source.operands)
             return apply(source.op, source.number, *operands)
-        if source.kind is Kind.GATHER:  # likewise
+        if source.kind is Kind.GATHER and not stays:  # likewise
             inner, *edges = source.operands
             return read(inner.node, tuple(read(edge.node, tuple(at[axis] for axis in edge.axes)) for edge in edges))
         loops = tuple(sorted(set(axes)))
@@ -148,10 +167,18 @@ def reshape(view: View, shape: Shape) -> View:
     return gather(view, indices, shape)
 
 
+def whole_of(op: str, shape: Shape, parts: Sequence[View], axis: Size | None = None) -> View:
+    """A node that is only printed. An edge says where its operand's axes lie in that part, and not in the result."""
+    edges = [Edge(part.node, part.axes) for part in map(dense, parts)]
+    return View(node(Kind.GATHER, op, Number.FLOAT, shape, edges, value=axis), shape, tuple(range(len(shape))))
+
+
 def concatenate(left: View, right: View, axis: int) -> View:
     shape = (*left.shape[:axis], left.shape[axis].combine("+", right.shape[axis]), *left.shape[axis + 1 :])
     if right.shape != (*shape[:axis], right.shape[axis], *shape[axis + 1 :]):
         raise Untraceable(f"joining {show(left.shape)} and {show(right.shape)}")
+    if _LITERAL.get() and left.number is right.number is Number.FLOAT and ONE not in (*left.shape, *right.shape):
+        return whole_of(CONCATENATE, shape, [left, right], Size.of(axis))
     along, seam = iota(shape, axis), constant(left.shape[axis])
 
     def spread(part: View, index: View) -> View:

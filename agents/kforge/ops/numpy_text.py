@@ -6,12 +6,13 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from kforge.ops import gathers
+from kforge.ops import gathers, indexing
 from kforge.ops.elementwise import NARROW_INTEGERS
 from kforge.ops.graph import Edge, Kind, Node, Number
 from kforge.ops.sizes import ONE, ZERO, Shape, Size
 from kforge.ops.views import View, long_axes
 
+AGAIN = "_again"  # ends the name of an output that is computed once more
 _COMPARISON, _BITS, _SUM, _PRODUCT, _SIGN, _ATOM = range(6)
 _INFIX = {"add": ("+", _SUM), "subtract": ("-", _SUM), "multiply": ("*", _PRODUCT), "divide": ("/", _PRODUCT)}
 _INFIX |= {"floor_divide": ("//", _PRODUCT), "remainder": ("%", _PRODUCT), "logical_and": ("&", _BITS)}
@@ -96,7 +97,7 @@ class _Printer:
             reader = readers[reader]
         op = "multiply" if each.kind is Kind.CONTRACT else each.op
         role = "mask" if each.number is Number.BOOL else _ROLES.get(op, op or "part")
-        return self._names.get(each) or f"{self._names.get(reader, 'a')}_{role}"
+        return self._names.get(each) or f"{self._names.get(reader, 'a').removesuffix(AGAIN)}_{role}"
 
     def _claim(self, name: str) -> str:
         free = next(each for count in range(1, 10**6) if (each := name + f"_{count}" * (count > 1)) not in self._taken)
@@ -223,7 +224,7 @@ class _Printer:
         values = self._placed(first, len(first.axes))
         if each.op == gathers.RESHAPE:
             return _Text(f"{values.bound(_ATOM)}.reshape({_extent(each.shape)})")
-        if each.op == gathers.CONCATENATE:
+        if each.op == indexing.CONCATENATE:
             parts = ", ".join(self._placed(edge, len(each.shape), whole=True).text for edge in each.operands)
             return _Text(f"np.concatenate([{parts}], axis={each.value})")
         name = self._claim("scattered")

@@ -184,9 +184,8 @@ def summary_rows(result: Result) -> list[list[str]]:
     times, origin, floors, ratios = result.times_us, result.baseline_times_us, result.floors_us, result.shape_speedups
     if not (times and origin and floors and ratios):
         return []
-    own = {"winner": times}
-    if isinstance(result, PairResult):
-        own = {**{name: half.times_us or {} for name, half in result.halves.items()}, "step": times}
-    head = ["shape", *(f"{name} µs" for name in (result.speedup_over, *own, "floor")), "speedup [95%]"]
-    rows = [[s, *(f"{each[s]:.1f}" for each in (origin, *own.values(), floors)), str(ratios[s])] for s in times]
+    head = ["shape", f"{result.speedup_over} µs", "winner µs", "floor µs", "speedup [95%]"]
+    rows = [[s, f"{origin[s]:.1f}", f"{times[s]:.1f}", f"{floors[s]:.1f}", str(ratios[s])] for s in times]
+    for half, own in result.halves.items() if isinstance(result, PairResult) else ():
+        rows += [[f"{shape}, {half}", *figures] for shape, *figures in summary_rows(own)[1:]]
     return [head, *rows]

@@ -1,7 +1,7 @@
 """Takes a pair's run forward: it chooses what to save, and then gives each half the ordinary search."""
 
 import contextlib
-import shutil
+import itertools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -86,10 +86,10 @@ class PairSearch:
     def choose(self, choice: int, starts: Mapping[Half, Start], *with_it: Screened) -> None:
         """Begins both halves' runs. The choice is logged last, so a kill on the way leaves the old one standing."""
         pair = self._pair
-        chosen = Chosen(choice=choice, count=pair.chosen.count + 1 if pair.chosen else 1)
+        numbered = (Chosen(choice=choice, count=count) for count in itertools.count(1))
+        chosen = next(x for x in numbered if not any((pair.folder / x.folder_name(half)).exists() for half in HALVES))
         for half, (settings, baseline, recording) in starts.items():
             folder, task = pair.folder / chosen.folder_name(half), getattr(pair.paired.choices[choice].halves, half)
-            shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
             started = ev.Started(version=__version__, task=store_task(TaskFile(task, pair.folder, None), folder))
             with contextlib.closing(Run(folder, None, started)) as run:
@@ -126,13 +126,13 @@ class PairSearch:
 
     def _settle(self, pool: Pool, settings: Settings) -> None:
         pair, starts = self._pair, dict.fromkeys(HALVES, Start(settings))
-        if not self.will_measure(pool.device):
+        if not (settings.last_round and self.will_measure(pool.device)):  # with no round, new halves get no kernel
             if not pair.chosen:
                 self.choose(0, starts)
             return
         choices, began = pair.paired.choices, time.monotonic()
         numbers = pair_screen.contenders(choices)
-        self._say(f"Measuring what to save: {'; '.join(saved_text(choices[n].halves.saved) for n in numbers)}")
+        self._say(f"Measuring {len(numbers)} choices of what to save")
         measured, notes = pair_screen.measure(choices, numbers, pool)
         for number, times in measured.items():
             both = "; ".join(f"{half} {times_text(each)}" for half, each in times.items())
