@@ -44,9 +44,8 @@ def convert(example: Example, stem: str, backward: bool = False, for_drop_in: bo
         try:
             draft = reader.in_numpy(draft)
         except InputError as error:
-            notes.append(
-                f"the reference is in PyTorch, so a model must write the kernels. NumPy is ruled out by: {error}"
-            )
+            draft = replace(draft, why_not_numpy=str(error))
+            notes.append(f"the reference is in PyTorch, not NumPy, as {error}. So it needs a model: give --model")
             if backward:
                 reader.check_autograd(draft)
     if changed := draft.program.changed_arguments:
@@ -85,7 +84,7 @@ class _Reader:
         try:
             self.checked(draft, Verifier.backward)
         except Unreadable as error:
-            hint = "A pair has the true derivative, so its module cannot use `detach`, no_grad or a backward of its own"
+            hint = "A gradient that no_grad stops, or that an autograd.Function replaces, cannot be read; `detach` can"
             raise InputError(f"no backward pass was found: {error}. {hint}") from None
 
     def checked(self, draft: Draft, *checks: Callable[[Verifier], None]) -> Draft:

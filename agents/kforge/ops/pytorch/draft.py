@@ -5,6 +5,7 @@ import re
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import safetensors.numpy
 import torch
@@ -14,7 +15,6 @@ from kforge.ops.pytorch.capture import Program
 from kforge.ops.pytorch.draws import Domain, drawing
 from kforge.ops.pytorch.example import Example, stored_type
 from kforge_toolchain.task import DType
-from kforge_toolchain.task.backward import gradient_name
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Draft:
     pytorch: str
     domain: Domain
     numpy: str | None = None
+    why_not_numpy: str = ""
     constraints: tuple[str, ...] = ()
     backward: bool = False
     names_module: bool = True
@@ -44,7 +45,7 @@ class Draft:
     @property
     def data(self) -> bytes | None:
         """The values of its buffers."""
-        kept = {each.name: each.values for each in self.program.inputs.values() if each.keeps_values}
+        kept: dict[str, Any] = {each.name: each.values for each in self.program.inputs.values() if each.keeps_values}
         wide = {
             name: x.detach().to(torch.float32 if x.is_floating_point() else torch.int64) for name, x in kept.items()
         }
@@ -69,7 +70,9 @@ class Draft:
         program, sizes, constraints = self.program, self.axes.sizes, [*self.axes.constraints, *self.constraints]
         if not sizes:  # a task has a dimension
             sizes, constraints = {"fixed_size": 1}, ["fixed_size == 1"]
-        yield f"description: {_scalar(f'The PyTorch module {self.example.name} of {self.example.path.name}.')}"
+        about = f"The PyTorch module {self.example.name} of {self.example.path.name}."
+        about += f" Its reference is not in NumPy, as {self.why_not_numpy}." * bool(self.why_not_numpy)
+        yield f"description: {_scalar(about)}"
         yield f"dtype: {self.dtype}"
         yield from ("shapes:", f"  main: {_flow(sizes)}")
         yield from ["constraints:", *(f"  - {each}" for each in constraints)] if constraints else ()
@@ -88,9 +91,6 @@ class Draft:
             yield from self._module()
         if self.backward:
             yield from ("backward:", f"  gradients: {_list(self.gradients)}")
-        if self.backward and not self.numpy:
-            yield f"  inputs: {_list([each.name for each in program.inputs.values()])}"
-            yield textwrap.indent(_block("reference", self._autograd()), "  ")
 
     def _tensor(self, name: str, shape: Sequence[str], dtype: DType, keys: Mapping[str, str]) -> str:
         keys = {**({} if dtype is self.dtype else {"dtype": dtype.value}), **keys}
@@ -108,14 +108,6 @@ class Draft:
         leading = {(*self.axes.shape(node), "")[0] for node in (*arguments, *self.program.results)}
         if self.example.batched and len(leading) == 1 and leading <= self.axes.sizes.keys():
             yield f"  batch: {leading.pop()}"
-
-    def _autograd(self) -> str:
-        results = zip(self.outputs, self.program.results, strict=True)
-        floats = [name for name, node in results if node.meta["val"].is_floating_point()]
-        given, wanted = ([gradient_name(name) for name in names] for names in (floats, self.gradients))
-        leaves = "".join(f"{name} = {name}.detach().requires_grad_()\n" for name in self.gradients)
-        call = f"torch.autograd.grad({_list(floats)}, {_list(self.gradients)}, {_list(given)}, materialize_grads=True)"
-        return f"{leaves}{self.pytorch}{_list(wanted)} = {call}\n"
 
 
 def _scalar(text: str) -> str:
