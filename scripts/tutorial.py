@@ -15,7 +15,15 @@ from pathlib import Path
 
 DOCS = Path(__file__).absolute().parent.parent / "docs"
 PAGES = ("tutorial", "training")
-HIDE_KFORGE = "import sys\nsys.modules.update(kforge=None, kforge_toolchain=None)\n"
+HIDE_KFORGE = """import sys
+
+class Hider:
+    def find_spec(name, *_):
+        if name in ("kforge", "kforge_toolchain"):
+            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+
+sys.meta_path.insert(0, Hider)
+"""
 
 
 def blocks(page: str, settings: list[str]) -> list[str]:
