@@ -182,6 +182,8 @@ def test_tracers_and_modes_see_the_op(made, module):
     traced = torch.fx.experimental.proxy_tensor.make_fx(lambda x: step(module, x))(x)
     assert {made.pytorch.op, made.pytorch.backward_op} <= {node.target for node in traced.graph.nodes}
     assert copy.deepcopy(module).to("meta")(x.to("meta")).shape == (5, 4)
+    with pytest.raises(ValueError, match="I=7"):
+        torch.export.export(module, (x[:, :7].detach(),))
 
 
 def test_it_keeps_and_gives_only_what_is_needed(module, original):

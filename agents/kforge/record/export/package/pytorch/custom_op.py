@@ -71,7 +71,8 @@ def _schema(launcher: Launcher) -> str:
         f"Tensor{f'(a{place}!)' * (place in launcher.updated)} {name}" for place, name in enumerate(launcher.inputs)
     ]
     numbers = [f"SymInt{'[]' * (name == launcher.layout.batch)} {name}" for name in launcher.open]
-    numbers += (f"float {name}{f'={value!r}' * math.isfinite(value)}" for name, value in launcher.scalars.items())
+    for name, value in launcher.scalars.items():  # a schema cannot spell an infinity, and a default is never passed on
+        numbers.append(f"float {name}={value!r}" if math.isfinite(value) else f"float? {name}=None")
     return (
         f"({', '.join(arguments + ['*'] * bool(numbers) + numbers)}) -> ({', '.join(['Tensor'] * len(launcher.made))})"
     )

@@ -72,7 +72,7 @@ class Gradients:
             at_hand.append(gradient)
         tensors = [at_hand[place] for place in self._sources]
         if numbers or backward.open:
-            numbers = {name: numbers[name] for name in backward.scalars if name in numbers}
+            numbers = {name: numbers[name] for name in backward.scalars if numbers.get(name) is not None}
             numbers |= {name: dimensions[name] for name in backward.open}
         if is_direct(tensors):
             made: Sequence[Tensor] = backward.launch(backward.plan(tensors, numbers), tensors, numbers)

@@ -47,17 +47,21 @@ class Layout:
             raise ValueError(f"{error}{note}") from None
 
     def read_off(self, shapes: Shapes, given: Mapping[str, Any]) -> Dimensions:
-        """`measure` for a tracer. Where each dimension is an axis, sizes stay symbolic and are checked at the call."""
+        """`measure` for a tracer. Where each dimension is an axis, sizes stay symbolic. The call checks the rest."""
+        from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow to import, and tracers have done so
+
         found = {name: given[name] for name in self._spec["dimensions"] if name in given}
         if self.batch is not None:
             found[self.batch] = self._leading(shapes, given)
         for name, shape in shapes.items():
             axes = self._axes[name]
-            if name in self.batched:
-                shape, axes = shape[len(found[axes[0]]) :], axes[1:]
-            if len(shape) != len(axes):
+            leading, axes = (found[axes[0]], axes[1:]) if name in self.batched else ([], axes)
+            if len(shape) != len(leading) + len(axes):
                 return self.measure(shapes, given)
-            found = dict(zip(axes, shape, strict=True)) | found
+            known = [found.setdefault(axis, size) for axis, size in zip(axes, shape[len(leading) :], strict=True)]
+            sizes = [math.prod(size) if isinstance(size, list) else size for size in known]
+            if any(guard_or_false(size != wanted) for size, wanted in zip(shape, [*leading, *sizes], strict=True)):
+                return self.measure(shapes, given)
         if all(name in found for name in self._spec["dimensions"]):
             return {name: found[name] for name in self._spec["dimensions"]}
         return self.measure(shapes, given)
