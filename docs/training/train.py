@@ -25,11 +25,11 @@ def compare_gradients(ours, theirs):
     """Both in bfloat16, against the original in float64. It makes the first call, which builds the kernels."""
     exact = Contender("float64", copy.deepcopy(theirs.module).double(), theirs.x.double(), theirs.dy.double())
     truths, found = exact.step(), [ours.step(), theirs.step()]
-    print(f"\n{'Error against float64':<28}{'drop-in':>10}{'PyTorch':>10}")
+    print(f"\n{'Error against float64':<32}{'drop-in':>10}{'PyTorch':>10}")
     passed = True
     for name, truth in truths.items():
         mine, other = (float((each[name].double() - truth).norm() / truth.norm()) for each in found)
-        print(f"  {name:<26}{mine:>10.1e}{other:>10.1e}")
+        print(f"  {name:<30}{mine:>10.1e}{other:>10.1e}")
         passed &= mine <= MOST_ERROR
     return passed
 
@@ -39,7 +39,7 @@ def compare_training(build, kind, shape, steps):
     teacher, original = build(), build()
     students = [make_drop_in(kind, original, torch.float32), original]
     optimizers = [torch.optim.Adam(student.parameters(), lr=2e-3) for student in students]
-    print(f"\n{'Loss at step':<28}{'drop-in':>10}{'PyTorch':>10}")
+    print(f"\n{'Loss at step':<32}{'drop-in':>10}{'PyTorch':>10}")
     curves = []
     for step in range(1, steps + 1):
         x = torch.randn(shape, device=DEVICE)
@@ -57,7 +57,7 @@ def compare_training(build, kind, shape, steps):
             losses.append(loss.item())
         curves.append(losses)
         if step == 1 or step % 20 == 0:
-            print(f"  {step:<26}{losses[0]:>10.6f}{losses[1]:>10.6f}")
+            print(f"  {step:<30}{losses[0]:>10.6f}{losses[1]:>10.6f}")
     ours, theirs = torch.tensor(curves, dtype=torch.float64).T
     gap = float((ours / theirs - 1).abs().max())
     print(f"  The curves are at most {gap:.3%} apart in {steps} steps; {MOST_GAP:.0%} is allowed.")
@@ -67,10 +67,10 @@ def compare_training(build, kind, shape, steps):
 def compare_times(contenders, laps):
     """The first is the drop-in, and the second eager PyTorch."""
     graphs, plain, host = race(contenders, laps)
-    print(f"\n{'Forward and backward':<28}{'graph, us':>12}{'no graph, us':>14}{'host, us':>10}{'peak, MiB':>11}")
+    print(f"\n{'Forward and backward':<32}{'graph, us':>12}{'no graph, us':>14}{'host, us':>10}{'peak, MiB':>11}")
     for each in contenders:
         graphed, ungraphed, hosted = (times[each.name].median() for times in (graphs, plain, host))
-        print(f"  {each.name:<26}{graphed:>12.1f}{ungraphed:>14.1f}{hosted:>10.1f}{peak_bytes(each) / 2**20:>11.1f}")
+        print(f"  {each.name:<30}{graphed:>12.1f}{ungraphed:>14.1f}{hosted:>10.1f}{peak_bytes(each) / 2**20:>11.1f}")
     ours, eager, *compiled = (each.name for each in contenders)
     for how, times in (("As CUDA graphs", graphs), ("Without graphs", plain)):
         rival = min(compiled or [eager], key=lambda name, times=times: times[name].median())

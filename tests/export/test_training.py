@@ -49,7 +49,12 @@ def train_on_the_cpu(patch):
             return 1e3 * (end.at - self.at)
 
     cuda = dict.fromkeys(("Stream", "synchronize", "_sleep", "reset_peak_memory_stats"), lambda *_: None)
-    cuda |= {"memory_allocated": int, "max_memory_allocated": int, "stream": contextlib.nullcontext, "is_available": object}
+    cuda |= {
+        "memory_allocated": int,
+        "max_memory_allocated": int,
+        "stream": contextlib.nullcontext,
+        "is_available": object,
+    }
     cuda |= {"CUDAGraph": SimpleNamespace, "graph": capture, "Event": Event, "get_device_name": lambda: "CPU"}
     cuda["get_device_properties"] = lambda: SimpleNamespace(L2_cache_size=1024)
     assert all(hasattr(torch.cuda, name) for name in cuda)
