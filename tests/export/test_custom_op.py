@@ -62,7 +62,8 @@ def test_an_op_updates_in_place_and_takes_sizes_that_no_input_gives(host, tmp_pa
 
 def test_a_backward_half_gets_the_sizes_scalars_and_gradients_that_it_lacks(host, tmp_path):
     head = "dtype: float32\nshapes: {main: {R: 8, C: 4}}\nscalars: {gain: 2, cap: .inf}\n"
-    forward = f"{head}inputs: {{x: [R, C]}}\noutputs: {{a: [R], b: [R]}}\nreference: a, b = min(gain, cap) * x.sum(1), x[:, 0]\n"
+    forward = f"{head}inputs: {{x: [R, C]}}\noutputs: {{a: [R], b: [R]}}\n"
+    forward += "reference: a, b = min(gain, cap) * x.sum(1), x[:, 0]\n"
     backward = f"{head}inputs: {{da: [R], db: [R]}}\noutputs: {{dx: [R, C]}}\n"
     backward += "reference: dx = min(gain, cap) * da[:, None] + db[:, None] * (np.arange(C) == 0)\n"
     out, tasks = export_halves(tmp_path, "sums", forward + "backward: {gradients: [x]}", forward, backward)
