@@ -132,6 +132,11 @@ def test_sizes_in_the_code_stay_sizes_and_what_depends_on_them_is_a_constraint(r
     assert task.module.batch is None
 
 
+def test_leading_axes_that_differ_only_on_large_values_stay_apart(read):
+    task, _ = read("Of(lambda _, x: (x - 2).relu() - (x - 2).relu().mean(1, keepdim=True))", "x=4x5x6")
+    assert (shapes(task)["x"], task.module.batch) == ("B, T, D", None)
+
+
 def test_labels_are_in_range_and_a_table_keeps_its_values(read, tmp_path):
     loss = "Of(lambda m, x, labels: F.cross_entropy(x + m.prior, labels), prior=torch.arange(5.0))"
     task, notes = read(loss, "x=40x5", "labels=40:int64")
@@ -175,7 +180,7 @@ def test_what_cannot_be_a_task_is_named_and_nothing_is_written(expression, input
     with pytest.raises(InputError) as caught:
         read(expression, *inputs, backward=True)
     assert words in str(caught.value)
-    assert os.listdir(tmp_path) == ["net.py"]
+    assert [each.name for each in tmp_path.iterdir()] == ["net.py"]
 
 
 def test_the_command_prints_one_document_and_overwrites_nothing(tmp_path, monkeypatch):

@@ -33,7 +33,7 @@ def init(
     """Write a commented task and a kernel stub, or the task of a PyTorch module. No file is overwritten."""
     with reporting(as_json) as terminal:
         from kforge.workflows.from_module import task_from_module
-        from kforge.workflows.init import new_pair, new_stub, new_task
+        from kforge.workflows.init import StartedHalves, new_pair, new_stub, new_task
 
         if stub_for is not None and (source is not None or backward):
             raise InputError("--stub-for writes only a stub; leave out --from and --backward")
@@ -53,11 +53,12 @@ def init(
         else:
             raise InputError("give --out my_task.yaml for a new task, or --stub-for TASK for a kernel stub alone")
         task, kernel = _word(started.task or stub_for or ""), _word(started.kernel or "")
-        written = [_word(path) for path in (started.task, started.kernel, started.backward_kernel) if path]
+        second = started.backward_kernel if isinstance(started, StartedHalves) else None
+        written = [_word(path) for path in (started.task, started.kernel, second) if path]
         terminal.say(f"Wrote {' and '.join(written)}.", "bold")
         for note in started.notes:
             terminal.say(f"note: {note}", "yellow")
-        if started.backward_kernel:
+        if second:
             terminal.say(f"Write the kernels at their TODOs, then:  kforge check {task} {' '.join(written)}")
         elif started.kernel:
             terminal.say(f"Write the kernel at its TODO, then:  kforge check {task} {kernel}")

@@ -29,7 +29,12 @@ class Started(Frozen):
     kernel: str | None
     signature: str
     notes: tuple[str, ...]
-    backward_kernel: str | None = None
+
+
+class StartedHalves(Started):
+    """`kernel` and `signature` are the forward half's."""
+
+    backward_kernel: str
 
 
 def new_task(out: PathLike) -> Started:
@@ -75,7 +80,7 @@ def new_stub(task: PathLike, out: PathLike | None = None) -> Started:
     create({path: kernel_stub(each) for path, each in stubs.items()})
     first, *rest = stubs
     started = _started(dataclasses.replace(loaded, task=stubs[first]), None, first)
-    return started.model_copy(update={"backward_kernel": str(rest[0].absolute()) if rest else None})
+    return StartedHalves(**vars(started), backward_kernel=str(rest[0].absolute())) if rest else started
 
 
 def task_path(out: PathLike) -> Path:

@@ -143,25 +143,30 @@ def _keeps_leading_axes(example: Example, lead: tuple[int, ...]) -> bool:
 
 
 def _is_alike(example: Example, lead: tuple[int, ...]) -> bool:
-    """Whether each row gives what it gives in a plain matrix of rows, and in a matrix of fewer."""
-    random = torch.Generator().manual_seed(0)
-
-    def drawn(each: Given, shape: tuple[int, ...]) -> Tensor:
-        if each.dtype.is_floating_point:
-            return (torch.rand(shape, generator=random, dtype=torch.float64) + 0.1) / math.sqrt(math.prod(shape[1:]))
-        return torch.zeros(shape, dtype=torch.int64) if each.values is None else each.values.cpu().long()
-
+    """Whether each row gives what it gives in a plain matrix of more rows. Constant results would show nothing."""
     if not all(each.dtype.is_floating_point for each in example.arguments):
         return False
-    state, count = {each.name: drawn(each, each.shape) for each in example.state}, math.prod(lead)
-    rows = {each.name: drawn(each, (count + 1, each.shape[-1])) for each in example.arguments}
-    wholes = example.run_wide(state | rows)
-    parts = example.run_wide(state | {name: x[:count].reshape(*lead, -1) for name, x in rows.items()})
-    return all(
-        part.shape == (*lead, *whole.shape[1:])
-        and torch.allclose(part.reshape(whole[:count].shape), whole[:count], rtol=1e-10, atol=1e-14, equal_nan=True)
-        for whole, part in zip(wholes, parts, strict=True)
-    )
+    count, random, varied = math.prod(lead), torch.Generator().manual_seed(0), set()
+
+    def drawn(each: Given, shape: tuple[int, ...], signed: bool) -> Tensor:
+        if each.values is not None and (each.keeps_values or not each.dtype.is_floating_point):
+            return each.values.detach().to(torch.float64 if each.dtype.is_floating_point else torch.int64)
+        even = torch.rand(shape, generator=random, dtype=torch.float64)
+        gain = 4 if signed and each.role == "argument" else 1 / math.sqrt(math.prod(shape[1:]))
+        return (2 * even - 1 if signed else even) * gain
+
+    for signed in (False, True):
+        state = {each.name: drawn(each, each.shape, signed) for each in example.state}
+        rows = {each.name: drawn(each, (count + 1, each.shape[-1]), signed) for each in example.arguments}
+        parts = example.run_wide(state | {name: x[:count].reshape(*lead, -1) for name, x in rows.items()})
+        for index, (whole, part) in enumerate(zip(example.run_wide(state | rows), parts, strict=True)):
+            if part.shape != (*lead, *whole.shape[1:]):
+                return False
+            first = whole[:count].double().nan_to_num(0, 0, 0)
+            if (part.reshape(first.shape).double().nan_to_num(0, 0, 0) - first).abs().max() > 1e-10 * first.abs().max():
+                return False
+            varied |= {index} if first.max() > first.min() else set()
+    return len(varied) == len(parts)
 
 
 def _attributes_to_buffers(module: Any) -> None:
