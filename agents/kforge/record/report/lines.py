@@ -48,7 +48,8 @@ def list_lines(runs: Sequence[Result | Unreadable]) -> Iterator[Line]:
     )
 
 
-def run_lines(history: History, result: Result) -> Iterator[Line]:
+def run_lines(history: History, result: Result, is_half: bool = False) -> Iterator[Line]:
+    """A half's notes, and how to go on with it, are left to its pair."""
     steps, run = Steps(history), shlex.quote(result.run)
     yield Line(one_line(f"{result.task}: {history.task.description}".removesuffix(": ")), "bold")
     yield Line(one_line(f"{players(history.settings)}. It ran for {minutes(result.minutes)}."))
@@ -63,14 +64,18 @@ def run_lines(history: History, result: Result) -> Iterator[Line]:
         yield Line()
         yield from table_lines(rows)
     yield Line()
+    yield from [Line(one_line(summary(result)))] if is_half else ending_lines(result)
+    if steps.all:
+        yield Line(f"One round: kforge show {run} --round {(steps.leader or steps.all[-1]).round}", "dim")
+
+
+def ending_lines(result: Result) -> Iterator[Line]:
     yield from (Line(f"note: {one_line(note)}", "yellow") for note in result.notes)
     yield Line(one_line(summary(result)), "bold")
     for awaited in result.waiting_for:
         yield Line(f"It waits for {awaited.reply}, the answer to {awaited.prompt}.")
     if result.status in ("stopped", "waiting"):
-        yield Line(f"Go on with: kforge resume {run}")
-    if steps.all:
-        yield Line(f"One round: kforge show {run} --round {(steps.leader or steps.all[-1]).round}", "dim")
+        yield Line(f"Go on with: kforge resume {shlex.quote(result.run)}")
 
 
 def _step_table(steps: Steps) -> Iterator[Line]:

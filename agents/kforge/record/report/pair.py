@@ -1,19 +1,18 @@
 """A pair's run for `show` and `report`: the step, the choice of what to save, and then each half as any other run."""
 
 import re
-import shlex
 from collections.abc import Iterator, Mapping
 
 from markupsafe import Markup
 
 from kforge.record import events as ev
 from kforge.record.bench.table import one_line
-from kforge.record.describe import summary, summary_rows
+from kforge.record.describe import summary_rows
 from kforge.record.history import History
 from kforge.record.pair import PairRun
 from kforge.record.pair_text import choice_reason, choice_rows, fixing_key
 from kforge.record.report.files import peers_of
-from kforge.record.report.lines import Line, run_lines, table_lines
+from kforge.record.report.lines import Line, ending_lines, run_lines, table_lines
 from kforge.record.report.page import audited, document, run_body
 from kforge.record.result import PairResult
 from kforge.record.types import Half
@@ -21,20 +20,15 @@ from kforge.record.types import Half
 
 def pair_lines(pair: PairRun, histories: Mapping[Half, History], result: PairResult) -> Iterator[Line]:
     for half, history in histories.items():
-        own = result.halves[half].model_copy(update={"run": str(pair.run_of(half)), "waiting_for": (), "notes": ()})
-        yield from (line for line in run_lines(history, own) if not line.text.startswith("Go on with"))
+        own = result.halves[half].model_copy(update={"run": str(pair.run_of(half))})
+        yield from run_lines(history, own, is_half=True)
         yield Line()
     yield Line(one_line(f"{result.task}: {pair.task.description}".removesuffix(": ")), "bold")
     yield Line(one_line(choice_reason(pair)))
     for rows, words in ((choice_rows(result), (0, 1)), (summary_rows(result), (0,))):
         yield from [Line(), *table_lines(rows, words)] if rows else ()
     yield Line()
-    yield from (Line(f"note: {one_line(note)}", "yellow") for note in result.notes)
-    yield Line(one_line(summary(result)), "bold")
-    for awaited in result.waiting_for:
-        yield Line(f"It waits for {awaited.reply}, the answer to {awaited.prompt}.")
-    if result.status in ("stopped", "waiting"):
-        yield Line(f"Go on with: kforge resume {shlex.quote(result.run)}")
+    yield from ending_lines(result)
 
 
 def pair_page(pair: PairRun, histories: Mapping[Half, History], result: PairResult) -> str:
