@@ -7,7 +7,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from exports import run_of
+from exports import export_halves, run_of
 from kforge.record.export.files import COMPILE_FLAGS
 from kforge.record.export.naming import export_name
 from kforge.record.export.package.sizes import infer
@@ -71,6 +71,20 @@ def test_what_cannot_be_handed_over_is_refused(tmp_path, monkeypatch):
         load(UNTIMED)
 
 
+def test_a_pair_exports_each_half_as_an_export_of_its_own(tmp_path):
+    head = "name: forward\ndtype: float32\nshapes: {main: {N: 8}}\n"
+    forward = head + "inputs: {x: [N]}\noutputs: {y: [N]}\nreference: y = 2 * x\n"
+    backward = head + "inputs: {dy: [N]}\noutputs: {dx: [N]}\nreference: dx = 2 * dy\n"
+    out, _ = export_halves(tmp_path, None, forward + "backward: true", forward, backward)
+    alone = export(tmp_path / "run/backward", out=tmp_path / "alone", name="forward_op_backward")
+    assert all((tmp_path / "alone" / each).read_text() == (out / "backward" / each).read_text() for each in alone.files)
+    done = kforge("export", tmp_path / "run", "--out", tmp_path / "again", "--json")
+    assert (done.document["winner"], done.document["halves"]["backward"]["files"]) == (None, list(alone.files))
+    assert "from forward_op.pytorch import run" in done.stderr
+    with pytest.raises(InputError, match="two kernels"):
+        load(tmp_path / "run")
+
+
 def test_a_name_hides_nothing():
     source = Source(text="", headers={"gelu.h": ""})
     wanted = {"a b+c": "a_b_c", "math": "math_op", "lambda": "lambda_op", "kernel": "kernel_op", "gelu": "gelu_op"}
@@ -130,7 +144,7 @@ def test_the_bound_of_a_16_bit_task_admits_rounding_and_no_more(tmp_path):
     assert deviations((dy[:, 1:] @ w2[1:]) @ w1, truth, bound)[0] > 3 * _allowed(bound, truth.size)
 
 
-def test_nvcc_builds_a_library_that_shows_only_its_own_three_functions(tmp_path):
+def test_nvcc_builds_a_library_that_shows_only_its_own_functions(tmp_path):
     """So any two exports link into one program. This one stops short of the GPU."""
     nvcc, task = find_nvcc(), write_task(tmp_path, "y = 2 * x", constraints="[C % 4 == 0]")
     export(run_of(tmp_path / "run", task, pointwise(), author="builtin"), out=tmp_path / "one", name="one")
@@ -144,7 +158,7 @@ def test_nvcc_builds_a_library_that_shows_only_its_own_three_functions(tmp_path)
     done = subprocess.run(command, shell=True, cwd=tmp_path, capture_output=True, text=True, check=True)
     assert done.stdout == "1 the task asks for C % 4 == 0, and the sizes are R=1, C=6\n"
     shown = {line.split()[-1] for line in done.stderr.splitlines() if "std::" not in line}
-    assert shown == {"one_run", "one_workspace_bytes", "one_last_error"}
+    assert shown == {"one_run", "one_run_packed", "one_workspace_bytes", "one_last_error"}
 
 
 def test_the_tutorial_quotes_its_files_as_they_are():

@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from kforge_toolchain.task.backward_key import read_backward
 from kforge_toolchain.task.dims import FormulaError, evaluate, names_in, tidy
 from kforge_toolchain.task.document import Value, quote, read_document
 from kforge_toolchain.task.dtypes import DType
 from kforge_toolchain.task.fields import Shapes, describe, read_dtype, read_formulas, read_path
-from kforge_toolchain.task.model import Task
+from kforge_toolchain.task.model import Dialect, Task
+from kforge_toolchain.task.module_key import read_module
 from kforge_toolchain.task.names import name_problem
 from kforge_toolchain.task.peer import check_peer
 from kforge_toolchain.task.python_file import read_python_file
@@ -33,17 +35,20 @@ REQUIRED = {
 KEYS = (
     *("format", "name", "description", "dtype", *REQUIRED),
     *("scalars", "constraints", "tolerance", "allow", "deterministic", "flops", "baseline", "peer"),
+    *("dialect", "module", "backward"),
 )
+DIALECTS: tuple[Dialect, ...] = ("numpy", "pytorch")
 ALLOWANCES: tuple[Literal["tf32", "libraries"], ...] = ("tf32", "libraries")
 
 
 @dataclass(frozen=True)
 class TaskFile:
-    """`folder` is what the task's data files are relative to. The baseline need not exist."""
+    """`folder` is what the task's data files are relative to. The baselines need not exist."""
 
     task: Task
     folder: Path
     baseline: Path | None
+    backward_baseline: Path | None = None
 
 
 def load_task(path: Path) -> TaskFile:
@@ -60,7 +65,7 @@ def load_task(path: Path) -> TaskFile:
     outputs = {name: read_output(name, value, dtype, shapes, inputs.get(name)) for name, value in written.items()}
     types = [each.tensor.dtype for each in (*inputs.values(), *outputs.values())]
     task = Task(
-        name=_name(fields["name"]) if "name" in fields else _name_from(path),
+        name=_name(fields["name"]) if "name" in fields else name_from(path),
         description=fields["description"].text().strip() if "description" in fields else "",
         dtype=dtype or next((each for each in types if each.is_float), DType.FLOAT32),
         shapes=shapes,
@@ -68,6 +73,7 @@ def load_task(path: Path) -> TaskFile:
         outputs=tuple(each.tensor for each in outputs.values()),
         scalars=scalars,
         reference=_code(fields["reference"]),
+        dialect=_dialect(fields["dialect"]) if "dialect" in fields else "numpy",
         constraints=_constraints(fields["constraints"], shapes) if "constraints" in fields else (),
         tolerance=_tolerance(fields["tolerance"], list(outputs)) if "tolerance" in fields else {},
         allow=_allow(fields["allow"]) if "allow" in fields else (),
@@ -84,7 +90,13 @@ def load_task(path: Path) -> TaskFile:
     try_reference(task, folder, file or fields["reference"], inputs, outputs)
     if "peer" in fields:
         check_peer(task, fields["peer"])
-    return TaskFile(task, folder, baseline)
+    if "module" in fields:
+        task = task.model_copy(update={"module": read_module(fields["module"], task)})
+    if "backward" not in fields:
+        return TaskFile(task, folder, baseline)
+    backward, second = read_backward(fields["backward"], task, folder, baseline is not None)
+    task = task.model_copy(update={"backward": backward})
+    return TaskFile(task, folder, baseline, second and Path(os.path.realpath(folder / second)))
 
 
 def _code(value: Value) -> str:
@@ -113,7 +125,7 @@ def _name(value: Value) -> str:
     return name
 
 
-def _name_from(path: Path) -> str:
+def name_from(path: Path) -> str:
     return re.sub(r"[^\w .+-]+", "_", path.stem)[:50].strip(" ._+-") or "task"
 
 
@@ -122,6 +134,13 @@ def _dtype(value: Value) -> DType:
     if not dtype.is_float:
         value.fail(f"the task's `dtype` must be float32, float16 or bfloat16; give {dtype} to each tensor that has it")
     return dtype
+
+
+def _dialect(value: Value) -> Dialect:
+    word = value.text().strip().lower()
+    if word not in DIALECTS:
+        value.fail(f"`dialect` is {quote(word)}, which is unknown; {suggest(word, DIALECTS)}")
+    return next(dialect for dialect in DIALECTS if dialect == word)
 
 
 def _items(value: Value, kind: str, example: str) -> dict[str, Value]:
