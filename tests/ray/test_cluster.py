@@ -6,11 +6,11 @@ import subprocess
 
 import numpy as np
 import pytest
+import ray
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kforge as api
-import ray
 from endpoint import code, endpoint
 from kforge.workflows.bench import bench
 from kforge_toolchain.device import emulated

@@ -1,6 +1,7 @@
 """What all commands share. Each imports its workflow when it runs, so that `--help` is quick."""
 
 import contextlib
+import gc
 import json
 import os
 import signal
@@ -62,6 +63,7 @@ def reporting(
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # by default, a fifth of the time of imports goes to the collector
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="replace")  # type: ignore[union-attr]

@@ -18,7 +18,7 @@ from kforge_toolchain.task import Signature
 
 _PARENT, _DONOR, _CONTRAST, _HEADERS = 100_000, 50_000, 20_000, 40_000  # characters
 _STALLED_KERNELS = 3
-_PRODUCT = re.compile(r"@|\b(dot|matmul|einsum|tensordot|linear|bmm)\b")
+_PRODUCT = re.compile(r"@|\b(dot|matmul|einsum|tensordot|linear|bmm|conv\w*|scaled_dot_product_attention)\b")
 # The prompts' reference to the device library stands in for these.
 _DESCRIBED = re.compile(
     r"kforge/(numbers|span|queue|columns|product|mma|hopper|direct|staged|pooled|padded|gemm_(?!thin)\w+)\.cuh"
