@@ -1,14 +1,18 @@
 """Builds the folder's shared library with nvcc, and loads copies of it."""
 
+import contextlib
 import ctypes
 import hashlib
 import importlib.metadata
+import itertools
 import json
 import os
 import shutil
+import struct
 import subprocess
 import tempfile
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,12 +35,11 @@ class Library:
             copy.flush()
             library = ctypes.CDLL(copy.name)
         self._name = name = spec["name"]
-        self._run, self._size = library[f"{name}_run"], library[f"{name}_workspace_bytes"]
+        self._run, self._size = library[f"{name}_run_packed"], library[f"{name}_workspace_bytes"]
         self._error = library[f"{name}_last_error"]
-        sizes = [ctypes.c_int] * len(spec["dimensions"])
-        tensors, scalars = [ctypes.c_void_p] * len(spec["tensors"]), [ctypes.c_float] * len(spec["scalars"])
-        self._run.argtypes = [*tensors, *sizes, *scalars, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p]
-        self._size.argtypes = [*sizes, ctypes.c_void_p]
+        tensors, sizes, scalars = (len(spec[kind]) for kind in ("tensors", "dimensions", "scalars"))
+        self._pack = struct.Struct(f"{tensors}P{sizes}i{scalars}fPNP").pack
+        self._size.argtypes = [*[ctypes.c_int] * sizes, ctypes.c_void_p]
         self._error.restype = ctypes.c_char_p
 
     def workspace_bytes(self, sizes: Sequence[int]) -> int:
@@ -46,12 +49,46 @@ class Library:
 
     def run(self, *arguments: float) -> None:
         """Takes the arguments of the C function, with addresses as integers."""
-        self._check(self._run(*arguments))
+        if status := self._run(self._pack(*arguments)):
+            self._check(status)
 
     def _check(self, status: int) -> None:
         if status:
             kind = {_BAD_ARGUMENT: ValueError, _BUSY: Busy}.get(status, RuntimeError)
             raise kind(f"{self._name}: {self._error().decode(errors='replace')}")
+
+
+class Copies:
+    """The copies of a folder's library on each GPU. No two GPUs share one, since a kernel's statics belong to one."""
+
+    def __init__(
+        self, folder: Path, spec: Mapping[str, Any], capability: Callable[[int], int], nvcc: Path | None = None
+    ) -> None:
+        self._folder, self._spec, self._capability, self._nvcc = folder, spec, capability, nvcc
+        self._lock, self._binary = threading.Lock(), b""
+        self._loaded: dict[int, list[Library]] = {}
+
+    def on(self, device: int, index: int = 0) -> Library:
+        """The first of all builds the library."""
+        with self._lock:
+            copies = self._loaded.setdefault(device, [])
+            if index == len(copies):
+                found, wanted = self._capability(device), self._spec["capability"]
+                if found != wanted:
+                    raise RuntimeError(
+                        f"{self._spec['name']} was made and checked for sm_{wanted}, and GPU {device} is sm_{found}. "
+                        "Resume its run on such a GPU, and export it again"
+                    )
+                self._binary = self._binary or build(self._folder, self._spec, self._nvcc)
+                copies.append(Library(self._binary, self._folder, self._spec))
+            return copies[index]
+
+    def run(self, device: int, *arguments: float) -> None:
+        """`Library.run`, on the first copy that no capture holds."""
+        for index in itertools.count():  # a new copy is never busy
+            with contextlib.suppress(Busy):
+                self.on(device, index).run(*arguments)
+                return
 
 
 def build(folder: Path, spec: Mapping[str, Any], nvcc: Path | None = None) -> bytes:
