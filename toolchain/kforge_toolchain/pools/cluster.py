@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-import ray
 from kforge_toolchain.device import Device
 from kforge_toolchain.errors import KforgeError, MachineError
 from kforge_toolchain.pools.connection import connected, patience, told
