@@ -20,6 +20,11 @@ def test_a_workspace_that_only_grows_gives_no_shape():
     assert not list(switches(load_task(TASK).task, lambda sizes: sizes["B"] * sizes["H"]))
 
 
+def test_inputs_that_are_made_from_others_are_not_drawn_so_large():
+    task = load_task(ROOT / "tasks" / "layernorm_backward.yaml").task
+    assert not list(switches(task, lambda sizes: int(sizes["B"] < 1000)))
+
+
 @pytest.mark.device
 def test_a_launch_that_still_splits_where_the_workspace_is_gone():
     text = (ROOT / "baselines" / "mlp_forward.cu").read_text().replace("count_parts(tiles, K)", "count_parts(K, K)")

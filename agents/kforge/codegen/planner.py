@@ -7,6 +7,7 @@ from kforge.codegen import chains, host, lanes, tuning
 from kforge.codegen.fusion import Program
 from kforge.codegen.joining import Joining
 from kforge.codegen.kinds import KINDS
+from kforge.codegen.kinds.headed import Headed
 from kforge.codegen.kinds.product import Product
 from kforge.codegen.kinds.tile import Tile
 from kforge.codegen.moves import Move
@@ -153,7 +154,8 @@ class Planner:
 
     def _fused(self, schedule: Schedule, shape: str) -> Iterator[Schedule]:
         """With each grouping, the most promising first, and then with heads alone."""
-        groupings = () if any(step.kind == "tile" for step in schedule.steps) else self._groupings[shape]
+        done = any(isinstance(self._kinds[step.name], Tile | Headed) for step in schedule.steps)
+        groupings = () if done else self._groupings[shape]
         tiled = (Schedule(steps=tuple(self._with_tiles(schedule.steps, shape, each))) for each in groupings)
         for each in (*(self._joining.joined(each, shape, schedule.steps) for each in tiled), schedule):
             if (steps := self._joining.headed(each, shape).steps) != schedule.steps:
