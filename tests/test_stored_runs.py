@@ -31,8 +31,9 @@ def test_a_stored_task_means_what_it_did(folder):
     assert task == type(task).model_validate_json((folder / "read.json").read_text())
 
 
-def test_the_examples_transcript_is_what_its_log_gives():
-    assert (EXAMPLE / "transcript.md").read_text() == transcript(read_history(EXAMPLE))
+@pytest.mark.parametrize("run", [EXAMPLE, *sorted(ROOT.glob("runs/relayed/*/"))], ids=lambda path: path.name)
+def test_a_published_transcript_is_what_its_log_gives(run):
+    assert (run / "transcript.md").read_text() == transcript(read_history(run))
 
 
 @pytest.mark.parametrize("run", [run for run in STORED if run not in TIMED], ids=lambda path: path.name)

@@ -528,17 +528,17 @@ void enqueue_wide(const Pass& p, kforge::Queue& queue) {
   queue.fork(3);
   queue.on(0);
   run_dh<kforge::WgmmaGemm<Operands_dh, 128, 256, 3, /*LEFT_SUMS=*/false, kforge::Staged<256, 1, /*SOURCE=*/true>>>(
-      p, queue, {/*splits=*/1, /*band=*/8, /*cluster=*/{1, 1, 1}});
+      p, queue, {/*splits=*/1, /*band=*/8, /*cluster=*/{2, 1, 1}});
   const cudaEvent_t dh_done = queue.mark();
   run_dx<kforge::WgmmaGemm<Operands_dx, 128, 256, 4, /*LEFT_SUMS=*/false, kforge::Staged<128>>>(
-      p, queue, {/*splits=*/1, /*band=*/8, /*cluster=*/{1, 1, 1}});
+      p, queue, {/*splits=*/1, /*band=*/8, /*cluster=*/{2, 1, 1}});
   queue.on(1);
   queue.wait(dh_done);
   run_dw1<kforge::WgmmaGemm<Operands_dw1, 128, 256, 4, /*LEFT_SUMS=*/true, kforge::Staged<128>>>(
-      p, queue, {/*splits=*/1, /*band=*/8, /*cluster=*/{1, 1, 1}});
+      p, queue, {/*splits=*/1, /*band=*/8, /*cluster=*/{2, 1, 1}});
   queue.on(2);
   run_dw2<kforge::WgmmaGemm<Operands_dw2, 128, 256, 4, /*LEFT_SUMS=*/true, kforge::Staged<128>>>(
-      p, queue, {/*splits=*/1, /*band=*/8, /*cluster=*/{1, 1, 1}});
+      p, queue, {/*splits=*/1, /*band=*/8, /*cluster=*/{2, 1, 1}});
   queue.join();
 }
 

@@ -250,7 +250,7 @@ void enqueue_narrow(const Pass& p, kforge::Queue& queue) {
   queue.chain();
   run_dh<kforge::MmaGemm<Operands_dh, 64, 64, 16, 2>>(p, queue, /*splits=*/1);
   run_dx<kforge::MmaGemm<Operands_dx, 64, 64, 64, 3>>(p, queue, /*splits=*/1);
-  run_dw1<kforge::MmaGemm<Operands_dw1, 128, 64, 64, 4>>(p, queue, /*splits=*/264);
+  run_dw1<kforge::MmaGemm<Operands_dw1, 128, 64, 64, 4>>(p, queue, /*splits=*/132);
   run_db1(p, queue, /*splits=*/128);
   run_dw2<kforge::MmaGemm<Operands_dw2, 16, 64, 64, 4>>(p, queue, /*splits=*/198);
   run_db2(p, queue, /*splits=*/512);

@@ -240,13 +240,13 @@ void run_dw2(const Pass& p, kforge::Queue& queue, const kforge::Division& divisi
 void enqueue_wide(const Pass& p, kforge::Queue& queue) {
   queue.chain();
   run_dh<kforge::WgmmaGemm<Operands_dh, 128, 256, 3, /*LEFT_SUMS=*/false, kforge::Staged<256, 1, /*SOURCE=*/true>>>(
-      p, queue, {/*splits=*/1, /*band=*/8, /*cluster=*/{1, 1, 1}});
+      p, queue, {/*splits=*/1, /*band=*/8, /*cluster=*/{2, 1, 1}});
   run_dx<kforge::WgmmaGemm<Operands_dx, 128, 256, 4, /*LEFT_SUMS=*/false, kforge::Staged<128>>>(
-      p, queue, {/*splits=*/1, /*band=*/8, /*cluster=*/{1, 1, 1}});
+      p, queue, {/*splits=*/1, /*band=*/8, /*cluster=*/{2, 1, 1}});
   run_dw1<kforge::WgmmaGemm<Operands_dw1, 128, 256, 4, /*LEFT_SUMS=*/true, kforge::Staged<128>>>(
-      p, queue, {/*splits=*/1, /*band=*/8, /*cluster=*/{1, 1, 1}});
+      p, queue, {/*splits=*/1, /*band=*/8, /*cluster=*/{2, 1, 1}});
   run_dw2<kforge::WgmmaGemm<Operands_dw2, 128, 256, 4, /*LEFT_SUMS=*/true, kforge::Staged<128>>>(
-      p, queue, {/*splits=*/1, /*band=*/8, /*cluster=*/{1, 1, 1}});
+      p, queue, {/*splits=*/1, /*band=*/8, /*cluster=*/{2, 1, 1}});
 }
 
 // Chosen for B = 8192, I = 784, H = 256, O = 10.
@@ -255,8 +255,8 @@ void enqueue_mnist(const Pass& p, kforge::Queue& queue) {
   run_dh<kforge::MmaGemm<Operands_dh, 64, 64, 16, 2>>(p, queue, /*splits=*/1);
   run_dx<kforge::WgmmaGemm<Operands_dx, 128, 256, 4, /*LEFT_SUMS=*/false, kforge::Staged<128>>>(
       p, queue, {/*splits=*/1, /*band=*/8, /*cluster=*/{1, 1, 1}});
-  run_dw1<kforge::WgmmaGemm<Operands_dw1, 128, 64, 7, /*LEFT_SUMS=*/true, kforge::Pooled<>>>(
-      p, queue, {/*splits=*/1, /*band=*/8, /*cluster=*/{1, 1, 4}});
+  run_dw1<kforge::WgmmaGemm<Operands_dw1, 64, 128, 7, /*LEFT_SUMS=*/true, kforge::Pooled<>>>(
+      p, queue, {/*splits=*/1, /*band=*/8, /*cluster=*/{2, 1, 4}});
   run_dw2<kforge::MmaGemm<Operands_dw2, 16, 64, 64, 4, /*LEFT_SUMS=*/true>>(p, queue, /*splits=*/64);
 }
 
@@ -265,9 +265,9 @@ void enqueue_narrow(const Pass& p, kforge::Queue& queue) {
   queue.chain();
   run_dh<kforge::WgmmaGemm<Operands_dh, 64, 128, 4, /*LEFT_SUMS=*/false, kforge::Staged<128, 1, /*SOURCE=*/true>>>(
       p, queue, {/*splits=*/1, /*band=*/8, /*cluster=*/{1, 1, 1}});
-  run_dx<kforge::WgmmaGemm<Operands_dx, 128, 64, 4, /*LEFT_SUMS=*/false, kforge::Staged<64>>>(
+  run_dx<kforge::WgmmaGemm<Operands_dx, 64, 64, 6, /*LEFT_SUMS=*/false, kforge::Staged<64>>>(
       p, queue, {/*splits=*/1, /*band=*/8, /*cluster=*/{1, 1, 1}});
-  run_dw1<kforge::MmaGemm<Operands_dw1, 128, 64, 64, 4, /*LEFT_SUMS=*/true>>(p, queue, /*splits=*/264);
+  run_dw1<kforge::MmaGemm<Operands_dw1, 128, 64, 64, 4, /*LEFT_SUMS=*/true>>(p, queue, /*splits=*/132);
   run_dw2<kforge::MmaGemm<Operands_dw2, 16, 64, 64, 4, /*LEFT_SUMS=*/true>>(p, queue, /*splits=*/198);
 }
 

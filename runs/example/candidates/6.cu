@@ -526,13 +526,13 @@ void run(const Pass& p, kforge::Queue& queue) {
 void enqueue_wide(const Pass& p, kforge::Queue& queue) {
   queue.chain();
   run_dh<kforge::WgmmaGemm<Operands_dh, 128, 256, 3, /*LEFT_SUMS=*/false, kforge::Staged<256, 1, /*SOURCE=*/true>>>(
-      p, queue, {/*splits=*/1, /*band=*/8, /*cluster=*/{1, 1, 1}});
-  run_dx<kforge::WgmmaGemm<Operands_dx, 128, 256, 3, /*LEFT_SUMS=*/false, kforge::Staged<256>>>(
-      p, queue, {/*splits=*/1, /*band=*/16, /*cluster=*/{1, 2, 1}});
+      p, queue, {/*splits=*/1, /*band=*/8, /*cluster=*/{2, 1, 1}});
+  run_dx<kforge::WgmmaGemm<Operands_dx, 128, 256, 4, /*LEFT_SUMS=*/false, kforge::Staged<128>>>(
+      p, queue, {/*splits=*/1, /*band=*/8, /*cluster=*/{2, 1, 1}});
   run_dw1<kforge::WgmmaGemm<Operands_dw1, 128, 256, 4, /*LEFT_SUMS=*/true, kforge::Staged<128>>>(
-      p, queue, {/*splits=*/1, /*band=*/8, /*cluster=*/{1, 1, 1}});
+      p, queue, {/*splits=*/1, /*band=*/8, /*cluster=*/{2, 1, 1}});
   run_dw2<kforge::WgmmaGemm<Operands_dw2, 128, 256, 4, /*LEFT_SUMS=*/true, kforge::Staged<128>>>(
-      p, queue, {/*splits=*/1, /*band=*/8, /*cluster=*/{1, 1, 1}});
+      p, queue, {/*splits=*/1, /*band=*/8, /*cluster=*/{2, 1, 1}});
 }
 
 // Chosen for B = 8192, I = 784, H = 256, O = 10.
@@ -543,7 +543,7 @@ void enqueue_mnist(const Pass& p, kforge::Queue& queue) {
 // Chosen for B = 262144, I = 64, H = 128, O = 16.
 void enqueue_narrow(const Pass& p, kforge::Queue& queue) {
   queue.chain();
-  relay_dh_to_db2_narrow::run<kforge::Relay</*STAGES=*/4, /*SLICES=*/1, kforge::Crew<1, 248>, kforge::Crew<1, 224>>>(p, queue);
+  relay_dh_to_db2_narrow::run<kforge::Relay</*STAGES=*/6, /*SLICES=*/1, kforge::Crew<2, 168>, kforge::Crew<1, 144>>>(p, queue);
 }
 
 // Right at any size.

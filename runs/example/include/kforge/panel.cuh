@@ -3,6 +3,7 @@
 #pragma once
 
 #include "mma.cuh"
+#include "odd_rows.cuh"
 #include "product.cuh"
 
 namespace kforge {
@@ -34,6 +35,7 @@ struct Panel {
     const T* corner = matrix + (K_MAJOR ? first * depth + first_k : first_k * size + first);
     if (stride % CHUNK == 0) load_ragged<CHUNK>(corner, stride, lines, length);
     else if (stride % 2 == 0) load_ragged<2>(corner, stride, lines, length);
+    else if constexpr (sizeof(T) == 2) load_odd(corner, stride, lines, length);
     else load_ragged<1>(corner, stride, lines, length);
   }
 
@@ -83,6 +85,12 @@ struct Panel {
   }
 
  private:
+  KFORGE_DEVICE void load_odd(const T* corner, int64_t stride, unsigned lines, unsigned length) {
+    copy_odd_rows<LINES, LENGTH, THREADS, 2>(corner, stride, lines, length, [&](unsigned line, unsigned place) {
+      return at(line, place);
+    });
+  }
+
   // COUNT elements a copy, each with a test of its own. Unrolled, its addresses would hold registers that sums need.
   template <int COUNT>
   KFORGE_DEVICE void load_ragged(const T* corner, int64_t stride, unsigned lines, unsigned length) {

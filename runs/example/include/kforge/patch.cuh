@@ -3,7 +3,7 @@
 #pragma once
 
 #include "mma.cuh"
-#include "span.cuh"
+#include "odd_rows.cuh"
 
 namespace kforge {
 
@@ -51,9 +51,15 @@ struct alignas(128) SharedMatrix {
   // THREADS neighbours copy `rows` from a dense matrix, and fill up with zeros to COUNT patches from patch `down` on.
   template <int THREADS, int COUNT>
   KFORGE_DEVICE void copy_in(unsigned down, const T* from, int rows) {
-    each_piece<THREADS, COUNT>(down, rows, [&](T* piece, int index, bool inside) {
-      copy_async<sizeof(Piece)>(piece, from + (inside ? index : 0), inside);
-    });
+    if constexpr (UNIT == 1) {
+      copy_odd_rows<COUNT * PATCH, PITCH, THREADS, 4>(from, WIDTH, rows, WIDTH, [&](unsigned row, unsigned column) {
+        return elements + offset(down, column / PATCH, row, column / SPAN % 2);
+      });
+    } else {
+      each_piece<THREADS, COUNT>(down, rows, [&](T* piece, int index, bool inside) {
+        copy_async<sizeof(Piece)>(piece, from + (inside ? index : 0), inside);
+      });
+    }
   }
 
   template <int THREADS, int COUNT>
