@@ -126,7 +126,7 @@ def test_the_charts_put_things_where_the_figures_say():
     roof = roofline(history, result.baseline_times_us, result.times_us)
     wide, mnist, narrow = roof.marks
     assert wide.after == pytest.approx(roof.roof[-1][1], abs=0.6)  # 371 µs beside a floor of 362
-    assert narrow.x < roof.roof[1][0] < mnist.x < wide.x  # only `narrow` is bound by memory
+    assert narrow.x < mnist.x < roof.roof[1][0] < wide.x  # only `wide` is bound by compute
     assert [tick.text for tick in LogAxis.around([1]).ticks(7)] == ["0.9", "1", "1.1"]
 
 
