@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -183,6 +184,19 @@ def test_check_takes_a_kernel_for_each_half_or_a_run(tmp_path, measured):
         kforge.check(task, measured[1].run)
     with pytest.raises(kforge.InputError, match="is no pair"):
         kforge.check("softmax", fast, slow)
+
+
+def test_the_runs_best_cu_holds_both_winners_and_stands_for_the_run(tmp_path):
+    run = Path(with_baselines(tmp_path, max_rounds=0).run)
+    task, best = tmp_path / "task.yaml", run / "best.cu"
+    for flags, own, other in (([], "100 us", "300 us"), (["-DKFORGE_BACKWARD"], "300 us", "100 us")):
+        text = subprocess.check_output(["g++", "-E", "-C", "-x", "c++", *flags, best], text=True)
+        assert own in text and other not in text
+    assert kforge.check(task, best, _pool=Sweeping()).times_us == {"main": 400}
+    assert kforge.compare(task, [best], _pool=Sweeping()).fastest == (run.name,)
+    best.write_text(best.read_text().replace("100 us", "10 us"))
+    with pytest.raises(kforge.InputError, match="differs from its halves'"):
+        kforge.check(task, best, _pool=Sweeping())
 
 
 def test_compare_ranks_steps_that_save_different_tensors(tmp_path, measured):

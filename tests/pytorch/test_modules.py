@@ -145,6 +145,11 @@ def test_labels_are_in_range_and_a_table_keeps_its_values(read, tmp_path):
     assert "`prior` is not in the state_dict" in notes
 
 
+def test_a_tuple_of_one_gets_no_drop_in_whose_first_item_would_be_a_row(read):
+    task, notes = read("Of(lambda _, x: (x.relu(),))", "x=4x8")
+    assert task.module is None and "returns a tuple of one tensor" in notes
+
+
 def test_a_wrong_formula_is_caught_against_the_module(read, monkeypatch):
     from kforge.ops.pytorch import as_numpy
 

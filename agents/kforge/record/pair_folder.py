@@ -12,6 +12,24 @@ from kforge.record.pair_text import pair_transcript
 from kforge.record.result import PairResult
 from kforge.record.types import HALVES, Half
 
+BEST = "best.cu"
+
+
+def best_of(pair: PairRun) -> str | None:
+    """Both halves' leaders as one file, in which a macro selects the half. None until each has one."""
+    if not pair.chosen:
+        return None
+    try:
+        forward, backward = ((pair.run_of(half) / BEST).read_text(encoding="utf-8") for half in HALVES)
+    except (OSError, UnicodeError):
+        return None
+    return (
+        "// The two kernels of a training step, which are built one at a time:\n"
+        f"//   nvcc -I{pair.forward.name}/include {BEST}\n"
+        f"//   nvcc -I{pair.backward.name}/include -DKFORGE_BACKWARD {BEST}\n"
+        f"#ifndef KFORGE_BACKWARD\n\n{forward}\n\n#else  // KFORGE_BACKWARD\n\n{backward}\n\n#endif  // KFORGE_BACKWARD\n"
+    )
+
 
 def read_halves(pair: PairRun) -> dict[Half, History]:
     """Empty until the run has chosen what to save."""
@@ -19,7 +37,7 @@ def read_halves(pair: PairRun) -> dict[Half, History]:
 
 
 class PairWriter:
-    """The one writer of a pair's own log, `result.json` and `transcript.md`."""
+    """The one writer of a pair's own log, `result.json`, `transcript.md` and `best.cu`."""
 
     def __init__(self, folder: Path, paired: Paired | None = None) -> None:
         """Opens the folder's run, or with `paired` begins it. That is written together with the first events."""
@@ -42,6 +60,10 @@ class PairWriter:
         result = pair_result_of(self.pair, histories, folder.name)
         write_whole(folder / "result.json", result.model_dump_json(indent=2) + "\n")
         write_whole(folder / "transcript.md", pair_transcript(self.pair, histories, result))
+        if best := best_of(self.pair):
+            write_whole(folder / BEST, best)
+        else:
+            (folder / BEST).unlink(missing_ok=True)
         return result.model_copy(update={"run": str(folder)})
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Reads the kernels that a user names for a pair: two files, or a run's folder."""
+"""Reads the kernels that a user names for a pair: two files, or a run's folder or its `best.cu`."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from kforge.ops.halves import halves
 from kforge.record.pair import PairRun, read_pair
+from kforge.record.pair_folder import BEST, best_of
 from kforge.record.types import HALVES, Half
 from kforge_toolchain.errors import InputError
 from kforge_toolchain.task import Signature, Task, TaskFile
@@ -24,7 +25,7 @@ class Kernels(NamedTuple):
 
 def read_kernels(loaded: TaskFile, paths: Sequence[Path]) -> list[Kernels]:
     """Files come two at a time: the forward kernel, and then the backward one."""
-    stated, found, pending = halves(loaded.task, loaded.folder), [], list(paths)
+    stated, found, pending = halves(loaded.task, loaded.folder), [], list(map(_run_or_file, paths))
     while pending:
         path = pending.pop(0)
         if path.is_dir():
@@ -44,6 +45,15 @@ def read_kernels(loaded: TaskFile, paths: Sequence[Path]) -> list[Kernels]:
             second = pending.pop(0)
             found.append(Kernels(path, f"{path.name} + {second.name}", {"forward": path, "backward": second}, stated))
     return found
+
+
+def _run_or_file(path: Path) -> Path:
+    """A pair's `best.cu` stands for its run, which knows what is saved and holds the headers."""
+    if path.name != BEST or not path.is_file() or not (pair := read_pair(path.parent)):
+        return path
+    if path.read_text(encoding="utf-8", errors="replace") != best_of(pair):
+        raise InputError(f"{path} differs from its halves' {BEST}; give the run's folder, or a file for each half")
+    return path.parent
 
 
 def _as_run(loaded: TaskFile, stated: Halves, pair: PairRun) -> Halves:

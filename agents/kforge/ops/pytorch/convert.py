@@ -122,6 +122,8 @@ def _first(attempt: Callable[[_Way], Draft], ways: Iterable[_Way], failure: type
 
 
 def _obstacles(draft: Draft) -> Iterator[str]:
+    if len(draft.outputs) == 1 and any(issubclass(each, tuple | list) for each in draft.example.returned):
+        yield "`forward` returns a tuple of one tensor, and a drop-in would return the tensor itself"
     saved = draft.example.module.state_dict()
     for each in draft.program.inputs.values():
         if each.role != "argument" and each.key not in saved:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -55,7 +55,8 @@ def stored_type(dtype: Any, what: str) -> DType:
 class Example:
     """`call` has `forward`'s arguments: a `Given` or a plain value each, under its position or its keyword.
 
-    With `batched`, the first axis of each argument and result stands for any leading axes.
+    With `batched`, the first axis of each argument and result stands for any leading axes. `returned` gathers the
+    types of what `forward` has returned.
     """
 
     path: Path
@@ -63,6 +64,7 @@ class Example:
     call: dict[int | str, Any]
     state: tuple[Given, ...]
     batched: bool = False
+    returned: set[type] = field(default_factory=set)
 
     @classmethod
     def of(cls, path: Path, module: Any, call: dict[int | str, Any]) -> Self:
@@ -100,6 +102,7 @@ class Example:
         state = {each.key: tensors[each.name] for each in self.state if each.name in tensors}
         with _Norms():
             result = torch.func.functional_call(self.module, state, positional, named)
+        self.returned.add(type(result))
         results = list(result) if isinstance(result, tuple | list) else [result]
         odd = [type(each).__name__ for each in results if not isinstance(each, torch.Tensor)]
         if odd or not results:
