@@ -9,6 +9,7 @@ from kforge.record.bench.problems import Score
 from kforge.record.bench.table import closing_lines, task_lines
 from kforge.workflows.bench import bench
 from kforge.workflows.shipped import find_task
+from kforge.workflows.suite import gather
 from kforge_toolchain import jobs
 from kforge_toolchain.errors import InputError
 from kforge_toolchain.outcomes import Entry, Failure, Standings
@@ -70,6 +71,12 @@ def test_every_sample_has_a_result_or_a_reason_and_every_one_counts(tmp_path):
     assert "ran out of memory" in task_lines(result.tasks[2])[-1]
     assert "counting all of 10 problems" in "\n".join(closing_lines(result))
     assert json.loads(next(tmp_path.glob("runs/bench-*/bench.json")).read_text())["kernelbench"]["problems"] == 10
+
+
+def test_a_problem_with_a_misspelt_name_still_counts(tmp_path):
+    (tmp_path / "typo.py").write_text(SCALE.replace("get_inputs", "get_input"))
+    (member,) = gather([tmp_path], None)
+    assert member.is_problem and "it has no `get_inputs`" in str(member.error)
 
 
 def test_a_suite_without_a_solution_scores_nothing():

@@ -15,7 +15,7 @@ from kforge_toolchain.task.load import name_from
 from kforge_toolchain.task.reference import contained, require_pytorch
 from kforge_toolchain.text import read_text
 
-_NEEDED = ("Model", "get_inputs")
+_NAMES = ("Model", "get_inputs", "get_init_inputs")
 _STEM = "task"
 
 
@@ -24,8 +24,8 @@ def read_source(path: Path) -> str:
 
 
 def is_problem(text: str) -> bool:
-    """By its words alone, so that a problem with a fault still counts as one."""
-    return all(re.search(rf"^((class|def) +{name}\b|{name} *=)", text, re.MULTILINE) for name in _NEEDED)
+    """By its words alone, and by any two of the three names, so that a problem with a fault still counts as one."""
+    return sum(bool(re.search(rf"^((class|def) +{name}\b|{name} *=)", text, re.MULTILINE)) for name in _NAMES) >= 2
 
 
 def load_problem(path: Path) -> TaskFile:

@@ -37,6 +37,8 @@ def module_example(path: Path, text: str, expression: str, inputs: Inputs) -> Ex
 def problem_example(path: Path, text: str) -> Example:
     """That benchmark looks only at what `forward` returns, so batch norm keeps no statistics here."""
     names = _run(path, text, beside=False)
+    if "get_inputs" not in names:
+        raise InputError("it has no `get_inputs`; define it, to return a list of `forward`'s arguments")
     module = _module(path, names, "Model")
     for part in module.modules():
         if isinstance(part, torch.nn.modules.batchnorm._BatchNorm) and part.training:
