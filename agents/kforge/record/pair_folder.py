@@ -27,7 +27,8 @@ def best_of(pair: PairRun) -> str | None:
         "// The two kernels of a training step, which are built one at a time:\n"
         f"//   nvcc -I{pair.forward.name}/include {BEST}\n"
         f"//   nvcc -I{pair.backward.name}/include -DKFORGE_BACKWARD {BEST}\n"
-        f"#ifndef KFORGE_BACKWARD\n\n{forward}\n\n#else  // KFORGE_BACKWARD\n\n{backward}\n\n#endif  // KFORGE_BACKWARD\n"
+        f"#ifndef KFORGE_BACKWARD\n\n{forward}\n\n"
+        f"#else  // KFORGE_BACKWARD\n\n{backward}\n\n#endif  // KFORGE_BACKWARD\n"
     )
 
 
