@@ -83,6 +83,46 @@ def test_a_card_that_fails_where_another_does_not_is_left_out(tmp_path):
     assert "GPU 0 is left out from here on, as it failed where another did not: it fell off the bus" in result.notes
 
 
+def test_two_cards_that_fail_at_once_do_not_leave_each_other_out(tmp_path):
+    together, full = threading.Barrier(2, timeout=20), Failure(kind="machine", stage="timing", reason="it is full")
+
+    def fail_once(card, job):
+        if len(card.log) > 1:
+            return None
+        together.wait()
+        return full
+
+    cards = [SimulatedCard(number, before=fail_once) for number in range(2)]
+    with simulated_fleet(cards) as fleet, ThreadPoolExecutor(2) as threads:
+        assert full not in list(threads.map(lambda _: fleet.pool(tmp_path).run(jobs.Calibrate()), cards))
+        assert len(fleet.dealer.cards) == 1
+
+
+def test_a_job_that_no_worker_lives_to_begin_is_given_up(tmp_path):
+    made = []
+
+    def replace(card, job):
+        made.append(SimulatedCard(before=replace))
+        assert len(made) < 50
+        fleet.dealer.add(made[-1])
+        raise Gone
+
+    with simulated_fleet([SimulatedCard(before=replace)]) as fleet:
+        outcome = fleet.pool(tmp_path).run(jobs.Calibrate())
+    assert (outcome.kind, outcome.reason) == ("machine", "one worker after another was lost before the job began")
+
+
+def test_figures_that_should_come_from_one_card_say_when_they_do_not(tmp_path):
+    def leave(card, job):
+        if card.log.count(job) == 3:
+            raise Gone
+
+    notes, cards = [], [SimulatedCard(0, before=leave), SimulatedCard(1)]
+    with simulated_fleet(cards) as fleet, fleet.alone(tmp_path, notes.append) as pool:
+        assert not any(isinstance(pool.run(jobs.Calibrate()), Failure) for _ in range(4))
+    assert notes == ["it moved from GPU 0 to GPU 1, so its floor and its times may come from two cards"]
+
+
 def test_with_every_card_gone_the_run_stops_and_blames_no_kernel(tmp_path):
     def leave(card, job):
         if checks(job, "50 us"):

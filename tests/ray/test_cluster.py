@@ -1,5 +1,6 @@
 """A real Ray cluster of two nodes, with the CPU back end."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -17,7 +18,7 @@ from endpoint import code, endpoint
 from kforge.workflows.bench import bench
 from kforge_toolchain.device import emulated
 from kforge_toolchain.examiner import Examiner
-from kforge_toolchain.jobs import Check
+from kforge_toolchain.jobs import Check, Weigh
 from kforge_toolchain.pools import node
 from kforge_toolchain.pools.choice import Where, open_fleet
 from kforge_toolchain.pools.cluster import cluster_fleet
@@ -115,6 +116,19 @@ def test_one_lost_actor_is_forgiven_and_a_kernel_that_kills_two_is_rejected(clus
         assert examiner.screen(source).verdict == "correct"
     assert len(notes) == 1
     assert notes[0].startswith("a worker was lost on the node ")
+
+
+def test_a_node_that_cannot_store_a_data_file_is_left_out(cluster, tmp_path):
+    np.save(tmp_path / "x.npy", np.ones((4, 8), np.float32))
+    task = load_task(write_task(tmp_path, "y = 2 * x", "{x: {shape: [R, C], file: x.npy}}", shape=SHAPE)).task
+    in_the_way = cluster.cache("second") / "data" / hashlib.sha256((tmp_path / "x.npy").read_bytes()).hexdigest()
+    in_the_way.parent.mkdir(parents=True, exist_ok=True)
+    in_the_way.touch()
+    notes = []
+    with open_fleet(Where(ray=ADDRESS, card="cpu")) as fleet:
+        for _ in NODES:  # each has its own home
+            assert fleet.pool(tmp_path, notes.append).run(Weigh(task=task)).shapes
+    assert [note.partition(",")[0] for note in notes] == ["the node second is left out from here on"]
 
 
 def test_a_suite_takes_every_card_of_one_kind_and_gives_the_others_back(cluster, tmp_path):

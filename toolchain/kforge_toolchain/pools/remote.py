@@ -125,6 +125,8 @@ class RemoteCard:
                 self._call("keep", digest, files[digest].read_bytes())
         except Lost:
             raise Gone from None
+        except MachineError as error:  # such as a full disk, which another node may not have
+            return Failure(kind="machine", stage=job.stage, reason=str(error))
         try:
             return cast(Result | Failure, self._call("run", job))
         except Lost:

@@ -12,6 +12,7 @@ from kforge_toolchain.pools.dealer import Card, Dealer, Gone
 from kforge_toolchain.pools.fleet import Note
 
 _RUNS_A_CARD = 3  # some build or wait for their model while another has the card
+_REPLACEMENTS = 3  # that a job sees lost before it begins, beyond the cards that there were
 
 
 class SharedFleet:
@@ -67,16 +68,18 @@ class _SharedPool:
             return first
         self._leave_card()
         with self._fleet.second_try:
-            second, _ = self._try(job, card)
+            second, other = self._try(job, card)
+            # Within the lock, or two cards that fail at once could leave each other out.
+            if suspect and other is not suspect and not _is_fault(second):
+                self._dealer.retire(suspect)
+                why = f"it failed where another did not: {first.reason}"
+                self._note(f"{suspect.name} is left out from here on, as {why}")
         if isinstance(second, Failure) and second.lost:
             if first.kind == second.kind == "rejected":
                 return second.model_copy(update={"reason": f"{second.reason}. It has killed two workers"})
             return first if first.kind == "machine" else second
         if first.lost:
             self._note(f"a worker was lost{f' on {card.name}' if card else ' in a build'}, and its job was run again")
-        elif suspect and not (isinstance(second, Failure) and second.kind == "machine"):
-            self._dealer.retire(suspect)
-            self._note(f"{suspect.name} is left out from here on, as it failed where another did not: {first.reason}")
         return second
 
     def _try(self, job: Job[Result], avoid: Card | None) -> tuple[Result | Failure, Card | None]:
@@ -86,7 +89,7 @@ class _SharedPool:
             built = self._fleet.build(job)
             self._dealer.require()
             return cast(Result | Failure, built), None
-        while True:
+        for _ in range(len(self._dealer.cards) + _REPLACEMENTS):
             card = self._take(job, avoid)
             try:
                 outcome = card.run(job)
@@ -97,6 +100,8 @@ class _SharedPool:
                 self._done(card)
             self._dealer.require()
             return outcome, card
+        reason = "one worker after another was lost before the job began"
+        return Failure(kind="machine", stage=job.stage, reason=reason, lost=True), card
 
     def _take(self, job: Job[Result], avoid: Card | None) -> Card:
         def wish(cards: Sequence[Card]) -> Sequence[Card]:
@@ -128,11 +133,16 @@ class _Lease(_SharedPool):
     """Keeps its card from the first job to the last. For one thread."""
 
     _card: Card | None = None
+    _before: Card | None = None
 
     def _take(self, job: Job[Result], avoid: Card | None) -> Card:
         if self._card not in self._dealer.cards:
             self._leave_card()
             self._card = self._dealer.take(lambda cards: _away_from(avoid, cards) if avoid else cards)
+            if self._before and self._before is not self._card:
+                moved = f"it moved from {self._before.name} to {self._card.name}"
+                self._note(f"{moved}, so its floor and its times may come from two cards")
+            self._before = self._card
             self.close()
         assert self._card
         return self._card
@@ -151,6 +161,10 @@ class _Lease(_SharedPool):
     def close(self) -> None:
         if self._card:
             self._card.refresh()
+
+
+def _is_fault(outcome: object) -> bool:
+    return isinstance(outcome, Failure) and (outcome.lost or outcome.kind == "machine")
 
 
 def _away_from(card: Card, cards: Sequence[Card]) -> Sequence[Card]:
