@@ -27,13 +27,14 @@ from kforge.workflows.suite import Member, Unreadable, gather, traceable
 from kforge_toolchain.errors import InputError, KforgeError, MachineError
 from kforge_toolchain.jobs import Mode
 from kforge_toolchain.outcomes import Failure
-from kforge_toolchain.peers.lineup import CUBLASLT, EAGER, INSTALL_PYTORCH, PYTORCH, TF32, known_peers, lineup
+from kforge_toolchain.peers.lineup import CUBLASLT, EAGER, PYTORCH, TF32, known_peers, lineup
 from kforge_toolchain.peers.marshal import compile_shape
 from kforge_toolchain.peers.step import Step
 from kforge_toolchain.pools.choice import Gpus, Where, open_fleet
 from kforge_toolchain.pools.fleet import Fleet, OneCard
 from kforge_toolchain.pools.local import local_device
 from kforge_toolchain.process import excerpt
+from kforge_toolchain.task.reference import INSTALL_PYTORCH
 
 
 @dataclass(frozen=True)

@@ -16,12 +16,13 @@ from kforge_toolchain.examiner import Examiner, Pool
 from kforge_toolchain.floor import under_floor
 from kforge_toolchain.jobs import Mode
 from kforge_toolchain.outcomes import Failure
-from kforge_toolchain.peers.lineup import CUBLASLT, INSTALL_PYTORCH, PYTORCH, lineup
+from kforge_toolchain.peers.lineup import CUBLASLT, PYTORCH, lineup
 from kforge_toolchain.peers.marshal import WINNER, follow_protocol, race_shape
 from kforge_toolchain.peers.step import Step
 from kforge_toolchain.pools.fleet import Fleet
 from kforge_toolchain.source import Source
 from kforge_toolchain.task import DType, Task
+from kforge_toolchain.task.reference import INSTALL_PYTORCH
 
 _STATUS = {"task": InputError.exit_status, "machine": MachineError.exit_status, "unchecked": MachineError.exit_status}
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from kforge_toolchain.check.observe import PRODUCTS, Operation, evaluate
 from kforge_toolchain.errors import InputError
-from kforge_toolchain.task import DType, Task, Tensor, reference
+from kforge_toolchain.task import DType, Task, Tensor
 from kforge_toolchain.task.draw import Data, draw_inputs, widen
 from kforge_toolchain.task.trial import same, trial_shape
 from kforge_toolchain.text import suggest
@@ -21,7 +21,6 @@ PYTORCH = (EAGER, COMPILE, MAX_AUTOTUNE)
 PROTOCOL = "kernelbench"  # alone among a contest's peers, it stands for that benchmark's own check and timing
 PEERS = (*PYTORCH, CUBLASLT)
 TF32 = "+tf32"  # ends the name of a PyTorch peer that may use TF32 where the task's kernels may not
-INSTALL_PYTORCH = reference.INSTALL_PYTORCH
 
 _FREE = {"widen", "float64", "view", "transpose", "swapaxes"}
 

@@ -5,8 +5,9 @@ import os
 from types import ModuleType
 
 from kforge_toolchain.cache import cache_root
-from kforge_toolchain.peers.lineup import INSTALL_PYTORCH, Absent
+from kforge_toolchain.peers.lineup import Absent
 from kforge_toolchain.process import memory_limit
+from kforge_toolchain.task.reference import INSTALL_PYTORCH
 
 _BYTES_A_COMPILER = 2 << 30  # the limit counts what forked compilers share once for each of them
 

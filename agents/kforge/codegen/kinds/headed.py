@@ -10,7 +10,6 @@ from kforge.codegen.kinds.base import StepKind
 from kforge.codegen.kinds.joined import Joined
 from kforge.codegen.kinds.product import Product
 from kforge.codegen.plan import Engine, Step, Way
-from kforge.ops.sizes import ONE
 from kforge_toolchain.device import Device
 from kforge_toolchain.task import Sizes
 
@@ -42,7 +41,7 @@ class Headed(Joined):
 
     def can_join(self, sizes: Sizes) -> bool:
         """Whole rows in a tile leave the GPU idle where the rows are few, so it must be expected to gain."""
-        options = self.space(sizes) if self._head.batches == ONE else []
+        options = self.space(sizes)
         return bool(options) and self.cost(self.best(options, sizes, ()), sizes) < self.cost(self._apart(sizes), sizes)
 
     def first(self, sizes: Sizes, others: Sequence[Step] = ()) -> Step:
