@@ -1,16 +1,22 @@
 """A suite on simulated cards: side by side, past a failed task, and started again."""
 
+import dataclasses
 import json
 import threading
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
 
+from endpoint import endpoint
 from kforge.cli.app import app
+from kforge.record.folder import read_history
 from kforge.workflows.bench import bench
+from kforge.workflows.shipped import find_task
 from kforge_toolchain import jobs
 from kforge_toolchain.errors import InputError, MachineError
-from kforge_toolchain.outcomes import Failure
+from kforge_toolchain.outcomes import Entry, Failure, Standings
+from kforge_toolchain.peers.lineup import PROTOCOL
 from kforge_toolchain.pools.dealer import Gone
 from simulated_fleet import SimulatedCard, simulated_fleet, write_suite
 from simulated_gpu import kernel
@@ -22,9 +28,11 @@ def suite(tmp_path):
     return write_suite(tmp_path / "suite", 3)
 
 
-def run(suite, before=None, cards=1, **options):
+def run(suite, before=None, cards=1, device=None, **options):
     """The bench, and the tasks that the cards worked on."""
     cards = [SimulatedCard(number, before=before) for number in range(cards)]
+    for card in cards:
+        card.device = card.device.model_copy(update=device)
     with simulated_fleet(cards) as fleet:
         options = {"peers": ["none"], "max_rounds": 0, "runs_dir": suite.parent / "runs", **options}
         result = bench([suite], _fleet=fleet, **options)
@@ -84,6 +92,42 @@ def test_figures_are_kept_only_while_the_task_and_the_options_stay(suite, tmp_pa
     (suite / "t1.cu").write_text(kernel("90 us"))
     assert run(suite, out=out)[1] == {"t1"}
     assert len(run(suite, out=out, fresh=True)[1]) == len(run(suite, out=out, mode="idle")[1]) == 3
+
+
+def test_figures_are_not_kept_for_a_smaller_card_of_the_same_name_or_another_endpoint(suite, tmp_path, monkeypatch):
+    task, out = suite / "t0.yaml", tmp_path / "figures"
+    run(task, out=out)
+    assert run(task, out=out, device={"multiprocessors": 60})[1] == {"t0"}
+    with endpoint([]) as one, endpoint([]) as other:
+        run(task, out=out, model="scripted", base_url=one.url)
+        monkeypatch.setenv("OPENAI_BASE_URL", one.url)
+        assert not run(task, out=out, model="scripted")[1]
+        result, _ = run(task, out=out, model="scripted", base_url=other.url)
+    assert read_history(Path(result.tasks[0].run)).settings.base_url == other.url
+
+
+@pytest.mark.parametrize(
+    ("kind", "lost", "status"), [("machine", False, 3), ("rejected", True, 3), ("rejected", False, 0)]
+)
+def test_a_fault_of_the_machine_in_a_problems_protocol_is_tried_again(suite, monkeypatch, kind, lost, status):
+    def as_problem(path):
+        loaded = find_task(path)
+        return dataclasses.replace(loaded, task=loaded.task.model_copy(update={"problem": "a module"}))
+
+    def race(card, job):
+        if isinstance(job, jobs.Contest) and job.peers == (PROTOCOL,):
+            return Failure(kind=kind, stage="timing", reason="a fault", lost=lost)
+        if isinstance(job, jobs.Contest):
+            return Standings(entries={"kforge": Entry(samples_us=(50,)), "eager": Entry(samples_us=(100,))})
+        return None
+
+    for module in ("suite", "optimize"):
+        monkeypatch.setattr(f"kforge.workflows.{module}.find_task", as_problem)
+    monkeypatch.setattr("kforge_toolchain.pools.machine.has_pytorch", lambda: True)
+    first, _ = run(suite / "t0.yaml", race, peers=["eager"], runs_dir=suite / "runs")
+    assert (first.exit_status, first.kernelbench.strict.mean, first.kernelbench.protocol.correct) == (status, 2, 0)
+    again, _ = run(suite / "t0.yaml", race, peers=["eager"], runs_dir=suite / "runs")
+    assert (again.out == first.out) == (again.tasks[0].run == first.tasks[0].run) == bool(status)
 
 
 def test_two_benches_do_not_share_a_folder(suite, tmp_path):

@@ -1,6 +1,7 @@
 """Times the winners of a suite beside their peers."""
 
 import contextlib
+import os
 import platform
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -32,6 +33,7 @@ from kforge_toolchain.peers.marshal import compile_shape
 from kforge_toolchain.peers.step import Step
 from kforge_toolchain.pools.choice import Gpus, Where, open_fleet
 from kforge_toolchain.pools.fleet import Fleet, OneCard
+from kforge_toolchain.pools.kinds import kind
 from kforge_toolchain.pools.local import local_device
 from kforge_toolchain.process import excerpt
 from kforge_toolchain.task.reference import INSTALL_PYTORCH
@@ -92,7 +94,7 @@ def bench(
             mode=mode,
             versions={"kforge": __version__, "python": platform.python_version()},
         )
-        options = [__version__, blank.device, mode, chosen, with_baseline, fleet.has_pytorch]
+        options = [__version__, kind(fleet.device), mode, chosen, with_baseline, fleet.has_pytorch]
         members = _keyed(suite, options, optimizing)
 
         def work(key: str) -> TaskBench:
@@ -130,6 +132,12 @@ class _Optimizing:
     max_rounds: int | None
     runs_dir: Path
 
+    @property
+    def state(self) -> list[object]:
+        """What a search depends on. Two endpoints may serve different models by one name."""
+        endpoint = None if self.model == BUILTIN else self.base_url or os.environ.get("OPENAI_BASE_URL") or None
+        return [self.model, endpoint, self.max_rounds]
+
     def run_of(self, member: Member, key: str, ledger: Ledger, fleet: Fleet, listener: Listener | None) -> Path:
         """The run that this bench has begun for the task, taken to its end, or else a new one."""
         from kforge.workflows.optimize import optimize, resume
@@ -138,7 +146,7 @@ class _Optimizing:
         if begun and status == "finished":
             return begun
         if begun and status != "failed":
-            run = resume(begun, base_url=self.base_url, _listener=listener, _fleet=fleet)
+            run = resume(begun, _listener=listener, _fleet=fleet)
         else:
             run = optimize(
                 member.path,
@@ -181,7 +189,7 @@ def _keyed(
     """By a digest of all that a task's figures depend on. One that is named twice is done twice."""
     members, seen = {}, Counter[str]()
     for member in suite:
-        search = [] if isinstance(member, Member) and member.is_run else [optimizing.model, optimizing.max_rounds]
+        search = [] if isinstance(member, Member) and member.is_run else optimizing.state
         key = digest(member.state, options, search)
         seen[key] += 1
         members[digest(key, seen[key])] = member

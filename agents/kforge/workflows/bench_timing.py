@@ -75,6 +75,7 @@ class Timing:
             notes.append(f"PyTorch's peers are left out, as it is missing; {INSTALL_PYTORCH}")
 
         shapes, status, with_pytorch = {}, 0, bool(set(peers) & set(PYTORCH))
+        problem: ProblemBench | None = None
         with self._fleet.alone(run, notes.append) as pool:
             self._step(f"{task.name}: measuring the device")
             floors = Examiner(pool, task.model_copy(update={"shapes": {s: task.shapes[s] for s in names}})).floors
@@ -92,7 +93,8 @@ class Timing:
                 notes += outcome.notes
                 if flag := under_floor({name: shapes[name].contenders[WINNER].time_us or 0}, floors):
                     notes.append(f"{flag}; do not believe it until you know why")
-            problem = self._by_protocol(pool, task, winner[0]) if task.problem and with_pytorch and not status else None
+            if task.problem and with_pytorch and not status:
+                problem, status = self._by_protocol(pool, task, winner[0])
         return TaskBench(
             task=task.name,
             run=str(run.absolute()),
@@ -118,9 +120,11 @@ class Timing:
             notes.append("the baseline is right only at the timed shapes")
         return notes
 
-    def _by_protocol(self, pool: Pool, task: Task, winner: Source) -> ProblemBench:
+    def _by_protocol(self, pool: Pool, task: Task, winner: Source) -> tuple[ProblemBench, int]:
+        """Also gives an exit status. To fail the protocol is a result, unless it was the machine that failed."""
         self._step(f"{task.name}: checking and timing by KernelBench's protocol")
         outcome = follow_protocol(pool, task, winner)
         if isinstance(outcome, Failure):
-            return ProblemBench(error=outcome.reason)
-        return ProblemBench.of(outcome, TOLERANCE if task.dtype is DType.FLOAT32 else WIDE_TOLERANCE)
+            faulted = outcome.lost or _STATUS.get(outcome.kind) == MachineError.exit_status
+            return ProblemBench(error=outcome.reason), MachineError.exit_status if faulted else 0
+        return ProblemBench.of(outcome, TOLERANCE if task.dtype is DType.FLOAT32 else WIDE_TOLERANCE), 0

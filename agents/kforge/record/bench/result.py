@@ -82,9 +82,8 @@ class TaskBench(Frozen):
 
     def strict_speedup(self, over: Sequence[str]) -> float | None:
         """Of a problem, which has one shape, over the fastest of those peers. None if unsolved, and 0 without any."""
-        if self.exit_status or not self.shapes:
+        if not (timed := next((shape.contenders for shape in self.shapes.values()), None)):
             return None
-        timed = next(iter(self.shapes.values())).contenders
         times = [time for name in over if name in timed and (time := timed[name].time_us)]
         return min(times, default=0) / (timed[WINNER].time_us or math.inf)
 
