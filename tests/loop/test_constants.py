@@ -164,3 +164,15 @@ def test_a_search_that_moves_to_another_gpu_is_made_once_there(tmp_path):
         optimize(tmp_path, pool=ValuePool(), baseline=TWO, max_rounds=0, _listener=interrupt)
     result = resume(next(tmp_path.glob("runs/*")), ValuePool("Simulated B"))
     assert (result.winner, list(read_history(Path(result.run)).attempts)) == (1, [1])
+
+
+@pytest.mark.parametrize("limit", [None, 9])
+def test_under_a_time_limit_the_leader_is_tuned_first(tmp_path, limit):
+    fates = [TWO.replace("100", time) for time in ("90", "80", "70")]
+    with endpoint(coder=kernels(*fates)) as server:
+        options = {"width": 3, "max_rounds": 1, "judge_model": "builtin", "max_minutes": limit}
+        history = read_history(Path(optimize(tmp_path, server, ValuePool(), **options).run))
+    parents = [each.parent for each in history.attempts.values() if each.tunes]
+    times = [history.report(parent).times.medians["main"] for parent in parents]
+    assert sorted(parents) == [1, 2, 3]
+    assert (times if limit else parents) == sorted(times if limit else parents)

@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 
 import kforge
 from endpoint import endpoint
+from kforge.loop.budget import TimedPool
 from kforge_toolchain import jobs
 from kforge_toolchain.device import emulated
 from kforge_toolchain.errors import MachineError
@@ -183,3 +185,20 @@ def test_a_real_worker_that_is_killed_gives_way_to_another_which_finds_the_data(
     with simulated_fleet(cards) as fleet, fleet.pool(loaded.folder, notes.append) as pool:
         assert Examiner(pool, loaded.task).screen(Source(text=pointwise())).verdict == "correct"
     assert notes == ["a worker was lost on GPU 0, and its job was run again"]
+
+
+def test_under_a_time_limit_sweeps_take_every_card_and_those_that_wait_are_turned_away(tmp_path):
+    late = threading.Event()
+    together = threading.Barrier(3, action=late.set, timeout=20)
+
+    def meet(card, job):
+        together.wait()
+
+    task = load_task(write_task(tmp_path, "y = 2 * x")).task
+    sweep = jobs.Sweep(task=task, source=Source(text=kernel("40 us")), shape="main", choices=1)
+    cards = [SimulatedCard(number, before=meet) for number in range(3)]
+    with simulated_fleet(cards) as fleet, fleet.pool(tmp_path) as pool, ThreadPoolExecutor(5) as threads:
+        outcomes = list(
+            threads.map(TimedPool(pool, SimpleNamespace(allows=lambda: not late.is_set())).run, [sweep] * 5)
+        )
+    assert ([len(card.log) for card in cards], sum(isinstance(each, Failure) for each in outcomes)) == ([1, 1, 1], 2)

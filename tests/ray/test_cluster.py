@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,14 +16,19 @@ from hypothesis import strategies as st
 
 import kforge as api
 from endpoint import code, endpoint
+from kforge.ops.halves import halves
 from kforge.workflows.bench import bench
 from kforge_toolchain.device import emulated
 from kforge_toolchain.examiner import Examiner
-from kforge_toolchain.jobs import Check, Weigh
+from kforge_toolchain.jobs import Build, Calibrate, Check, Contest, Weigh
+from kforge_toolchain.outcomes import Built
+from kforge_toolchain.peers.step import BACKWARD, Step
 from kforge_toolchain.pools import node
 from kforge_toolchain.pools.choice import Where, open_fleet
 from kforge_toolchain.pools.cluster import cluster_fleet
+from kforge_toolchain.pools.dealer import Dealer
 from kforge_toolchain.pools.local import LocalPool
+from kforge_toolchain.pools.remote import Builder
 from kforge_toolchain.source import Source
 from kforge_toolchain.task import load_task
 from ray_cluster import ADDRESS, CLIENT, SimulatedAttendant
@@ -140,6 +146,29 @@ def test_a_suite_takes_every_card_of_one_kind_and_gives_the_others_back(cluster,
         eventually(lambda: ray.available_resources().get("GPU") == 1)
     assert (result.device, result.exit_status) == ("Simulated A", 0)
     assert [each.task for each in result.tasks] == ["t0", "t1", "t2", "t3"]
+
+
+def test_a_lost_actor_among_mixed_cards_is_replaced_on_a_card_of_its_kind(cluster, tmp_path):
+    """The head's first GPU is of the other kind, and Ray gives out the first that is free."""
+    with cluster_fleet(ADDRESS, "Simulated B", None, None, SimulatedAttendant) as fleet:
+        (card,) = fleet.dealer.cards
+        eventually(lambda: ray.available_resources().get("GPU") == 2)
+        ray.kill(card._actor)
+        eventually(lambda: card.refresh() or card.lost)
+        assert fleet.pool(tmp_path).run(Calibrate()).empty_launch_us
+        eventually(lambda: ray.available_resources().get("GPU") == 2)
+
+
+def test_a_pairs_race_is_sent_the_libraries_of_both_halves(tmp_path, monkeypatch):
+    pair = load_task(write_task(tmp_path, "y = np.tanh(x)", shape=SHAPE, backward="true")).task
+    split, builder = halves(pair, tmp_path), Builder(emulated(), Dealer())
+    builder._task = SimpleNamespace(remote=lambda job, *rest: [(Built(kernels=()), job.source.text), "a parcel"])
+    monkeypatch.setattr("kforge_toolchain.pools.remote.answer", lambda ask, *rest: ask())
+    sources = {"kforge": Source(text="forward"), f"kforge{BACKWARD}": Source(text="backward")}
+    for half, source in zip((split.forward, split.backward), sources.values(), strict=True):
+        builder(Build(task=half, source=source))
+    race = Contest(task=Step.of(pair, split).pair, shape="main", sources=sources, peers=(), mode="idle", seed=0)
+    assert list(builder.parcels(race)) == ["forward", "backward"]
 
 
 def test_a_cluster_that_cannot_serve_says_why(cluster, tmp_path, monkeypatch):

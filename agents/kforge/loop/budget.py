@@ -3,14 +3,16 @@
 import math
 import os
 import threading
+from collections import Counter
 from datetime import UTC, datetime
 
 from kforge.record.events import StopReason
 from kforge.record.history import History
 from kforge.record.types import Call, Role
 from kforge_toolchain.examiner import Pool
-from kforge_toolchain.jobs import Build, Job, Result
+from kforge_toolchain.jobs import Build, Job, Result, Sweep
 from kforge_toolchain.outcomes import Failure
+from kforge_toolchain.pools.shared import cards_of
 
 
 class Spent(Exception):
@@ -71,15 +73,28 @@ class Budget:
 class TimedPool:
     """For the tuner's trials: once time is up, those that have not begun are left out.
 
-    The tuner sends many at once, so they queue here, where they can still be turned away.
+    The tuner sends many at once, so they queue here, where they can still be turned away. A sweep goes to any card,
+    and a race only to the run's own.
     """
 
     def __init__(self, pool: Pool, budget: Budget) -> None:
         self.device, self._pool, self._budget = pool.device, pool, budget
-        self._builders, self._card = threading.Semaphore(len(os.sched_getaffinity(0))), threading.Semaphore()
+        self._under_way, self._ended = Counter[type](), threading.Condition()
 
     def run(self, job: Job[Result]) -> Result | Failure:
-        with self._builders if isinstance(job, Build) else self._card:
+        with self._ended:
+            self._ended.wait_for(lambda: self._under_way[type(job)] < self._room(job))
+            self._under_way[type(job)] += 1
+        try:
             if not self._budget.allows():
                 return Failure(kind="unchecked", stage=job.stage, reason="the run's time was up")
             return self._pool.run(job)
+        finally:
+            with self._ended:
+                self._under_way[type(job)] -= 1
+                self._ended.notify_all()
+
+    def _room(self, job: Job[Result]) -> int:
+        if isinstance(job, Build):
+            return len(os.sched_getaffinity(0))
+        return cards_of(self._pool) if isinstance(job, Sweep) else 1

@@ -22,11 +22,17 @@ class ConstantTuner:
         self._seen: set[int] = set()
 
     def direction(self) -> Direction | None:
-        """For the next timed kernel that declares constants, and has had no whole search on this kind of device."""
+        """For the next timed kernel that declares constants, and has had no whole search on this kind of device.
+
+        They go oldest first. Where time may run out, the leader goes first, and then the fastest.
+        """
         history = self._run.history
         entries = measured(history) if self._examiner else {}
         fastest = min((each.time for each in entries.values()), default=0)
-        for entry in (entries[each] for each in sorted(entries.keys() - self._seen)):
+        unseen = [each for each in entries.values() if each.id not in self._seen]
+        if history.settings.minutes:
+            unseen.sort(key=lambda each: (each.id != history.leader, each.time))
+        for entry in unseen:
             if entry.id != BASELINE and entry.time > _WITHIN * fastest:
                 continue  # for now: the leader may yet fail
             self._seen.add(entry.id)

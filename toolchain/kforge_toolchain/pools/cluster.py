@@ -3,6 +3,7 @@
 import contextlib
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -51,12 +52,17 @@ class _Post:
     card: RemoteCard | None = None
     dismissed: bool = False
 
+    @property
+    def host(self) -> str:
+        return str(self.node["NodeID"])
+
 
 class _Roster:
     def __init__(self, cpu: Device | None, attendant: type[Attendant]) -> None:
         self._cpu, self._dealer = cpu, Dealer(patience())
         self._actors = ray.remote(num_cpus=0, num_gpus=0 if cpu else 1)(attendant)
         self._posts: list[_Post] = []
+        self._missed = Counter[str]()  # by node, the cards whose actors were lost and have no successor yet
         self._closing = threading.Event()
         self._keeper: threading.Thread | None = None
 
@@ -112,15 +118,21 @@ class _Roster:
         return [node for node in nodes if self._places(node)]
 
     def _look(self) -> list[Node]:
-        """Drops the posts that are lost, opens those that are missing, and takes the answers that have come."""
+        """Drops the posts that are lost, opens those that are missing, and takes the answers that have come.
+
+        Ray gives an actor any free GPU of its node. So to get a lost card again, it also asks for those it gave back.
+        """
         nodes = _living()
         living = {node["NodeID"] for node in nodes}
+        lost = [post for post in self._posts if post.card and post.card.lost]
+        bereft = [post.host for post in lost]
+        self._missed.update(bereft)
         for post in list(self._posts):
-            if post.node["NodeID"] not in living or (post.card and post.card.lost):
+            if post.host not in living or post in lost or (post.dismissed and post.host in bereft):
                 self._dismiss(post)
                 self._posts.remove(post)
         for node in nodes:
-            for _ in range(self._places(node) - sum(post.node["NodeID"] == node["NodeID"] for post in self._posts)):
+            for _ in range(self._places(node) - sum(post.host == node["NodeID"] for post in self._posts)):
                 actor = self._actors.options(**_on(node)).remote()
                 self._posts.append(_Post(node, actor, actor.greet.remote(self._cpu, own_edition())))
         for post in self._posts:
@@ -132,20 +144,26 @@ class _Roster:
         return nodes
 
     def _enlist(self, device: Device, builder: Builder) -> None:
-        """A GPU of another kind goes back to the cluster. Its post stays, so that it is not asked for again."""
+        """A GPU of another kind goes back to the cluster. Its post stays, so that it is not asked for again.
+
+        While its node misses a card it is held, or an actor that still waits there might get it in that card's place.
+        """
+        waiting = {post.host for post in self._posts if not post.answer}
         for post in self._posts:
             if post.answer and not post.card and not post.dismissed:
                 if isinstance(post.answer, Greeting) and kind(post.answer.device) == kind(device):
-                    post.card = RemoteCard(post.actor, _name(post.node), post.node["NodeID"], builder, self._dealer)
+                    post.card = RemoteCard(post.actor, _name(post.node), post.host, builder, self._dealer)
                     self._dealer.add(post.card)
-                else:
+                    self._missed -= Counter([post.host])
+                elif not (self._missed[post.host] and post.host in waiting):
                     self._dismiss(post)
 
     def _dismiss(self, post: _Post) -> None:
         if post.card:
             self._dealer.retire(post.card)
-        post.dismissed = True
-        ray.kill(post.actor)
+        if not post.dismissed:
+            post.dismissed = True
+            ray.kill(post.actor)
 
     def _keep(self, device: Device, builder: Builder) -> None:
         seen = time.monotonic()  # when there last was a core for builds

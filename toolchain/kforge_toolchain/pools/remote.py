@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import itertools
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +15,7 @@ from kforge_toolchain.device import Device
 from kforge_toolchain.errors import InputError, MachineError
 from kforge_toolchain.jobs import Build, Check, Contest, Inspect, Job, Result, Sanitize, Sweep, Time
 from kforge_toolchain.outcomes import Built, Failure
+from kforge_toolchain.peers.step import Step
 from kforge_toolchain.pools import node
 from kforge_toolchain.pools.connection import told
 from kforge_toolchain.pools.dealer import Dealer, Gone
@@ -99,7 +101,8 @@ class Builder:
         """By name, the references to the libraries that the job will load."""
         if not isinstance(task := getattr(job, "task", None), Task):
             return {}
-        found = (self._made.get(_key(task, source)) for source in _sources(job))
+        tasks = Step(task).halves if isinstance(job, Contest) and task.backward else [task]  # a pair's take turns
+        found = map(self._made.get, map(_key, itertools.cycle(tasks), _sources(job)))
         return {made.name: made.parcel for made in found if made}
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Self, cast
 
 from kforge_toolchain.device import Device
+from kforge_toolchain.examiner import Pool
 from kforge_toolchain.jobs import Build, Calibrate, Job, Result, Time
 from kforge_toolchain.outcomes import Built, Failure
 from kforge_toolchain.pools.dealer import Card, Dealer, Gone
@@ -161,6 +162,11 @@ class _Lease(_SharedPool):
     def close(self) -> None:
         if self._card:
             self._card.refresh()
+
+
+def cards_of(pool: Pool) -> int:
+    """How many cards any pool has now."""
+    return max(len(pool._dealer.cards), 1) if isinstance(pool, _SharedPool) else 1
 
 
 def _is_fault(outcome: object) -> bool:
