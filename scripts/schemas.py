@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from kforge.record.result import Result
-from kforge_toolchain.task import DType, backward_key, dtypes, load, module_key, tensors
+from kforge_toolchain.task import DType, backward_key, dtypes, load, module, module_key, tensors
 from kforge_toolchain.task.shapes import MAX_SIZE
 
 FOLDER = Path(__file__).parent.parent / "docs" / "schemas"
@@ -96,6 +96,11 @@ def _module() -> Schema:
         "parameters": ("The state_dict key of each input that is a parameter.", state),
         "buffers": ("The state_dict key of each input that is a buffer.", state),
         "batch": ("The dimension that stands for all leading axes of the arguments.", _TEXT),
+        "tied": ("For each further state_dict key that holds an input, that input.", state),
+        "widened": (
+            "The results that are float32 under autocast: always, or when one of these inputs is.",
+            {"type": "object", "additionalProperties": _either(_NAMES, {"const": module.ALWAYS})},
+        ),
     }
     return _fields(keys, module_key.KEYS, ["name", "arguments", "results"])
 

@@ -156,6 +156,21 @@ def test_under_autocast_float32_parameters_get_float32_gradients(made, compiled)
         module(x)
 
 
+def test_it_has_the_originals_ties_and_its_types_under_autocast(host, tmp_path):
+    text = PAIR.replace("  batch: B\n", "  batch: B\n  tied: {twin: w1}\n  widened: {y: [gain]}\n")
+    out, tasks = export_halves(tmp_path, "tied", text, FORWARD, BACKWARD)
+    kind, original, x = host.load(out, "tied", tasks).Net, Net(), rows(3, dtype=torch.float32)
+    with pytest.raises(ValueError, match=r"does not tie twin to layers\.0\.weight"):
+        kind.sharing(original)
+    original.twin, module = original.layers[0].weight, kind(dtype=torch.float32)
+    module.load_state_dict(original.state_dict())
+    assert module.twin is module.get_parameter("layers.0.weight")
+    with torch.autocast("cpu", torch.bfloat16):
+        assert module(x).dtype == original(x).dtype == torch.float32
+        module.gain, original.gain = module.gain.bfloat16(), original.gain.bfloat16()
+        assert module(x).dtype == original(x).dtype == torch.bfloat16
+
+
 @pytest.mark.parametrize("leading", [(2, 3), (0,)], ids=str)
 def test_both_ops_pass_opcheck(made, module, leading):
     tensors = arguments(module, rows(*leading))

@@ -10,7 +10,6 @@ from kforge.record.pair_folder import BEST, best_of
 from kforge.record.types import HALVES, Half
 from kforge_toolchain.errors import InputError
 from kforge_toolchain.task import Signature, Task, TaskFile
-from kforge_toolchain.task.backward import Backward, Saved
 from kforge_toolchain.task.halves import Halves
 
 
@@ -64,12 +63,7 @@ def _as_run(loaded: TaskFile, stated: Halves, pair: PairRun) -> Halves:
     assert task.backward and pair.task.backward
     if _headers(task) != _headers(pair.task) or task.backward.gradients != pair.task.backward.gradients:
         raise InputError(f"{pair.folder}: this run is for {pair.task.name}, whose tensors are not those of {task.name}")
-    own = {tensor.name for tensor in ran.forward.tensors}
-    backward = Backward(
-        gradients=task.backward.gradients,
-        saved=tuple(Saved.model_validate(vars(each)) for each in ran.forward.outputs[len(task.outputs) :]),
-        inputs=tuple(tensor.name for tensor in ran.backward.inputs if tensor.name in own),
-    )
+    backward = ran.as_key(task).model_copy(update={"reference": None})
     try:
         return halves(task.model_copy(update={"backward": backward}), loaded.folder)
     except InputError as error:

@@ -53,13 +53,17 @@ def known_peers(names: Sequence[str]) -> tuple[str, ...]:
 
 
 def lineup(task: Task, folder: Path, chosen: Sequence[str] | None = None) -> tuple[str, ...]:
-    """The chosen peers or else the task's usual ones, and after them those that show what TF32 would give."""
+    """The chosen peers or else the task's usual ones, and after them those that show what TF32 would give.
+
+    A KernelBench problem has only eager among the latter: none of its figures uses them, and compiling takes minutes.
+    """
     if chosen is None:
         chosen = (EAGER, CUBLASLT) if plain_product(task, folder) else PYTORCH
     if task.dtype is not DType.FLOAT32 or "tf32" in task.allow:
         return tuple(chosen)
     multiplies = (trial := _trial(task, folder)) is None or not PRODUCTS.isdisjoint(trial.operations)
-    return (*chosen, *(peer + TF32 for peer in chosen if multiplies and peer in PYTORCH))
+    doubled = (EAGER,) if task.problem else PYTORCH
+    return (*chosen, *(peer + TF32 for peer in chosen if multiplies and peer in doubled))
 
 
 def plain_product(task: Task, folder: Path) -> Product | None:

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any, Self
 
 from kforge_toolchain.task import Signature, Sizes, Task, Tensor
-from kforge_toolchain.task.backward import Backward, Saved
+from kforge_toolchain.task.backward import Backward
 from kforge_toolchain.task.halves import Halves, backward_half, forward_half, incoming, outgoing
 
 BACKWARD = " backward"  # ends the name of the source that holds a contender's backward half
@@ -24,14 +24,7 @@ class Step:
 
     @classmethod
     def of(cls, pair: Task, halves: Halves) -> Self:
-        assert pair.backward
-        backward = Backward(
-            gradients=pair.backward.gradients,
-            saved=tuple(Saved.model_validate(vars(each)) for each in halves.forward.outputs[len(pair.outputs) :]),
-            inputs=tuple(each.name for each in halves.backward.inputs),
-            reference=halves.backward.reference,
-        )
-        return cls(pair.model_copy(update={"backward": backward}))
+        return cls(pair.model_copy(update={"backward": halves.as_key(pair)}))
 
     @property
     def halves(self) -> tuple[Task, Task]:

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Collection, Sequence
 
 from kforge_toolchain.frozen import Frozen
-from kforge_toolchain.task.backward import Saved, gradient_name
+from kforge_toolchain.task.backward import Backward, Saved, gradient_name
 from kforge_toolchain.task.model import Task, Tensor
 from kforge_toolchain.task.saved_data import drawn_alone
 
@@ -20,6 +20,17 @@ class Halves(Frozen):
     def saved(self) -> tuple[str, ...]:
         """What the forward half writes and the backward half reads. That may be an output of the pair."""
         return tuple(tensor.name for tensor in self.backward.inputs if self.forward.writes(tensor.name))
+
+    def as_key(self, pair: Task) -> Backward:
+        """The `backward` that fixes this split of the pair."""
+        assert pair.backward
+        own = {tensor.name for tensor in self.forward.tensors}
+        return Backward(
+            gradients=pair.backward.gradients,
+            saved=tuple(Saved.model_validate(vars(each)) for each in self.forward.outputs[len(pair.outputs) :]),
+            inputs=tuple(tensor.name for tensor in self.backward.inputs if tensor.name in own),
+            reference=self.backward.reference,
+        )
 
 
 def incoming(pair: Task) -> tuple[Tensor, ...]:

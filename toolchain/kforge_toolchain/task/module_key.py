@@ -1,13 +1,13 @@
 """Reads a task file's `module`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from kforge_toolchain.task.document import Value, quote
 from kforge_toolchain.task.model import Task
-from kforge_toolchain.task.module import Module
+from kforge_toolchain.task.module import ALWAYS, Module, Widened
 from kforge_toolchain.text import suggest
 
-KEYS = ("name", "arguments", "results", "parameters", "buffers", "batch")
+KEYS = ("name", "arguments", "results", "parameters", "buffers", "batch", "tied", "widened")
 _EXAMPLE = "module: {name: MLP, arguments: [x], results: [y], parameters: {w: fc.weight}}"
 
 
@@ -30,7 +30,9 @@ def read_module(value: Value, task: Task) -> Module:
         results=tuple(name for name, _ in results),
         parameters={name: key.text() for name, key in parameters.items()},
         buffers={name: key.text() for name, key in buffers.items()},
-        batch=_batch(fields["batch"], task) if "batch" in fields else None,
+        batch=_one_of(fields["batch"], task.dimensions, "dimension") if "batch" in fields else None,
+        tied=_tied(fields["tied"], parameters | buffers) if "tied" in fields else {},
+        widened=_widened(fields["widened"], task) if "widened" in fields else {},
     )
 
 
@@ -47,8 +49,28 @@ def _each_once(named: Iterable[tuple[str, Value]], known: list[str], kind: str, 
         module.fail(f"`module` leaves out the {kind} {missing[0]!r}; add it to its {where}")
 
 
-def _batch(value: Value, task: Task) -> str:
+def _tied(value: Value, held: dict[str, Value]) -> dict[str, str]:
+    tied = value.items("{head.weight: w}")
+    for key in tied.keys() & {each.text() for each in held.values()}:
+        tied[key].fail(f"`module` names the key {quote(key)} twice; remove one")
+    return {key: _one_of(name, list(held), "parameter or buffer") for key, name in tied.items()}
+
+
+def _widened(value: Value, task: Task) -> Widened:
+    inputs, outputs = ([each.name for each in side if each.dtype.is_float] for side in (task.inputs, task.outputs))
+    found: Widened = {}
+    for name, causes in value.items("{y: [x]}").items():
+        if name not in outputs:
+            causes.fail(f"`widened` names {quote(name)}, which is no output of floats; {suggest(name, outputs)}")
+        if not causes.is_list and causes.text().strip() == ALWAYS:
+            found[name] = ALWAYS
+        else:
+            found[name] = tuple(_one_of(x, inputs, "input of floats") for x in causes.entries(f"[x], or {ALWAYS}"))
+    return found
+
+
+def _one_of(value: Value, known: Sequence[str], kind: str) -> str:
     name = value.text().strip()
-    if name not in task.dimensions:
-        value.fail(f"{value.what} is {quote(name)}, which is no dimension; {suggest(name, task.dimensions)}")
+    if name not in known:
+        value.fail(f"{value.what} is {quote(name)}, which is no {kind}; {suggest(name, known)}")
     return name

@@ -11,6 +11,7 @@ import torch
 
 from kforge.ops.pytorch.as_numpy import NumpyCode
 from kforge.ops.pytorch.as_pytorch import AtenCode, PytorchCode
+from kforge.ops.pytorch.autocast import widened
 from kforge.ops.pytorch.axes import Axes
 from kforge.ops.pytorch.capture import Freedom, capture
 from kforge.ops.pytorch.draft import Draft
@@ -53,8 +54,13 @@ def convert(example: Example, stem: str, backward: bool = False, for_drop_in: bo
     if for_drop_in and (obstacle := next(_obstacles(draft), None)):
         draft = replace(draft, names_module=False)
         notes.append(f"the task has no `module`, so `export` will write no drop-in: {obstacle}")
-    elif for_drop_in and (spare := _spare_keys(draft)):
-        notes.append(f"the task does not hold `{spare[0]}` of the state_dict, so load a drop-in with strict=False")
+    elif for_drop_in:
+        if spare := _spare_keys(draft):
+            notes.append(f"the task does not hold `{spare[0]}` of the state_dict, so load a drop-in with strict=False")
+        types = {name: node.meta["val"].dtype for name, node in zip(draft.outputs, draft.program.results, strict=True)}
+        if (found := widened(example, draft.program.inputs.values(), types)) is None:
+            notes.append("the types of its results under autocast were not found, so a drop-in's are the task's")
+        draft = replace(draft, widened=found or {})
     return Converted(draft.text, draft.data_name, draft.data, tuple(notes))
 
 
@@ -133,5 +139,5 @@ def _obstacles(draft: Draft) -> Iterator[str]:
 
 
 def _spare_keys(draft: Draft) -> list[str]:
-    held = {each.key for each in draft.program.inputs.values()}
+    held = {*(each.key for each in draft.program.inputs.values()), *draft.tied}
     return [key for key in draft.example.module.state_dict() if key not in held]

@@ -4,7 +4,7 @@ import json
 import re
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import safetensors.numpy
@@ -15,6 +15,7 @@ from kforge.ops.pytorch.capture import Program
 from kforge.ops.pytorch.draws import Domain, drawing
 from kforge.ops.pytorch.example import Example, stored_type
 from kforge_toolchain.task import DType
+from kforge_toolchain.task.module import Widened
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Draft:
     constraints: tuple[str, ...] = ()
     backward: bool = False
     names_module: bool = True
+    widened: Widened = field(default_factory=dict)
 
     @property
     def file_name(self) -> str:
@@ -61,6 +63,13 @@ class Draft:
     @property
     def gradients(self) -> list[str]:
         return [each.name for node, each in self.program.inputs.items() if each.learns and node.users]
+
+    @property
+    def tied(self) -> dict[str, str]:
+        """The further keys of the `state_dict` that hold an input, as those of tied weights do."""
+        held = {id(each.values): each for each in self.program.inputs.values() if each.role != "argument"}
+        state = self.example.module.state_dict(keep_vars=True)
+        return {key: each.name for key, x in state.items() if (each := held.get(id(x))) and each.key != key}
 
     @property
     def text(self) -> str:
@@ -108,6 +117,10 @@ class Draft:
         leading = {(*self.axes.shape(node), "")[0] for node in (*arguments, *self.program.results)}
         if self.example.batched and len(leading) == 1 and leading <= self.axes.sizes.keys():
             yield f"  batch: {leading.pop()}"
+        if tied := [f"    {_scalar(key)}: {name}" for key, name in self.tied.items()]:
+            yield from ("  tied:", *tied)
+        if widened := {name: by if isinstance(by, str) else _list(by) for name, by in self.widened.items()}:
+            yield f"  widened: {_flow(widened)}"
 
 
 def _scalar(text: str) -> str:

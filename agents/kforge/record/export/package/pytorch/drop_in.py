@@ -1,9 +1,12 @@
 """The module that takes the place of the one that the task was read from."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import torch
 
+from . import gpu
+from .custom_op import packed, unpacked
 from .export import Export, bind
 from .launcher import Tensor
 
@@ -28,7 +31,14 @@ class DropIn(torch.nn.Module):  # type: ignore[misc]
             (None, tuple(keys[name][:-1]), keys[name][-1]) if name in keys else (cls._arguments.index(name), (), "")
             for name in forward.inputs
         )
-        cls._order = None if module["results"] == cls._export.interface["results"] else module["results"]
+        # For each result: its place among the kernel's, and those of the inputs that widen it. None is for always.
+        causes = [module["widened"].get(name, ()) for name in module["results"]]
+        places = [cls._export.interface["results"].index(name) for name in module["results"]]
+        cls._results = tuple(
+            (place, None if by == "always" else tuple(map(forward.inputs.index, by)))
+            for place, by in zip(places, causes, strict=True)
+        )
+        cls._is_plain = places == sorted(places) and not any(causes)
 
     def __init__(self, *, device: Any = None, dtype: Any = None, **sizes: int) -> None:
         super().__init__()
@@ -44,7 +54,8 @@ class DropIn(torch.nn.Module):  # type: ignore[misc]
                 values = torch.zeros(shape, device=device, dtype=own)
             if name in module["parameters"]:
                 values = torch.nn.Parameter(values, requires_grad=name in module["trained"])
-            self._hold(key, values)
+            for each in (key, *(other for other, tied in module["tied"].items() if tied == name)):
+                self._hold(each, values)
 
     @classmethod
     def sharing(cls, original: Any) -> Self:
@@ -53,8 +64,12 @@ class DropIn(torch.nn.Module):  # type: ignore[misc]
         torch.nn.Module.__init__(made)
         tensors = dict(original.named_parameters(remove_duplicate=False))
         tensors |= original.named_buffers(remove_duplicate=False)
-        if missing := [key for key in (module["parameters"] | module["buffers"]).values() if key not in tensors]:
-            raise ValueError(f"this {type(original).__name__} has no {missing[0]}, which {cls.__name__} needs")
+        keys, kind = module["parameters"] | module["buffers"], type(original).__name__
+        if missing := [key for key in keys.values() if key not in tensors]:
+            raise ValueError(f"this {kind} has no {missing[0]}, which {cls.__name__} needs")
+        for key, name in module["tied"].items():
+            if tensors.get(key) is not tensors[keys[name]]:
+                raise ValueError(f"this {kind} does not tie {key} to {keys[name]}, as {cls.__name__} does")
         stored = original.state_dict()
         for key, tensor in tensors.items():
             made._hold(key, tensor, persistent=key in stored)
@@ -75,9 +90,15 @@ class DropIn(torch.nn.Module):  # type: ignore[misc]
                 owner = owner._modules[name]
             tensors.append(owner._parameters[leaf] if leaf in owner._parameters else getattr(owner, leaf))
         results = self._export.run(*tensors, **self._open)
-        if self._order is None:
-            return results
-        return tuple(results[self._export.interface["results"].index(name)] for name in self._order)
+        return results if self._is_plain else self._as_original(tensors, unpacked(results))
+
+    def _as_original(self, tensors: Sequence[Tensor], made: Sequence[Tensor]) -> Any:
+        """The results in the original's order, and under autocast in its types."""
+        casts, found = torch.is_autocast_enabled(gpu.KIND), []
+        for place, causes in self._results:
+            is_wide = casts and (causes is None or any(tensors[each].dtype == torch.float32 for each in causes))
+            found.append(made[place].float() if is_wide else made[place])
+        return packed(found)
 
     def _hold(self, key: str, tensor: Tensor, persistent: bool = True) -> None:
         owner, (*path, leaf) = self, key.split(".")
