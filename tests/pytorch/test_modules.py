@@ -103,6 +103,13 @@ def test_a_module_keeps_its_names_its_scales_and_its_ties(read):
     assert "`spare` of the state_dict" in notes
 
 
+def test_tied_weights_and_results_that_autocast_leaves_in_float32_are_noted(read):
+    forward = "lambda m, x: (x + m.b(m.a(x)), m.a(x), m.a(x).softmax(-1).log().sum(-1))"
+    task, notes = read(f"Of({forward}, a=(fc := nn.Linear(8, 8, bias=False)), b=fc)", "x=4x8:bfloat16")
+    assert (task.module.tied, notes) == ({"b.weight": "a_weight"}, "")
+    assert list(task.module.widened.values()) == [("x",), "always"]
+
+
 def test_the_covered_layers_are_numpy_and_give_what_pytorch_gives(read):
     layers = """nn.Sequential(
         nn.Linear(8, 8), nn.GroupNorm(2, 8), nn.LeakyReLU(), nn.ELU(), nn.SELU(), nn.Mish(), nn.Hardswish(),

@@ -1,7 +1,7 @@
 """A module with the tensors that it is called on, and how it is run on others."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -27,6 +27,7 @@ class Given:
     dtype: Any
     key: str = ""
     values: Tensor | None = None
+    slots: tuple[str, ...] = ()  # `key`, and the paths that are tied to it
 
     @property
     def keeps_values(self) -> bool:
@@ -79,7 +80,8 @@ class Example:
         for key, values in (parameters | dict(module.named_buffers())).items():
             dtype = narrow if narrow and values.dtype == torch.float32 else values.dtype
             role: Role = "parameter" if key in parameters else "buffer"
-            state.append(Given(names.fresh(key), role, tuple(values.shape), dtype, key, values))
+            slots = tuple(slot for slot, held in _slots(module) if held is values)
+            state.append(Given(names.fresh(key), role, tuple(values.shape), dtype, key, values, slots))
         return replace(example, state=tuple(state))
 
     @property
@@ -99,9 +101,9 @@ class Example:
         call = {at: tensors[each.name] if isinstance(each, Given) else each for at, each in self.call.items()}
         positional = tuple(value for at, value in call.items() if isinstance(at, int))
         named = {at: value for at, value in call.items() if isinstance(at, str)}
-        state = {each.key: tensors[each.name] for each in self.state if each.name in tensors}
+        state = {key: tensors[each.name] for each in self.state if each.name in tensors for key in each.slots}
         with _Norms():
-            result = torch.func.functional_call(self.module, state, positional, named)
+            result = torch.func.functional_call(self.module, state, positional, named, tie_weights=False)
         self.returned.add(type(result))
         results = list(result) if isinstance(result, tuple | list) else [result]
         odd = [type(each).__name__ for each in results if not isinstance(each, torch.Tensor)]
@@ -170,6 +172,13 @@ def _is_alike(example: Example, lead: tuple[int, ...]) -> bool:
                 return False
             varied |= {index} if first.max() > first.min() else set()
     return len(varied) == len(parts)
+
+
+def _slots(module: Any) -> Iterator[tuple[str, Tensor]]:
+    """Each place that holds a tensor, once. PyTorch would not restore a layer that it is given under two names."""
+    for path, part in module.named_modules():
+        yield from part.named_parameters(path, recurse=False, remove_duplicate=False)
+        yield from part.named_buffers(path, recurse=False, remove_duplicate=False)
 
 
 def _attributes_to_buffers(module: Any) -> None:
