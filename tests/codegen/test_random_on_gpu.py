@@ -11,6 +11,7 @@ from kforge_toolchain.jobs import Check
 from kforge_toolchain.outcomes import Checked
 from kforge_toolchain.pools.local import LocalPool, local_device
 from kforge_toolchain.source import Source
+from ops.references import make_task
 from support import ROOT
 
 pytestmark = pytest.mark.gpu
@@ -50,3 +51,13 @@ def test_networks_on_warp_tiles(number):
         steps = planner.apply(planner.first(), Move.FUSE_PRODUCTS).shapes["main"].steps
         assert any(step.kind == "tile" for step in steps)
         assert_passes(pool, planner, Plan(shapes={"main": Schedule(steps=steps)}, other=planner.first().other))
+
+
+def test_a_sum_of_millions_of_terms_may_feed_an_activation():
+    reference = "dz = dy * (1 - np.tanh(0.004 * (x @ w.T)) ** 2)\ndx = dz @ w"
+    task = make_task("x[B,I] w[H,I] dy[B,H]", "dx[B,I]", reference, "float16", {"m": {"B": 64, "I": 64, "H": 64}})
+    with LocalPool(local_device(), ROOT) as pool:
+        planner = Planner(task, pool.device)
+        source = Source.of(planner.render(planner.first()))
+        outcome = pool.run(Check(task=task, source=source, seed=1, stage="audit"))
+    assert isinstance(outcome, Checked), outcome

@@ -8,12 +8,18 @@ from kforge.ops.graph import in_order
 from kforge_toolchain.task import Task
 
 _JUMPS = {"floor", "ceil", "trunc", "rint", "sign", "fmod", "remainder", "floor_divide"}
+_CURVES = {"exp", "exp2", "expm1", "logaddexp", "erf", "erfc", "sin", "cos", "tan", "sinh", "cosh", "tanh"}
 
 
 def smooth(graph: Graph) -> set[Node]:
     """The values that reach no comparison, integer or other jump, where the last bit might decide."""
     jumps = [each for each in graph.nodes if each.number is not Number.FLOAT or _is_jump(each)]
     return set(graph.nodes).difference(in_order(jumps))
+
+
+def curved(graph: Graph) -> set[Node]:
+    """The values that reach a function which turns their absolute error into a relative one."""
+    return set(in_order(each for each in graph.nodes if each.kind is Kind.MAP and each.op in _CURVES))
 
 
 def coarse(task: Task, graph: Graph) -> set[Node]:

@@ -28,7 +28,8 @@ class Step(Frozen):
 
     `tile` is rows, columns and depth for a product, and the spans that a thread takes for a row kernel. `splits` is
     an upper bound on the blocks that share one sum. `rider` names a column sum that a product takes on the way.
-    `band` is the rows of tiles that a product goes down before it moves across.
+    `band` is the rows of tiles that a product goes down before it moves across. A `rounded` product on mma.sync adds
+    its sums outside the tensor cores, which keeps them accurate at any depth.
 
     A row-tile step does the work of the groups that it `fuses`. Its `tile` is the rows, the warps that share them, and
     the blocks on a multiprocessor; or on wgmma, the warpgroups of each station.
@@ -48,6 +49,7 @@ class Step(Frozen):
     splits: int = 1
     rider: str | None = None
     band: int = 8
+    rounded: bool = False
     way: Way = Way.DIRECT
     cluster: tuple[int, int, int] = (1, 1, 1)
     padded: bool = False
@@ -69,7 +71,7 @@ class Step(Frozen):
     @property
     def code(self) -> tuple[object, ...]:
         """Equal for steps of one group that share a kernel, and differ only in its arguments."""
-        return self.engine, self.tile, self.stages, self.way, self.padded, self.ragged, self.parts
+        return self.engine, self.tile, self.stages, self.rounded, self.way, self.padded, self.ragged, self.parts
 
 
 class Schedule(Frozen):

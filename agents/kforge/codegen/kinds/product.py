@@ -140,11 +140,13 @@ class Product(StepKind):
     def general(self, timed: Sequence[Step]) -> Step:
         splits = min(max(step.splits for step in timed), 32)
         depth, stages = (16, 2) if self.portable is Engine.FMA else (32, 3 if self.device.capability >= 80 else 2)
+        rounded = self.portable is Engine.MMA and self.anchor in self.program.curved
         for step in timed:
             all_round = min(step.tile[:2]) >= 64 and (step.engine is Engine.FMA or step.tile[2] >= depth)
-            if all_round and step.engine is not Engine.WGMMA and not step.rider:
+            shared = step.engine is Engine.FMA or not (rounded or step.engine is Engine.WGMMA or step.rider)
+            if all_round and shared:
                 return step.model_copy(update={"splits": splits})
-        return self.step(engine=self.portable, tile=(64, 64, depth), stages=stages, splits=splits)
+        return self.step(engine=self.portable, tile=(64, 64, depth), stages=stages, splits=splits, rounded=rounded)
 
     def moved(self, step: Step, move: Move, sizes: Sizes, others: Sequence[Step]) -> Step:
         new = super().moved(step, move, sizes, others).model_copy(update={"rider": step.rider})
@@ -228,7 +230,8 @@ class Product(StepKind):
         elif step.engine is Engine.THIN:
             own = [depth, step.stages, *["/*EARLY=*/true"] * self._can_fetch_early()]
         else:
-            own = [] if step.engine is Engine.FMA else [depth, step.stages, *[sums] * bool(step.rider)]
+            flags = [sums, "/*ROUNDED=*/true"] if step.rounded else [sums] * bool(step.rider)
+            own = [] if step.engine is Engine.FMA else [depth, step.stages, *flags]
         parameters = ", ".join(map(str, [f"Operands_{self.name}", rows, columns, *own])).replace(" \n", "\n")
         gemm = f"kforge::{_LIBRARY[step.engine][0]}<{parameters}>"
         gemm = f"kforge::Padded<{gemm}>" if step.padded else gemm

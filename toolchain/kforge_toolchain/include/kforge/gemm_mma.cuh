@@ -2,6 +2,9 @@
 // them, mma.sync multiplies. With LEFT_SUMS it also sums the left operand over the depth.
 // It takes a pair, or a sum of products.
 //
+// Tensor cores cut off toward zero what they add, so a sum of millions of terms shrinks by percents. With ROUNDED they
+// only multiply, and plain additions, which round to nearest, carry the product's sums.
+//
 // sm_75 takes only float16. Its copies are not asynchronous, so two stages are enough, and other blocks hide the wait.
 #pragma once
 
@@ -9,7 +12,7 @@
 
 namespace kforge {
 
-template <class Operands, int BM, int BN, int BK, int STAGES, bool LEFT_SUMS = false>
+template <class Operands, int BM, int BN, int BK, int STAGES, bool LEFT_SUMS = false, bool ROUNDED = false>
 struct MmaGemm {
   using T = typename Operands::Left;
   using Arguments = PointerArguments<Operands>;
@@ -59,7 +62,9 @@ struct MmaGemm {
 #pragma unroll
           for (int n = 0; n < SIDES * WN / 8; n++) {
             float* to = sums + n * 8 / WN * WarpDrain::SUMS + (m * WN / 8 + n % (WN / 8)) * 4;
-            mma<T>(to, a[m], b[n / 2][n % 2 * 2], b[n / 2][n % 2 * 2 + 1]);
+            [[maybe_unused]] float part[4] = {};
+            mma<T>(ROUNDED ? part : to, a[m], b[n / 2][n % 2 * 2], b[n / 2][n % 2 * 2 + 1]);
+            if constexpr (ROUNDED) to[0] += part[0], to[1] += part[1], to[2] += part[2], to[3] += part[3];
           }
         }
         if (sums_left) {
