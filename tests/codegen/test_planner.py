@@ -156,7 +156,7 @@ def test_row_reductions_and_what_follows_are_one_step():
 def test_an_update_in_place_is_staged_only_if_the_old_values_are_still_needed():
     def intermediates(reference):
         planner = Planner(make_task("w[B,B]", "w[B,B]", reference), emulated())
-        return re.findall(r"p\.(\w+) = queue\.take", planner.render(planner.first()))
+        return re.findall(r"p\.(\w+) = queue\.take", planner.render(planner.first()).partition("void enqueue_other")[2])
 
     assert intermediates("w = w / w.sum(axis=1, keepdims=True)") == []
     assert intermediates("w = w + w.T") == ["new_w"]

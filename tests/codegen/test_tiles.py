@@ -213,3 +213,8 @@ def test_the_tuner_is_offered_other_tilings(backward):
 
 def test_a_plan_for_a_larger_chip_is_not_known(backward):
     assert not Planner(backward.task, emulated("sm_86")).knows(fused(backward))
+
+
+def test_what_stays_on_chip_takes_no_workspace(backward):
+    schedules = backward.render(fused(backward)).split("void enqueue_")[1:]
+    assert [text.partition("(")[0] for text in schedules if "p.dh = queue.take" not in text] == ["narrow"]

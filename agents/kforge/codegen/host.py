@@ -46,7 +46,7 @@ def render(program: Program, kinds: Mapping[str, StepKind], plan: Plan) -> str:
             names.claim(shape),
             "Chosen for " + ", ".join(f"{name} = {value}" for name, value in task.shapes[shape].items()),
             _guard(task, shape, [each for step in schedule.steps for each in kinds[step.name].conditions(step)]),
-            _lines(schedule, kinds),
+            _lines(program, schedule, kinds),
         )
         for shape, schedule in plan.shapes.items()
         if schedule != plan.other
@@ -57,7 +57,7 @@ def render(program: Program, kinds: Mapping[str, StepKind], plan: Plan) -> str:
 def render_choices(program: Program, kinds: Mapping[str, StepKind], schedules: Sequence[Schedule]) -> str:
     """A file for the tuner, which runs whichever of one shape's schedules it is told to."""
     branches = [
-        _Branch(f"choice_{number}", "On trial", f"{CHOICE} == {number}", _lines(schedule, kinds))
+        _Branch(f"choice_{number}", "On trial", f"{CHOICE} == {number}", _lines(program, schedule, kinds))
         for number, schedule in enumerate(schedules[:-1])
     ]
     return f'extern "C" {{ int {CHOICE}; }}\n' + _file(program, kinds, schedules, branches)
@@ -78,11 +78,11 @@ def _file(
             idea=textwrap.wrap(_idea(schedules, steps, kinds), _WIDTH - 3),
             reference=[line.rstrip("\\ \t") for line in task.reference.strip().splitlines()],
             headers=sorted({header for step in steps for header in kinds[step.name].headers(step)}),
-            intermediates=[(program.buffers[each], expressions.product(each.shape)) for each in program.intermediates],
+            intermediates=[program.buffers[each] for each in program.intermediates],
             views=[(program.buffers[each], _address(each, start)) for each, start in program.views.items()],
             sections=_sections(kinds, steps),
             branches=branches,
-            other=_lines(schedules[-1], kinds),
+            other=_lines(program, schedules[-1], kinds),
             launch=_wrap(signature.launch),
             workspace_bytes=_wrap(signature.workspace_bytes),
             call=_wrap(f"  ::enqueue({{{', '.join(arguments)}}}, {{workspace, stream}});"),
@@ -137,8 +137,10 @@ def _guard(task: Task, shape: str, conditions: Sequence[str]) -> str:
     return " && ".join(dict.fromkeys(terms + [each for each in conditions if not each.startswith(met)]))
 
 
-def _lines(schedule: Schedule, kinds: Mapping[str, StepKind]) -> list[str]:
-    lines = ["queue.chain();"] * schedule.chained
+def _lines(program: Program, schedule: Schedule, kinds: Mapping[str, StepKind]) -> list[str]:
+    on_chip = {each for step in schedule.steps for each in kinds[step.name].on_chip(step)}
+    lines = [_take(program, each) for each in program.intermediates if each not in on_chip]
+    lines += ["queue.chain();"] * schedule.chained
     if not schedule.overlap:
         return lines + [kinds[step.name].call(step) for step in schedule.steps]
     placed = lanes.place(schedule.steps, {name: kind.group for name, kind in kinds.items()})
@@ -151,6 +153,11 @@ def _lines(schedule: Schedule, kinds: Mapping[str, StepKind]) -> list[str]:
         lines += [f"const cudaEvent_t {step.name}_done = queue.mark();"] * (step.name in awaited)
         current = lane
     return [*lines, "queue.join();"]
+
+
+def _take(program: Program, each: Node) -> str:
+    buffer = program.buffers[each]
+    return f"p.{buffer.name} = queue.take<{buffer.dtype.c_type}>({expressions.product(each.shape)});"
 
 
 def _wrap(prototype: str) -> str:

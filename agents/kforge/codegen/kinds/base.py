@@ -103,6 +103,10 @@ class StepKind(ABC):
         """What the sizes must meet, in C++."""
         return []
 
+    def on_chip(self, step: Step) -> set[Node]:
+        """The intermediates that never reach memory with this step, and so take no workspace."""
+        return set()
+
     def fill(self, template: str, **values: Any) -> str:
         extent = f"{expressions.size(self.rows)}, {expressions.size(self.columns)}"
         return fill(template, name=self.name, extent=extent, **values)

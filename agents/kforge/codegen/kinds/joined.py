@@ -13,6 +13,7 @@ from kforge.codegen.moves import Move
 from kforge.codegen.plan import Engine, Step
 from kforge.codegen.printer import Stored
 from kforge.codegen.work import bytes_moved
+from kforge.ops import Node
 from kforge.ops.sizes import ONE
 from kforge_toolchain.device import Device
 from kforge_toolchain.task import Sizes
@@ -102,6 +103,11 @@ class Joined(Product):
         if step.parts:
             return "; then ".join(f"{part.name} by {self.parts[part.name].describe(part)}" for part in step.parts)
         return f"{', '.join(self.parts)} in one kernel, {super().describe(step)}"
+
+    def on_chip(self, step: Step) -> set[Node]:
+        program, parts = self.program, [] if step.parts else self.join.parts
+        inner = {each for part in parts for each in program.stores(part) if each not in program.needed(part, parts)}
+        return inner.difference(each.tensor for each in self.stored)
 
     def conditions(self, step: Step) -> list[str]:
         if step.parts:

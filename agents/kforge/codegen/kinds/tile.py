@@ -10,6 +10,7 @@ from kforge.codegen.kinds.relay import Relay
 from kforge.codegen.kinds.warp_tiles import WarpTiles
 from kforge.codegen.moves import Move
 from kforge.codegen.plan import Engine, Step
+from kforge.ops import Node
 from kforge_toolchain.device import Device
 from kforge_toolchain.task import Sizes
 
@@ -65,6 +66,9 @@ class Tile(StepKind):
 
     def describe(self, step: Step) -> str:
         return f"{', '.join(step.fuses)} in one kernel, {self._carriers[step.engine].describe(step)}"
+
+    def on_chip(self, step: Step) -> set[Node]:
+        return set(self.chain.made).difference(self.chain.sent)
 
     def conditions(self, step: Step) -> list[str]:
         """TMA counts rows in 32 bits, as one dimension does."""

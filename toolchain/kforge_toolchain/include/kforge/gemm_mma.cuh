@@ -19,7 +19,7 @@ struct MmaGemm {
   static constexpr int SIDES = Operands::SIDES, WIDTH = BN / SIDES;  // of a tile in the result
   static constexpr int THREADS = 128, WARPS_N = BM == 16 ? 4 : WIDTH <= 32 ? 1 : 2, WARPS_M = 4 / WARPS_N;
   static constexpr int WM = BM / WARPS_M, WN = WIDTH / WARPS_N, AREA = SIDES * WM * WN;
-  static constexpr int BLOCKS = AREA > 2048 ? 2 : AREA > 1024 ? 3 : 4;  // what the sums leave registers for
+  static constexpr int BLOCKS = AREA > 2048 ? 2 : AREA > 1024 || ROUNDED ? 3 : 4;  // what the sums leave registers for
   static_assert(std::is_same_v<T, typename Operands::Right> && sizeof(T) == 2, "tensor cores take one 16-bit type");
   static_assert(WM % 16 == 0 && WN % 16 == 0 && BK % 16 == 0 && STAGES >= 2);
 
