@@ -7,7 +7,7 @@ from safetensors.numpy import save_file
 
 from kforge_toolchain.task import store_task
 from kforge_toolchain.task.draw import Data, draw_inputs
-from kforge_toolchain.task.files import read_tensor
+from kforge_toolchain.task.files import read_stored
 
 TIMED = {"B": 6, "V": 50}
 WEIGHTS = np.arange(300, dtype=np.float32).reshape(6, 50) % 16
@@ -101,9 +101,9 @@ def test_indices_from_a_file_stay_valid_at_other_shapes(load, tmp_path):
 def test_a_changed_file_is_read_again(load, tmp_path):
     np.save(tmp_path / "w.npy", WEIGHTS)
     loaded = load(text("w: {shape: [B, V], file: w.npy}"))
-    assert read_tensor(tmp_path, loaded.task.inputs[0]) is read_tensor(tmp_path, loaded.task.inputs[0])
+    assert read_stored(tmp_path, loaded.task.inputs[0]).values is read_stored(tmp_path, loaded.task.inputs[0]).values
     np.save(tmp_path / "w.npy", -WEIGHTS.astype(np.float64))
-    assert np.array_equal(read_tensor(tmp_path, loaded.task.inputs[0]), -WEIGHTS)
+    assert np.array_equal(read_stored(tmp_path, loaded.task.inputs[0]).values, -WEIGHTS)
 
 
 def test_a_stored_task_needs_nothing_outside_its_folder(load, tmp_path):

@@ -1,6 +1,6 @@
 """The `kforge` command."""
 
-from kforge.cli import commands, compare, export, init, show  # noqa: F401
+from kforge.cli import commands  # noqa: F401
 from kforge.cli.app import main
 
 __all__ = ["main"]

@@ -35,6 +35,12 @@ Card = Annotated[
     str | None, typer.Option(metavar="KIND", help="The kind of GPU to use, such as H100 or sm_90; or cpu.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document, and all else on standard error.")]
+Model = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The model that plays Coder and Judge; or builtin, or manual.")
+]
+BaseUrl = Annotated[str | None, typer.Option(metavar="URL", help="An endpoint that speaks OpenAI's chat protocol.")]
+MaxRounds = Annotated[int | None, typer.Option(metavar="N", min=0, help="The budget of rounds, from now on.")]
+RunsDir = Annotated[Path, typer.Option(metavar="DIR", help="Where a run's folder is made.")]
 
 _INTERRUPTED = 130
 _USAGE_ERROR: Any = typer.BadParameter.__base__  # click's UsageError, which Typer does not export
@@ -60,6 +66,14 @@ def reporting(
         raise typer.Exit(_INTERRUPTED) from None
     finally:
         terminal.busy(None)
+
+
+def place_words(terminal: "Terminal", gpus: str | None, ray: str | None, card: str | None) -> list[str]:
+    """Those of these options that were given, as words of a command."""
+    if ray:
+        terminal.busy("waiting for the cluster")
+    given = {"--gpus": gpus, "--ray": ray, "--card": card}
+    return [word for option, value in given.items() if value is not None for word in (option, value)]
 
 
 def main() -> None:

@@ -5,10 +5,9 @@ from typing import Annotated
 
 import typer
 
-from kforge.cli.app import Arch, Card, Gpus, Json, Ray, Task, app, reporting
+from kforge.cli.app import Arch, Card, Gpus, Json, Ray, Task, reporting
 
 
-@app.command()
 def compare(
     task: Task,
     kernels: Annotated[

@@ -5,10 +5,9 @@ from typing import Annotated
 
 import typer
 
-from kforge.cli.app import Json, Run, app, reporting
+from kforge.cli.app import Json, Run, reporting
 
 
-@app.command()
 def export(
     run: Run,
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],

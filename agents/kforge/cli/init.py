@@ -7,11 +7,10 @@ from typing import Annotated
 
 import typer
 
-from kforge.cli.app import Json, app, reporting
+from kforge.cli.app import Json, reporting
 from kforge_toolchain.errors import InputError
 
 
-@app.command()
 def init(
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The task file to write; with --stub-for, the kernel file.")

@@ -6,10 +6,9 @@ from typing import Annotated
 
 import typer
 
-from kforge.cli.app import Json, Run, app, reporting
+from kforge.cli.app import Json, Run, reporting
 
 
-@app.command()
 def show(
     run: Annotated[
         Path | None, typer.Argument(metavar="RUN", help="A run's folder, or a folder of runs. [default: runs]")
@@ -30,7 +29,6 @@ def show(
         terminal.document(json.dumps(shown.document))
 
 
-@app.command()
 def report(
     run: Run,
     out: Annotated[

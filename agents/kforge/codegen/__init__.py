@@ -2,7 +2,7 @@
 
 from kforge.codegen.moves import Move
 from kforge.codegen.plan import Engine, Plan, Schedule, Step
-from kforge.codegen.planner import Planner
+from kforge.codegen.planner import Planner, obstacle
 from kforge.ops import Untraceable
 
-__all__ = ["Engine", "Move", "Plan", "Planner", "Schedule", "Step", "Untraceable"]
+__all__ = ["Engine", "Move", "Plan", "Planner", "Schedule", "Step", "Untraceable", "obstacle"]

@@ -13,7 +13,7 @@ from kforge.codegen.kinds.tile import Tile
 from kforge.codegen.moves import Move
 from kforge.codegen.plan import Plan, Schedule, Step
 from kforge.codegen.tuning import Trial
-from kforge.ops import trace
+from kforge.ops import Untraceable, trace
 from kforge_toolchain.device import Device
 from kforge_toolchain.task import Task
 
@@ -192,3 +192,12 @@ class Planner:
 
 def _steps_named(name: str, shapes: Mapping[str, Schedule]) -> list[Step]:
     return [step for schedule in shapes.values() for step in schedule.steps if step.name == name]
+
+
+def obstacle(task: Task, device: Device) -> Untraceable | None:
+    """What keeps the built-in Coder from a task."""
+    try:
+        Planner(task, device).first()
+    except Untraceable as error:
+        return error
+    return None

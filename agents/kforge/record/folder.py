@@ -45,6 +45,10 @@ def new_folder(runs: Path, task: str) -> Path:
     raise InputError(f"{runs}: too many runs of {task} in one second")
 
 
+def is_run(path: Path) -> bool:
+    return (path / LOG).is_file()
+
+
 def read_history(folder: Path) -> History:
     """A last line that a kill cut short is passed over."""
     try:

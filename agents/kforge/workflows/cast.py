@@ -1,6 +1,6 @@
 """Gives each role to the player that a run's settings name."""
 
-from kforge.codegen import Planner, Untraceable
+from kforge.codegen import obstacle
 from kforge.loop.budget import Budget, TimedPool
 from kforge.loop.builtin_coder import BuiltinCoder
 from kforge.loop.builtin_judge import BuiltinJudge
@@ -32,17 +32,14 @@ class Cast:
         self._endpoints = {
             model: EndpointClient(model, settings.base_url, settings.model_params) for model in settings.served
         }
-        try:
-            Planner(task, device).first()
-            self._traceable = True
-        except Untraceable as error:
-            self._traceable = False
-            if settings.model == BUILTIN and settings.last_round:  # with no round, it is never asked
-                why = f". {task.description}" * bool(task.dialect == "pytorch" and task.description)
-                raise InputError(
-                    f"{error}{why}\n"
-                    "A model can take the task: name one with --model. With --max-rounds 0, a baseline is only tuned."
-                ) from None
+        error = obstacle(task, device)
+        self._traceable = error is None
+        if error and settings.model == BUILTIN and settings.last_round:  # with no round, it is never asked
+            why = f". {task.description}" * bool(task.dialect == "pytorch" and task.description)
+            raise InputError(
+                f"{error}{why}\n"
+                "A model can take the task: name one with --model. With --max-rounds 0, a baseline is only tuned."
+            )
 
     def loop(self, run: Run, pool: Pool) -> Loop:
         task, budget = run.history.task, Budget(run.history)

@@ -8,7 +8,7 @@ from typing import Any
 
 from kforge.record.comparison import Comparison, Contender
 from kforge.record.contrast import most_different, totals
-from kforge.record.folder import LOG, read_history, read_source
+from kforge.record.folder import LOG, is_run, read_history, read_source
 from kforge.record.result import result_of
 from kforge.record.types import source_path
 from kforge.workflows.pair_compare import Raced, compare_pairs
@@ -124,7 +124,7 @@ def _compared(
 def _entrant(path: Path, task: Task) -> _Entrant:
     if not path.is_dir():
         return _Entrant(path, Source.read(path), path.name)
-    if not (path / LOG).exists():
+    if not is_run(path):
         raise InputError(f"{path}: this folder is no run, as it has no {LOG}; for its kernel files, give {path}/*.cu")
     history = read_history(path)
     own, wanted = Signature(history.task), Signature(task)

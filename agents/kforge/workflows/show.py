@@ -35,7 +35,7 @@ def show(path: Path | None = None, *, round_: int | None = None, attempt: int | 
         if not _DEFAULT.is_dir():
             return _listed(_DEFAULT, [])
     folder = existing_folder(path or _DEFAULT)
-    if whole and not _is_run(folder):
+    if whole and not _looks_like_run(folder):
         return _listed(folder, runs_in(folder))
     if whole and (pair := read_pair(folder)):
         return _whole_pair(pair)
@@ -56,19 +56,19 @@ def existing_folder(path: Path) -> Path:
 
 
 def one_run(folder: Path) -> Path:
-    if not _is_run(folder) and runs_in(folder):
+    if not _looks_like_run(folder) and runs_in(folder):
         raise InputError(f"{folder}: this is a folder of runs; give one of them. `kforge show` lists them")
     return folder
 
 
 def runs_in(folder: Path) -> list[Path]:
     try:
-        return sorted(filter(_is_run, folder.iterdir()))
+        return sorted(filter(_looks_like_run, folder.iterdir()))
     except OSError as error:
         raise InputError(f"{folder}: cannot read this folder: {error.strerror}") from None
 
 
-def _is_run(folder: Path) -> bool:
+def _looks_like_run(folder: Path) -> bool:
     """One that has lost its log, or may not be looked into, counts."""
     try:
         return any((folder / name).exists() for name in (LOG, "candidates", "transcript.md"))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from kforge.record.folder import LOG, read_history
+from kforge.record.folder import LOG, is_run, read_history
 from kforge.record.pair import read_pair
 from kforge.workflows import problems
 from kforge.workflows.shipped import PathLike, find_task, shipped_tasks
@@ -75,7 +75,7 @@ def gather(
     """With no target, the shipped tasks. A task that has none of `shapes` is left out. Every problem counts."""
     found: list[Member | Unreadable] = []
     for target in map(Path, targets or list(shipped_tasks().values())):
-        is_folder = target.is_dir() and not _is_run(target)
+        is_folder = target.is_dir() and not is_run(target)
         for path in _within(target) if is_folder else [target]:
             if is_problem := _is_problem(path):
                 step(f"reading {path.name}")
@@ -89,20 +89,9 @@ def gather(
 
 def traceable(suite: Sequence[Member | Unreadable], device: Device) -> list[Member | Unreadable]:
     """Without the tasks that only a model can take."""
-    from kforge.codegen import Planner, Untraceable
+    from kforge.codegen import obstacle
 
-    def traces(task: Task) -> bool:
-        try:
-            Planner(task, device).first()
-        except Untraceable:
-            return False
-        return True
-
-    return [each for each in suite if isinstance(each, Unreadable) or traces(each.task)]
-
-
-def _is_run(path: Path) -> bool:
-    return (path / LOG).is_file()
+    return [each for each in suite if isinstance(each, Unreadable) or not obstacle(each.task, device)]
 
 
 def _is_problem(path: Path) -> bool:
@@ -113,20 +102,20 @@ def _is_problem(path: Path) -> bool:
 
 def _within(folder: Path) -> list[Path]:
     paths = sorted(folder.iterdir())
-    paths = [path for path in paths if path.suffix.lower() in (".yaml", ".yml") or _is_run(path) or _is_problem(path)]
+    paths = [path for path in paths if path.suffix.lower() in (".yaml", ".yml") or is_run(path) or _is_problem(path)]
     if not paths:
         raise InputError(f"{folder}: this folder is no run, and holds no task file and no run")
     return paths
 
 
 def _member(path: Path, shapes: Sequence[str] | None) -> Member:
-    if is_run := _is_run(path):
+    if is_run(path):
         task, folder, baselines = (read_pair(path) or read_history(path)).task, path, []
     else:
         loaded = find_task(path)
         task, folder, baselines = loaded.task, loaded.folder, [loaded.baseline, loaded.backward_baseline]
     chosen = tuple(name for name in task.shapes if shapes is None or name in shapes)
-    return Member(path, task, folder, is_run, chosen, tuple(filter(None, baselines)))
+    return Member(path, task, folder, is_run(path), chosen, tuple(filter(None, baselines)))
 
 
 def _tried(path: Path, shapes: Sequence[str] | None) -> Member | Unreadable:

@@ -41,10 +41,6 @@ def read_stored(folder: Path, tensor: Tensor) -> Stored:
         raise InputError(f"cannot take {tensor.name!r} from {tensor.file.path}: {cause}") from None
 
 
-def read_tensor(folder: Path, tensor: Tensor) -> Any:
-    return read_stored(folder, tensor).values
-
-
 @functools.lru_cache(maxsize=32)
 def _read(path: Path, key: str | None, dtype: DType, version: tuple[int, int]) -> Stored:
     """`version` only keeps a changed file from being served out of the cache."""

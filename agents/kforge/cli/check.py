@@ -1,0 +1,39 @@
+"""`kforge check`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from kforge.cli.app import Arch, Card, Gpus, Json, Ray, Task, reporting
+
+if TYPE_CHECKING:
+    pass
+
+_VERDICT_STATUS = {"correct": 0, "rejected": 1, "unchecked": 3}
+
+
+def check(
+    task: Task,
+    kernel: Annotated[
+        Path, typer.Argument(metavar="KERNEL", help="A kernel file; for a pair, the forward half's, or a run's folder.")
+    ],
+    backward: Annotated[
+        Path | None, typer.Argument(metavar="BACKWARD_KERNEL", help="For a pair, the backward half's.")
+    ] = None,
+    arch: Arch = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", min=0, help="Repeat the check that had this seed.")] = None,
+    gpus: Gpus = None,
+    ray: Ray = None,
+    card: Card = None,
+    as_json: Json = False,
+) -> None:
+    """Give one kernel's verdict, and its times where there is a GPU."""
+    with reporting(as_json) as terminal:
+        from kforge.workflows.check import check
+
+        terminal.busy("checking")
+        result = check(task, kernel, backward, arch=arch, seed=seed, gpus=gpus, ray=ray, card=card)
+        terminal.show_check(result)
+        terminal.document(result.model_dump_json(indent=2))
+        raise typer.Exit(_VERDICT_STATUS[result.verdict])

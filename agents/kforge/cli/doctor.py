@@ -1,0 +1,23 @@
+"""`kforge doctor`."""
+
+import json
+from typing import TYPE_CHECKING
+
+import typer
+
+from kforge.cli.app import BaseUrl, Json, Model, reporting
+from kforge_toolchain.errors import MachineError
+
+if TYPE_CHECKING:
+    pass
+
+
+def doctor(model: Model = None, base_url: BaseUrl = None, as_json: Json = False) -> None:
+    """Try what this machine can do, and name the remedy for what it cannot."""
+    with reporting(as_json) as terminal:
+        from kforge.workflows.doctor import doctor
+
+        terminal.busy("trying")
+        probes = [terminal.show_probe(probe) for probe in doctor(model, base_url)]
+        terminal.document(json.dumps({"probes": [probe.model_dump() for probe in probes]}, indent=2))
+        raise typer.Exit(MachineError.exit_status if any(probe.state == "failed" for probe in probes) else 0)

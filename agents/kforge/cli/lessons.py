@@ -1,0 +1,28 @@
+"""`kforge lessons`."""
+
+import json
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from kforge.cli.app import Json, reporting
+
+if TYPE_CHECKING:
+    pass
+
+
+def lessons(
+    clear: Annotated[bool, typer.Option("--clear", help="Forget them all.")] = False, as_json: Json = False
+) -> None:
+    """List what runs with a model have measured, and later ones are told."""
+    with reporting(as_json) as terminal:
+        from kforge.record.lesson_store import LessonStore
+
+        store = LessonStore()
+        terminal.say(f"Store: {store.path}", "bold")
+        if clear:
+            terminal.say(f"Lessons forgotten: {store.clear()}")
+        found = store.read()
+        for line in [*map(str, found)] or ["It holds no lesson."]:
+            terminal.say(line)
+        terminal.document(json.dumps({"store": str(store.path), "lessons": [each.model_dump() for each in found]}))

@@ -1,0 +1,171 @@
+"""`kforge optimize` and `kforge resume`."""
+
+import contextlib
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from kforge.cli.app import (
+    Arch,
+    BaseUrl,
+    Card,
+    Gpus,
+    Json,
+    MaxRounds,
+    Model,
+    Ray,
+    Run,
+    RunsDir,
+    Task,
+    place_words,
+    reporting,
+)
+from kforge.cli.bench import shown_bench
+
+if TYPE_CHECKING:
+    from kforge.cli.terminal import Terminal
+    from kforge.record.result import Result
+    from kforge_toolchain.pools.fleet import Fleet
+
+JudgeModel = Annotated[str | None, typer.Option(metavar="NAME", help="The Judge's own model; or builtin, or manual.")]
+ModelParam = Annotated[
+    list[str] | None, typer.Option(metavar="NAME=VALUE", help="A parameter for each request. May be repeated.")
+]
+Price = Annotated[
+    list[str] | None,
+    typer.Option(metavar="[MODEL=]IN,OUT", help="Dollars for a million tokens of prompt and reply. May be repeated."),
+]
+MaxCost = Annotated[float | None, typer.Option(metavar="DOLLARS", help="The budget of dollars, from now on.")]
+MaxMinutes = Annotated[float | None, typer.Option(metavar="N", help="The budget of running time, from now on.")]
+NoLessons = Annotated[bool, typer.Option("--no-lessons", help="Neither recall other runs' lessons nor store any.")]
+NoBuiltin = Annotated[bool, typer.Option("--no-builtin", help="With a model, leave the built-in Coder's kernels out.")]
+Width = Annotated[int | None, typer.Option(metavar="N", help="A model's attempts in each round, made side by side.")]
+
+_RUN_STATUS = {"finished": 0, "failed": 1, "stopped": 3, "waiting": 4}
+
+
+def optimize(
+    task: Task,
+    baseline: Annotated[Path | None, typer.Option(metavar="FILE", help="The kernel file to start from.")] = None,
+    backward_baseline: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="For a pair, the backward half's; --baseline is the forward's.")
+    ] = None,
+    model: Model = None,
+    judge_model: JudgeModel = None,
+    base_url: BaseUrl = None,
+    model_param: ModelParam = None,
+    price: Price = None,
+    replay: Annotated[Path | None, typer.Option(metavar="RUN", help="Play this run's replies again.")] = None,
+    max_rounds: MaxRounds = None,
+    max_cost: MaxCost = None,
+    max_minutes: MaxMinutes = None,
+    no_lessons: NoLessons = False,
+    no_builtin: NoBuiltin = False,
+    width: Width = None,
+    runs_dir: RunsDir = Path("runs"),
+    arch: Arch = None,
+    gpus: Gpus = None,
+    ray: Ray = None,
+    card: Card = None,
+    peers: Annotated[bool, typer.Option("--peers", help="End by timing the winner beside PyTorch.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Refine a kernel for a task, and keep the run in a folder."""
+    with reporting(as_json) as terminal, contextlib.ExitStack() as stack:
+        from kforge.workflows.optimize import optimize
+
+        where, fleet = place_words(terminal, gpus, ray, card), None
+        if peers:
+            from kforge.workflows.bench import require_peers
+            from kforge_toolchain.pools.choice import Where, open_fleet
+
+            fleet = stack.enter_context(open_fleet(Where(gpus, ray, card, arch)))
+            require_peers(fleet)
+        result = optimize(
+            task,
+            baseline=baseline,
+            backward_baseline=backward_baseline,
+            model=model,
+            judge_model=judge_model,
+            base_url=base_url,
+            model_param=model_param,
+            price=price,
+            replay=replay,
+            max_rounds=max_rounds,
+            max_cost=max_cost,
+            max_minutes=max_minutes,
+            no_lessons=no_lessons,
+            no_builtin=no_builtin,
+            width=width,
+            runs_dir=runs_dir,
+            arch=arch,
+            gpus=gpus,
+            ray=ray,
+            card=card,
+            _listener=terminal.follow,
+            _say=terminal.announce,
+            _fleet=fleet,
+        )
+        _finish(terminal, result, where, fleet)
+
+
+def resume(
+    run: Run,
+    model: Model = None,
+    judge_model: JudgeModel = None,
+    base_url: BaseUrl = None,
+    model_param: ModelParam = None,
+    price: Price = None,
+    max_rounds: MaxRounds = None,
+    max_cost: MaxCost = None,
+    max_minutes: MaxMinutes = None,
+    no_lessons: NoLessons = False,
+    no_builtin: NoBuiltin = False,
+    width: Width = None,
+    gpus: Gpus = None,
+    ray: Ray = None,
+    card: Card = None,
+    as_json: Json = False,
+) -> None:
+    """Go on with a stopped, waiting or finished run."""
+    with reporting(as_json) as terminal:
+        from kforge.workflows.optimize import resume
+
+        where = place_words(terminal, gpus, ray, card)
+        result = resume(
+            run,
+            model=model,
+            judge_model=judge_model,
+            base_url=base_url,
+            model_param=model_param,
+            price=price,
+            max_rounds=max_rounds,
+            max_cost=max_cost,
+            max_minutes=max_minutes,
+            no_lessons=no_lessons,
+            no_builtin=no_builtin,
+            width=width,
+            gpus=gpus,
+            ray=ray,
+            card=card,
+            _listener=terminal.follow,
+            _say=terminal.announce,
+        )
+        _finish(terminal, result, where)
+
+
+def _finish(terminal: "Terminal", result: "Result", where: list[str], peers: "Fleet | None" = None) -> None:
+    """With `peers`, the winner is timed beside its peers there."""
+    terminal.show_result(result, where)
+    figures = (
+        shown_bench(terminal, [result.run], out=result.run, fresh=True, _fleet=peers)
+        if peers and result.status == "finished" and result.times_us
+        else None
+    )
+    if peers and not figures:
+        terminal.say(f"The peers are left out, as no winner was timed. Later, on a GPU: kforge bench {result.run}")
+    beside = {"peers": figures and json.loads(figures.model_dump_json())} if peers else {}
+    terminal.document(json.dumps(json.loads(result.model_dump_json()) | beside))
+    raise typer.Exit(figures.exit_status if figures else _RUN_STATUS[result.status])
