@@ -25,6 +25,17 @@ import torch.nn.functional as F
 from torch import nn
 
 
+class Clipped(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.save_for_backward(x)
+        return x * 1
+
+    @staticmethod
+    def backward(context, dy):
+        return dy * (context.saved_tensors[0].abs() < 6)
+
+
 class Of(nn.Module):
     def __init__(self, function, **parts):
         super().__init__()
@@ -50,6 +61,28 @@ class Gated(nn.Module):
         normed = (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-5)).type_as(x) * self.gain
         gate, up = self.both(normed).chunk(2, dim=-1)
         return residual + self.down(F.gelu(gate, approximate="tanh") * up)
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qkv = nn.Linear(16, 48)
+
+    def forward(self, x):
+        B, T, C = x.shape
+        q, k, v = (each.view(B, T, 2, C // 2).transpose(1, 2) for each in self.qkv(x).chunk(3, -1))
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).contiguous().view(B, T, C)
+
+
+def cached(module, x):
+    if module.table is None:
+        module.table = torch.arange(x.shape[-1]).float().cos()
+    return x * module.table
+
+
+def remembering(module, x):
+    y, module.last = x - module.last, x
+    return y
 """
 
 
@@ -157,6 +190,50 @@ def test_a_tuple_of_one_gets_no_drop_in_whose_first_item_would_be_a_row(read):
     assert task.module is None and "returns a tuple of one tensor" in notes
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        "x.clamp(-1, 1) + x.clamp_min(0) * t.clamp(max=2)",
+        "torch.maximum(x, t) * torch.min(x, 2 * t)",
+        "x / (x.norm(dim=-1, keepdim=True) + 0.5) + t / (x.std(-1, keepdim=True) + 0.25)",
+        "(x - x.max(-1, keepdim=True).values.detach()).softmax(-1) * t",
+    ],
+)
+def test_gradients_are_autograd_s_at_ties_and_at_a_row_of_zeros(function, read, tmp_path):
+    task, _ = read(f"Of(lambda _, x, t: {function})", "x=32x8", "t=32x8", backward=True)
+    rng, sizes, split = np.random.default_rng(0), task.shapes["main"], halves(task, tmp_path)
+    known = {name: rng.integers(-3, 4, (32, 8)).astype(np.float64) for name in ("x", "t", "dy")}
+    known["x"][0] = 0
+    x, t = (torch.tensor(known[name], requires_grad=True) for name in "xt")
+    truths = torch.autograd.grad(eval(function), [x, t], torch.tensor(known["dy"]), materialize_grads=True)
+    found = evaluate(split.backward, sizes, {each.name: known[each.name] for each in split.backward.inputs}, np)
+    assert task.dialect == "numpy"
+    np.testing.assert_allclose([found["dx"], found["dt"]], torch.stack(truths), atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("expression", "given", "words"),
+    [
+        ("nn.Embedding(1000, 4, padding_idx=0)", "x=8x16:int64", "`padding_idx`"),
+        ("Of(lambda _, x: x + (x.clamp(-30, 30) - x).detach())", "x=8x16", "`detach` stops a gradient"),
+        ("Of(lambda _, x: (x.exp(), x.detach().mean()))", "x=8x16", "`detach` stops a gradient"),
+    ],
+)
+def test_a_gradient_that_differs_only_on_rare_values_is_left_to_autograd(expression, given, words, read):
+    task, notes = read(expression, given, backward=True)
+    assert task.dialect == "pytorch" and words in notes
+
+
+def test_the_builtin_coder_can_trace_an_attention_block(read):
+    task, _ = read("Attention()", "x=4x12x16")
+    assert task.dialect == "numpy" and Planner(task, emulated("sm_90a")).first()
+
+
+def test_a_module_may_cache_a_table(read):
+    task, _ = read("Of(cached, table=None)", "x=4x3x8")
+    assert "np.cos(" in task.reference
+
+
 def test_a_wrong_formula_is_caught_against_the_module(read, monkeypatch):
     from kforge.ops.pytorch import as_numpy
 
@@ -172,8 +249,11 @@ def test_a_wrong_formula_is_caught_against_the_module(read, monkeypatch):
         ("Of(lambda m, x: m.drop(x), drop=nn.Dropout())", ["x=4x8"], "`drop` (Dropout) draws random numbers"),
         ("nn.BatchNorm1d(8)", ["x=4x8"], "updates its running statistics"),
         ("Of(lambda m, x: m.seen.add_(x), seen=torch.ones(8))", ["x=8"], "changes the buffer `seen`"),
-        ("Of(lambda _, x: x if x.sum() > 0 else -x)", ["x=8"], "branches on a tensor's values (line 15)"),
+        ("Of(lambda _, x: x if x.sum() > 0 else -x)", ["x=8"], "branches on a tensor's values (line 26)"),
         ("Of(lambda _, x: x * torch.no_grad()(torch.exp)(x))", ["x=8"], "`dx` differs from autograd's"),
+        ("Of(lambda _, x: Clipped.apply(x))", ["x=64x8"], "`dx` differs from autograd's"),
+        ("Of(remembering, last=0)", ["x=4x8"], "`y` differs from the module's"),
+        ("nn.Embedding(8, 4).requires_grad_(False)", ["x=4:int64"], "leave --backward out"),
         ("nn.Sequential(*(nn.Linear(2, 2) for _ in range(32)))", ["x=2"], "it has 65 tensors"),
         ("Of(lambda _, x: (-x * x).sqrt())", ["x=8"], "gives NaN on random inputs"),
         ("Of(lambda _, x: {'y': x})", ["x=8"], "returns a dict"),
@@ -185,7 +265,7 @@ def test_a_wrong_formula_is_caught_against_the_module(read, monkeypatch):
         ("Gated(8, 8)", [], "like --input x=8192x64:bfloat16"),
         ("Gated(8, 8)", ["x=4by8"], "give a name, sizes and a type"),
         ("Gated(8, 8)", ["x=4x8:float64"], "no supported type"),
-        ("", ["x=4x8"], "net.py:Gated"),
+        ("", ["x=4x8"], "net.py:Attention"),
     ],
 )
 def test_what_cannot_be_a_task_is_named_and_nothing_is_written(expression, inputs, words, read, tmp_path):

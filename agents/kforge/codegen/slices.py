@@ -2,11 +2,10 @@
 
 from functools import reduce
 
-from kforge.ops import Edge, Graph, Kind, Node, Size
+from kforge.ops import Edge, Graph, Kind, Node, Size, views
 from kforge.ops.graph import in_order, node
 from kforge.ops.indexing import Slice, get
 from kforge.ops.sizes import ZERO
-from kforge.ops.views import View
 from kforge_toolchain.task import Task
 
 _MOST_PIECES = 4
@@ -29,9 +28,8 @@ def start_of(each: Node, axis: int) -> Size | None:
     return start if whole and all(counter.kind is Kind.IOTA for counter in counters) else None
 
 
-def cut(whole: Node, axis: int, start: Size, length: Size) -> Node:
-    view = View(whole, whole.shape, tuple(range(len(whole.shape))))
-    return get(view, [*[Slice()] * axis, Slice(start, start.combine("+", length))]).node
+def cut(source: Node, axis: int, start: Size, length: Size) -> Node:
+    return get(views.whole(source), [*[Slice()] * axis, Slice(start, start.combine("+", length))]).node
 
 
 def can_point_into(task: Task, each: Node) -> bool:

@@ -8,9 +8,9 @@ from kforge.ops import gathers, indexing, products, views
 from kforge.ops.elementwise import call
 from kforge.ops.graph import Edge, Graph, Kind, Node, Number
 from kforge.ops.sizes import ZERO, Shape, Size
-from kforge.ops.slopes import Slopes, whole
+from kforge.ops.slopes import Slopes
 from kforge.ops.terms import Term, factor, number, total
-from kforge.ops.views import View
+from kforge.ops.views import View, whole
 from kforge_toolchain.task.backward import gradient_name
 
 

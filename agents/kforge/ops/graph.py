@@ -1,8 +1,9 @@
 """The op graph. An axis is known by its position; transposes and broadcasts are index maps on edges."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
+from operator import attrgetter
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -79,13 +80,15 @@ class Graph:
     names: Mapping[Node, str]
 
 
-def in_order(roots: Iterable[Node]) -> tuple[Node, ...]:
+def in_order(
+    roots: Iterable[Node], edges: Callable[[Node], Iterable[Edge]] = attrgetter("operands")
+) -> tuple[Node, ...]:
     """The roots and all that they read, operands first."""
     seen: dict[Node, None] = {}
 
     def visit(each: Node) -> None:
         if each not in seen:
-            for edge in each.operands:
+            for edge in edges(each):
                 visit(edge.node)
             seen[each] = None
 

@@ -71,6 +71,9 @@ def _by_autograd(pair: Task) -> Halves:
     outputs, given, found = (", ".join(x) for x in (results, map(gradient_name, results), map(gradient_name, wanted)))
     text = "".join(f"{name} = {name}.detach().requires_grad_()\n" for name in wanted)
     text += f"_wanted = [{', '.join(wanted)}]\n{pair.reference}"
+    if results[1:]:  # autograd refuses a result that has no gradient
+        text += f"_moved = [each for each in zip([{outputs}], [{given}]) if each[0].requires_grad]\n"
+        outputs, given = "each[0] for each in _moved", "each[1] for each in _moved"
     text += f"[{found}] = torch.autograd.grad([{outputs}], _wanted, [{given}], materialize_grads=True)\n"
     forward = forward_half(pair, ())
     return Halves(forward=forward, backward=backward_half(pair, forward, text, taken))

@@ -11,7 +11,7 @@ from kforge.ops.elementwise import call, size_of
 from kforge.ops.errors import Untraceable
 from kforge.ops.graph import Edge, Kind, Node, Number, node
 from kforge.ops.sizes import ONE, ZERO, Shape, Size, count, show
-from kforge.ops.views import View, apply, arrange, broadcast, common_shape, constant, dense, iota, long_axes
+from kforge.ops.views import View, apply, arrange, broadcast, common_shape, constant, dense, iota, long_axes, whole
 
 
 class Slice(NamedTuple):
@@ -170,7 +170,7 @@ def reshape(view: View, shape: Shape) -> View:
 def whole_of(op: str, shape: Shape, parts: Sequence[View], axis: Size | None = None) -> View:
     """A node that is only printed. An edge says where its operand's axes lie in that part, and not in the result."""
     edges = [Edge(part.node, part.axes) for part in map(dense, parts)]
-    return View(node(Kind.GATHER, op, Number.FLOAT, shape, edges, value=axis), shape, tuple(range(len(shape))))
+    return whole(node(Kind.GATHER, op, Number.FLOAT, shape, edges, value=axis))
 
 
 def concatenate(left: View, right: View, axis: int) -> View:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from kforge.ops import gathers, indexing
 from kforge.ops.elementwise import NARROW_INTEGERS
-from kforge.ops.graph import Edge, Kind, Node, Number
+from kforge.ops.graph import Edge, Kind, Node, Number, in_order
 from kforge.ops.sizes import ONE, ZERO, Shape, Size
 from kforge.ops.views import View, long_axes
 
@@ -44,17 +44,7 @@ def numpy_text(
 
 def needed(roots: Sequence[Node], given: Collection[Node]) -> list[Node]:
     """The roots and all that they read, operands first, as far down as the `given` nodes."""
-    seen: dict[Node, None] = {}
-
-    def visit(each: Node) -> None:
-        if each not in seen:
-            for edge in () if each in given else _shown(each):
-                visit(edge.node)
-            seen[each] = None
-
-    for root in roots:
-        visit(root)
-    return list(seen)
+    return list(in_order(roots, lambda each: () if each in given else _shown(each)))
 
 
 def _shown(each: Node) -> Sequence[Edge]:

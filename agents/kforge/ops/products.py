@@ -7,7 +7,7 @@ from kforge.ops import elementwise
 from kforge.ops.errors import Untraceable
 from kforge.ops.graph import Edge, Kind, Number, node
 from kforge.ops.sizes import ONE, Size
-from kforge.ops.views import View, arrange, cast, copy, dense, reduce
+from kforge.ops.views import View, arrange, cast, copy, dense, reduce, whole
 
 
 class _Term(NamedTuple):
@@ -93,4 +93,4 @@ def _contract(left: _Term, right: _Term, kept: Sequence[str]) -> _Term:
     labels = batches + rows + columns
     shape, over = (tuple(sizes[label] for label in part) for part in (labels, depth))
     result = node(Kind.CONTRACT, "sum", number, shape, [operand(left, rows), operand(right, columns)], over)
-    return _Term(View(result, shape, tuple(range(len(shape)))), labels)
+    return _Term(whole(result), labels)

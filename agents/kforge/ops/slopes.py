@@ -8,7 +8,7 @@ from kforge.ops.errors import Underivable
 from kforge.ops.graph import Edge, Graph, Kind, Node, Number
 from kforge.ops.sizes import Shape
 from kforge.ops.terms import Term, factor, number
-from kforge.ops.views import View
+from kforge.ops.views import View, whole
 
 STEPS = frozenset({"floor", "ceil", "trunc", "rint", "sign", "floor_divide"})  # their slope is zero
 _ONE = number(1)
@@ -128,10 +128,6 @@ class Slopes:
             raise Underivable(f"`{op}` has no derivative here")
         slopes = rules[op]()
         return slopes if isinstance(slopes, tuple) else (slopes,)
-
-
-def whole(each: Node) -> View:
-    return View(each, each.shape, tuple(range(len(each.shape))))
 
 
 def operands(view: View) -> list[View]:

@@ -24,6 +24,10 @@ class View(NamedTuple):
         return Edge(self.node, tuple(loops.index(axis) for axis in self.axes))
 
 
+def whole(each: Node) -> View:
+    return View(each, each.shape, tuple(range(len(each.shape))))
+
+
 def long_axes(shape: Shape) -> tuple[int, ...]:
     return tuple(axis for axis, size in enumerate(shape) if size != ONE)
 

@@ -1,5 +1,6 @@
 """Reads and writes a pair's folder as a whole."""
 
+import re
 import threading
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,6 +12,8 @@ from kforge.record.pair_result import pair_result_of
 from kforge.record.pair_text import pair_transcript
 from kforge.record.result import PairResult
 from kforge.record.types import HALVES, Half
+from kforge_toolchain.build.nvcc import gencode
+from kforge_toolchain.device import DEFAULT_ARCH
 
 BEST = "best.cu"
 
@@ -24,11 +27,22 @@ def best_of(pair: PairRun) -> str | None:
     except (OSError, UnicodeError):
         return None
     return (
-        "// The two kernels of a training step, which are built one at a time:\n"
-        f"//   nvcc -I{pair.forward.name}/include {BEST}\n"
-        f"//   nvcc -I{pair.backward.name}/include -DKFORGE_BACKWARD {BEST}\n"
         f"#ifndef KFORGE_BACKWARD\n\n{forward}\n\n"
         f"#else  // KFORGE_BACKWARD\n\n{backward}\n\n#endif  // KFORGE_BACKWARD\n"
+    )
+
+
+def is_best(text: str, pair: PairRun) -> bool:
+    """Whatever the comment at its top says."""
+    return re.sub(r"\A(//.*\n)*", "", text) == best_of(pair)
+
+
+def _how_to_build(pair: PairRun, arch: str) -> str:
+    nvcc = f"nvcc -std=c++17 -O3 {gencode(arch)} -c"
+    return (
+        "// The two kernels of a training step, which are built one at a time:\n"
+        f"//   {nvcc} -I{pair.forward.name}/include {BEST}\n"
+        f"//   {nvcc} -I{pair.backward.name}/include -DKFORGE_BACKWARD {BEST}\n"
     )
 
 
@@ -62,7 +76,7 @@ class PairWriter:
         write_whole(folder / "result.json", result.model_dump_json(indent=2) + "\n")
         write_whole(folder / "transcript.md", pair_transcript(self.pair, histories, result))
         if best := best_of(self.pair):
-            write_whole(folder / BEST, best)
+            write_whole(folder / BEST, _how_to_build(self.pair, result.arch or DEFAULT_ARCH) + best)
         else:
             (folder / BEST).unlink(missing_ok=True)
         return result.model_copy(update={"run": str(folder)})

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from kforge.ops.halves import halves
 from kforge.record.pair import PairRun, read_pair
-from kforge.record.pair_folder import BEST, best_of
+from kforge.record.pair_folder import BEST, is_best
 from kforge.record.types import HALVES, Half
 from kforge_toolchain.errors import InputError
 from kforge_toolchain.task import Signature, Task, TaskFile
@@ -50,7 +50,7 @@ def _run_or_file(path: Path) -> Path:
     """A pair's `best.cu` stands for its run, which knows what is saved and holds the headers."""
     if path.name != BEST or not path.is_file() or not (pair := read_pair(path.parent)):
         return path
-    if path.read_text(encoding="utf-8", errors="replace") != best_of(pair):
+    if not is_best(path.read_text(encoding="utf-8", errors="replace"), pair):
         raise InputError(f"{path} differs from its halves' {BEST}; give the run's folder, or a file for each half")
     return path.parent
 

@@ -15,7 +15,7 @@ _SAME_NAME = "abs exp expm1 log log1p log2 sqrt square sign sin cos tanh floor c
 # A field is an operand, under its name in the operator's schema.
 _FORMULAS = {
     **{name: f"np.{name}({{x}})" for name in _SAME_NAME.split()},
-    **{name: f"np.{name}({{x}}, {{other}})" for name in ("maximum", "minimum", "logical_and", "logical_or")},
+    **{name: f"np.{name}({{x}}, {{other}})" for name in ("logical_and", "logical_or")},
     **dict.fromkeys("contiguous clone alias detach lift_fresh_copy dropout feature_dropout".split(), "{x}"),
     "neg": "-{x}",
     "bitwise_not": "~{x}",
@@ -175,21 +175,30 @@ class NumpyCode(Code):
 
     def _write_max(self, o: Operands) -> Text:
         if "other" in o:
-            return self._fill(_FORMULAS[f"{self._name}imum"], o)
+            return self._write_maximum(o)
         values = self._write_sum(o)
         return [values] if isinstance(self._node.meta["val"], tuple | list) else values
 
     _write_min = _write_max
 
+    def _write_maximum(self, o: Operands) -> str:
+        return self._fill(f"np.{self._name[:3]}imum({{x}}, {{other}})", o)
+
+    _write_minimum = _write_maximum
+
+    def _root(self, square: str) -> str:
+        return f"np.sqrt({square})"
+
     def _write_var(self, o: Operands) -> str:
         lost = int(o["unbiased"]) if "unbiased" in o else 1 if o["correction"] is None else o["correction"]
-        return self._reduced(self.text(o["x"]), operator_of(self._node), o, *[f"ddof={lost}"] * bool(lost))
+        variance = self._reduced(self.text(o["x"]), "var", o, *[f"ddof={lost}"] * bool(lost))
+        return self._root(variance) if operator_of(self._node) == "std" else variance
 
     def _write_linalg_vector_norm(self, o: Operands) -> str:
         self._require(o["ord"] in (1, 2))
         if o["ord"] == 1:
             return self._reduced(self._fill("np.abs({x})", o), "sum", o)
-        return f"np.sqrt({self._reduced(self._fill('{x} * {x}', o), 'sum', o)})"
+        return self._root(self._reduced(self._fill("{x} * {x}", o), "sum", o))
 
     def _softmax(self, x: str, dim: int) -> str:
         e = self.let("e", f"np.exp({x} - {x}.max({_over(dim)}))")

@@ -49,6 +49,8 @@ class PytorchCode(AtenCode):
             return self.text(x) if dtype == x.meta["val"].dtype else f"{self.text(x)}.to({dtype})"
         if name in ("lift_fresh_copy", "detach_", "alias"):
             return self.text(x)
+        if node.target is torch.ops.aten.view.default:  # an operator's strides in float64 may not be the traced ones
+            name = "reshape"
         if name in OPERATORS and len(operands) == 2 and not node.kwargs:
             return f" {OPERATORS[name]} ".join(operands)
         if name == "rsub" and len(operands) == 2:

@@ -1,5 +1,6 @@
 """From an example to a task file. Each step takes the first of its ways that agrees with the module."""
 
+import contextlib
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -9,6 +10,7 @@ from typing import TypeVar
 
 import torch
 
+from kforge.ops import Untraceable, trace
 from kforge.ops.pytorch.as_numpy import NumpyCode
 from kforge.ops.pytorch.as_pytorch import AtenCode, PytorchCode
 from kforge.ops.pytorch.autocast import widened
@@ -18,10 +20,11 @@ from kforge.ops.pytorch.draft import Draft
 from kforge.ops.pytorch.draws import domains
 from kforge.ops.pytorch.errors import Unreadable
 from kforge.ops.pytorch.example import Example, with_batch
+from kforge.ops.pytorch.for_gradients import GradientCode
 from kforge.ops.pytorch.names import Names
 from kforge.ops.pytorch.verify import OutOfDomain, Verifier
 from kforge_toolchain.errors import InputError
-from kforge_toolchain.task import load_task
+from kforge_toolchain.task import TaskFile, load_task
 
 _Way = TypeVar("_Way")
 
@@ -42,6 +45,8 @@ def convert(example: Example, stem: str, backward: bool = False, for_drop_in: bo
     with tempfile.TemporaryDirectory(prefix="kforge-") as scratch:
         reader = _Reader(example, stem, Path(scratch))
         draft = replace(_first(reader.in_pytorch, Freedom), backward=backward)
+        if backward and not any(each.learns for each in draft.program.inputs.values()):
+            raise InputError("it has no argument of floats and no parameter that learns; leave --backward out")
         try:
             draft = reader.in_numpy(draft)
         except InputError as error:
@@ -83,14 +88,26 @@ class _Reader:
         return replace(draft, constraints=tuple(f"{name} >= 2" for name in self._verifier(draft).never_one()))
 
     def in_numpy(self, draft: Draft) -> Draft:
-        draft = replace(draft, numpy=NumpyCode(draft.program, draft.axes, draft.outputs).write())
+        """Formulas over the sizes of parameters may keep the built-in Coder from tracing it. Numbers then serve."""
+        draft = _with_numpy(draft)
+        if not self._traces(draft):
+            with contextlib.suppress(InputError):
+                plain = _with_numpy(replace(self.in_pytorch(Freedom.ARGUMENTS), backward=draft.backward))
+                draft = plain if self._traces(plain) else draft
         return self.checked(draft, Verifier.forward, *[Verifier.backward] * draft.backward)
+
+    def _traces(self, draft: Draft) -> bool:
+        try:
+            trace(self._loaded(draft).task)
+        except Untraceable:
+            return False
+        return True
 
     def check_autograd(self, draft: Draft) -> None:
         try:
             self.checked(draft, Verifier.backward)
         except Unreadable as error:
-            hint = "A gradient that no_grad stops, or that an autograd.Function replaces, cannot be read; `detach` can"
+            hint = "Take out any no_grad, checkpoint, gradient hook or autograd.Function; `detach` can be read"
             raise InputError(f"no backward pass was found: {error}. {hint}") from None
 
     def checked(self, draft: Draft, *checks: Callable[[Verifier], None]) -> Draft:
@@ -105,15 +122,23 @@ class _Reader:
         return draft
 
     def _verifier(self, draft: Draft) -> Verifier:
+        return Verifier(self._example, self._loaded(draft), bool(draft.program.constants))
+
+    def _loaded(self, draft: Draft) -> TaskFile:
         path = self._folder / draft.file_name
         path.write_text(draft.text, encoding="utf-8")
         if data := draft.data:
             (self._folder / draft.data_name).write_bytes(data)
         try:
-            return Verifier(self._example, load_task(path), bool(draft.program.constants))
+            return load_task(path)
         except InputError as error:
-            cause = re.sub(rf"^{re.escape(str(path))}:\d+: ", "", str(error)).rpartition("; ")[0]
-            raise OutOfDomain(f"as it was read, {cause or error}") from None
+            cause = re.sub(rf"^{re.escape(str(path))}:\d+: ", "", str(error))
+            raise OutOfDomain(f"as it was read, {cause.rpartition('; ')[0] or cause}") from None
+
+
+def _with_numpy(draft: Draft) -> Draft:
+    code = GradientCode if draft.backward else NumpyCode
+    return replace(draft, numpy=code(draft.program, draft.axes, draft.outputs).write())
 
 
 def _first(attempt: Callable[[_Way], Draft], ways: Iterable[_Way], failure: type[Unreadable] = Unreadable) -> Draft:

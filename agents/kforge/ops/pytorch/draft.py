@@ -17,6 +17,8 @@ from kforge.ops.pytorch.example import Example, stored_type
 from kforge_toolchain.task import DType
 from kforge_toolchain.task.module import Widened
 
+FIXED = "fixed_size"  # the one dimension of a task whose sizes are all numbers
+
 
 @dataclass(frozen=True)
 class Draft:
@@ -78,7 +80,7 @@ class Draft:
     def _lines(self) -> Iterator[str]:
         program, sizes, constraints = self.program, self.axes.sizes, [*self.axes.constraints, *self.constraints]
         if not sizes:  # a task has a dimension
-            sizes, constraints = {"fixed_size": 1}, ["fixed_size == 1"]
+            sizes, constraints = {FIXED: 1}, [f"{FIXED} == 1"]
         about = f"The PyTorch module {self.example.name} of {self.example.path.name}."
         about += f" Its reference is not in NumPy, as {self.why_not_numpy}." * bool(self.why_not_numpy)
         yield f"description: {_scalar(about)}"

@@ -1,5 +1,6 @@
 """A module with the tensors that it is called on, and how it is run on others."""
 
+import contextlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -96,8 +97,12 @@ class Example:
     def tensors(self) -> tuple[Given, ...]:
         return self.arguments + self.state
 
-    def run(self, tensors: Mapping[str, Tensor]) -> list[Tensor]:
-        """The module's results, with these tensors in place of its arguments and its own."""
+    def run(self, *calls: Mapping[str, Tensor]) -> list[Tensor]:
+        """The results of the last of these calls. Each has tensors in place of the module's arguments and its own."""
+        with _restored(self.module):
+            return [self._call(tensors) for tensors in calls][-1]
+
+    def _call(self, tensors: Mapping[str, Tensor]) -> list[Tensor]:
         call = {at: tensors[each.name] if isinstance(each, Given) else each for at, each in self.call.items()}
         positional = tuple(value for at, value in call.items() if isinstance(at, int))
         named = {at: value for at, value in call.items() if isinstance(at, str)}
@@ -112,11 +117,13 @@ class Example:
             raise InputError(f"its `forward` returns {what}; return a tensor, or one flat tuple of them")
         return results
 
-    def run_wide(self, tensors: Mapping[str, Tensor]) -> list[Tensor]:
+    def run_wide(self, *calls: Mapping[str, Tensor]) -> list[Tensor]:
         """In float64, on float64 and int64 tensors. They are left as they are."""
         flags = {each.name for each in self.tensors if each.dtype == torch.bool}
         with defaults("cpu"), Wide():
-            return self.run({name: x != 0 if name in flags else x.clone() for name, x in tensors.items()})
+            return self.run(
+                *({name: x != 0 if name in flags else x.clone() for name, x in each.items()} for each in calls)
+            )
 
     def reshaped(self, shapes: Sequence[tuple[int, ...]]) -> Self:
         """With arguments of these shapes."""
@@ -172,6 +179,18 @@ def _is_alike(example: Example, lead: tuple[int, ...]) -> bool:
                 return False
             varied |= {index} if first.max() > first.min() else set()
     return len(varied) == len(parts)
+
+
+@contextlib.contextmanager
+def _restored(module: Any) -> Iterator[None]:
+    """A table that the module caches in one trial would have the wrong type or size in the next."""
+    before = [(held, dict(held)) for part in module.modules() for held in (vars(part), part._buffers)]
+    try:
+        yield
+    finally:
+        for held, contents in before:
+            held.clear()
+            held.update(contents)
 
 
 def _slots(module: Any) -> Iterator[tuple[str, Tensor]]:

@@ -1,6 +1,7 @@
 """Holds a task against the module that it was read from, in float64."""
 
 import itertools
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 
 from kforge.ops.halves import choices
+from kforge.ops.pytorch.draft import FIXED
 from kforge.ops.pytorch.errors import Unreadable, blaming
 from kforge.ops.pytorch.example import Example
 from kforge_toolchain.check.observe import evaluate
@@ -16,9 +18,10 @@ from kforge_toolchain.task.backward import gradient_name
 from kforge_toolchain.task.dims import names_in
 from kforge_toolchain.task.draw import Arrays, Data, draw_inputs, widen
 from kforge_toolchain.task.fields import describe
-from kforge_toolchain.task.halves import incoming
+from kforge_toolchain.task.halves import Halves, incoming
 
 _SMALL = (3, 5, 7, 4, 6)
+_LARGE = Data(1, gain=8)  # it reaches clamps and thresholds
 _TOLERANCE = 1e-9
 # A float32 constant is written by its shortest digits, and some of autograd's formulas hold one, as hardsigmoid's does.
 _WITH_CONSTANTS = 1e-6
@@ -41,27 +44,34 @@ class Verifier:
         fixed = tuple(f"{name} == {self._real[name]}" for name in held)
         self._narrowed = task.model_copy(update={"constraints": task.constraints + fixed})
         self._sizes = self._fitted(dict(zip(self._free, itertools.cycle(_SMALL))))
+        self._more = self._fitted({name: self._sizes[name] + 2 for name in self._free})
 
     def forward(self) -> None:
-        """Raises `Unreadable`. The second draw is large, and reaches clamps and thresholds."""
+        """Raises `Unreadable`. The second call follows another, which shows a module that remembers its inputs."""
         self._compare(self._sizes, Data(0, real=True), strict=True)
-        self._compare(self._fitted({name: self._sizes[name] + 2 for name in self._free}), Data(1, gain=8))
+        self._compare(self._more, _LARGE, after=Data(4))
 
     def never_one(self) -> Iterator[str]:
         """The dimensions at whose size 1 the module does something else, as `squeeze()` does."""
         for name in self._free:
             if (sizes := self._fitted({**self._sizes, name: 1}))[name] == 1:
                 try:
-                    self._compare(sizes, Data(2))
+                    with warnings.catch_warnings(action="ignore"):  # as of a variance of one value
+                        self._compare(sizes, Data(2))
                 except Unreadable:
                     yield name
 
     def backward(self) -> None:
         """Every way to split the pair, against autograd. Raises `Underivable` or `Unreadable`."""
-        task, sizes, rng = self._task, self._sizes, np.random.default_rng(0)
+        splits = list(choices(self._task, self._folder))
+        self._compare_gradients(splits, self._sizes, Data(3, real=True))
+        self._compare_gradients(splits[:1], self._more, _LARGE)
+
+    def _compare_gradients(self, splits: list[Halves], sizes: Sizes, data: Data) -> None:
+        task, rng = self._task, np.random.default_rng(0)
         assert task.backward
-        inputs, wanted = self._draw(sizes, Data(3, real=True)), task.backward.gradients
-        given = {each.name: rng.standard_normal(each.extent(sizes)) for each in incoming(task)}
+        inputs, wanted = self._draw(sizes, data), task.backward.gradients
+        given = {each.name: data.gain * rng.standard_normal(each.extent(sizes)) for each in incoming(task)}
         tensors = {name: torch.tensor(x, requires_grad=name in wanted) for name, x in inputs.items()}
         with blaming("its backward pass", self._example.path, Unreadable):
             results = [each for each in self._example.run_wide(tensors) if each.is_floating_point()]
@@ -69,12 +79,12 @@ class Verifier:
             truths = torch.autograd.grad(loss, [tensors[name] for name in wanted], materialize_grads=True)
         # A gradient may cancel to nothing, as that of a bias before a norm does.
         least = 1e-6 * max(float(each.abs().max()) for each in truths)
-        for split in choices(task, self._folder):
+        for split in splits:
             known = inputs | evaluate(split.forward, sizes, inputs, np) | given
             found = evaluate(split.backward, sizes, {each.name: known[each.name] for each in split.backward.inputs}, np)
             for name, truth in zip(map(gradient_name, wanted), truths, strict=True):
                 if not _agree(found[name], truth.numpy(), _WITH_CONSTANTS, least):
-                    raise Unreadable(f"as it was read, `{name}` differs from autograd's at {describe(sizes)}")
+                    raise Unreadable(f"as it was read, `{name}` differs from autograd's{_at(sizes)}")
 
     def _fitted(self, wanted: Sizes) -> dict[str, int]:
         return fit_shape(self._narrowed, {**self._real, **wanted}) or self._real
@@ -88,16 +98,26 @@ class Verifier:
                 inputs[tensor.name] *= 1 - 1e-3 * rng.random(tensor.extent(sizes))
         return inputs
 
-    def _compare(self, sizes: Sizes, data: Data, strict: bool = False) -> None:
+    def _arguments(self, sizes: Sizes, data: Data) -> Arrays:
+        drawn = self._draw(sizes, data)
+        return {each.name: drawn[each.name] for each in self._example.arguments}
+
+    def _compare(self, sizes: Sizes, data: Data, strict: bool = False, after: Data | None = None) -> None:
         inputs = self._draw(sizes, data)
-        with torch.no_grad(), blaming(f"at {describe(sizes)}, its `forward`", self._example.path, OutOfDomain):
-            truths = [x.numpy() for x in self._example.run_wide({n: torch.from_numpy(x) for n, x in inputs.items()})]
+        calls = [inputs | self._arguments(sizes, after), inputs] if after else [inputs]
+        with torch.no_grad(), blaming(f"its `forward`{_at(sizes)}", self._example.path, OutOfDomain):
+            results = self._example.run_wide(*({n: torch.from_numpy(x) for n, x in each.items()} for each in calls))
+            truths = [x.numpy() for x in results]
         if strict and any(np.isnan(each).any() for each in truths):
             raise OutOfDomain("it gives NaN on random inputs, and on positive ones, so no kernel can be checked")
         found = evaluate(self._task, sizes, inputs, np)
         for tensor, truth in zip(self._task.outputs, truths, strict=True):
             if not _agree(found[tensor.name], truth.astype(np.float64), self._tolerance):
-                raise Unreadable(f"as it was read, `{tensor.name}` differs from the module's at {describe(sizes)}")
+                raise Unreadable(f"as it was read, `{tensor.name}` differs from the module's{_at(sizes)}")
+
+
+def _at(sizes: Sizes) -> str:
+    return "" if set(sizes) == {FIXED} else f" at {describe(sizes)}"
 
 
 def _agree(found: Any, truth: Any, tolerance: float, least: float = 0) -> bool:
