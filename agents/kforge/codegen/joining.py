@@ -1,7 +1,6 @@
 """Puts products that can run as one in the place of their parts."""
 
 from collections.abc import Mapping, Sequence
-from types import UnionType
 
 from kforge.codegen import heads, lanes, pairs, sums
 from kforge.codegen.fusion import Program
@@ -26,26 +25,31 @@ class Joining:
         def name_of(join: Join, word: str) -> str:
             return names.claim(f"{join.parts[-2].name}_{word}_{join.parts[-1].name}")
 
-        found: list[Joined] = [
+        def legal(*found: Joined) -> dict[str, Joined]:
+            return {kind.name: kind for kind in found if not kind.join.races(program)}
+
+        self._early = legal(
             *(Summed(program, each, name_of(each, "into"), device, plain) for each in sums.search(program)),
             *(Paired(program, each, name_of(each, "with"), device, plain) for each in pairs.search(program)),
-            *(Headed(program, each, name_of(each, "then"), device, plain) for each in heads.search(program)),
-        ]
-        self.kinds = {kind.name: kind for kind in found if not kind.join.races(program)}
+        )
+        self._heads = legal(
+            *(Headed(program, each, name_of(each, "then"), device, plain) for each in heads.search(program))
+        )
+        self.kinds = self._early | self._heads
 
     def joined(self, schedule: Schedule, shape: str, earlier: Sequence[Step] = ()) -> Schedule:
         """With each join whose parts are plain steps that can run at once. One among `earlier` stays as it was."""
-        return self._with(Summed | Paired, schedule, shape, earlier)
+        return self._with(self._early, schedule, shape, earlier)
 
     def headed(self, schedule: Schedule, shape: str) -> Schedule:
         """The same for heads. They need wgmma, and would take the products that row tiles want, so they come later."""
-        return self._with(Headed, schedule, shape, ())
+        return self._with(self._heads, schedule, shape, ())
 
-    def _with(self, wanted: type | UnionType, schedule: Schedule, shape: str, earlier: Sequence[Step]) -> Schedule:
+    def _with(self, kinds: Mapping[str, Joined], schedule: Schedule, shape: str, earlier: Sequence[Step]) -> Schedule:
         steps, sizes, kept = list(schedule.steps), self._shapes[shape], {step.name: step for step in earlier}
-        for name, kind in self.kinds.items():
+        for name, kind in kinds.items():
             parts = [step for step in steps if step.name in kind.parts and not step.rider]
-            if isinstance(kind, wanted) and len(parts) == len(kind.parts) and kind.can_join(sizes):
+            if len(parts) == len(kind.parts) and kind.can_join(sizes):
                 one = kept.get(name) or kind.first(sizes)
                 together = dict.fromkeys(one if step in parts else step for step in steps)
                 steps = lanes.in_order(list(together), self._groups) or steps
