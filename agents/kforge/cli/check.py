@@ -1,14 +1,11 @@
 """`kforge check`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from kforge.cli.app import Arch, Card, Gpus, Json, Ray, Task, reporting
-
-if TYPE_CHECKING:
-    pass
 
 _VERDICT_STATUS = {"correct": 0, "rejected": 1, "unchecked": 3}
 

@@ -1,15 +1,11 @@
 """`kforge doctor`."""
 
 import json
-from typing import TYPE_CHECKING
 
 import typer
 
 from kforge.cli.app import BaseUrl, Json, Model, reporting
 from kforge_toolchain.errors import MachineError
-
-if TYPE_CHECKING:
-    pass
 
 
 def doctor(model: Model = None, base_url: BaseUrl = None, as_json: Json = False) -> None:

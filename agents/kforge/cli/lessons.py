@@ -1,14 +1,11 @@
 """`kforge lessons`."""
 
 import json
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from kforge.cli.app import Json, reporting
-
-if TYPE_CHECKING:
-    pass
 
 
 def lessons(

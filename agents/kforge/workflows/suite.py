@@ -109,13 +109,13 @@ def _within(folder: Path) -> list[Path]:
 
 
 def _member(path: Path, shapes: Sequence[str] | None) -> Member:
-    if is_run(path):
+    if holds_run := is_run(path):
         task, folder, baselines = (read_pair(path) or read_history(path)).task, path, []
     else:
         loaded = find_task(path)
         task, folder, baselines = loaded.task, loaded.folder, [loaded.baseline, loaded.backward_baseline]
     chosen = tuple(name for name in task.shapes if shapes is None or name in shapes)
-    return Member(path, task, folder, is_run(path), chosen, tuple(filter(None, baselines)))
+    return Member(path, task, folder, holds_run, chosen, tuple(filter(None, baselines)))
 
 
 def _tried(path: Path, shapes: Sequence[str] | None) -> Member | Unreadable:

@@ -105,9 +105,11 @@ class Joined(Product):
         return f"{', '.join(self.parts)} in one kernel, {super().describe(step)}"
 
     def on_chip(self, step: Step) -> set[Node]:
-        program, parts = self.program, [] if step.parts else self.join.parts
-        inner = {each for part in parts for each in program.stores(part) if each not in program.needed(part, parts)}
-        return inner.difference(each.tensor for each in self.stored)
+        if step.parts:
+            return set()
+        program, parts = self.program, self.join.parts
+        made = {each for part in parts for each in program.stores(part)}
+        return made.difference((each.tensor for each in self.stored), *(program.needed(part, parts) for part in parts))
 
     def conditions(self, step: Step) -> list[str]:
         if step.parts:

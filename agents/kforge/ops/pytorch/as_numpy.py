@@ -182,9 +182,12 @@ class NumpyCode(Code):
     _write_min = _write_max
 
     def _write_maximum(self, o: Operands) -> str:
-        return self._fill(f"np.{self._name[:3]}imum({{x}}, {{other}})", o)
+        return self._fill(self._extreme(), o)
 
     _write_minimum = _write_maximum
+
+    def _extreme(self) -> str:
+        return f"np.{self._name[:3]}imum({{x}}, {{other}})"
 
     def _root(self, square: str) -> str:
         return f"np.sqrt({square})"

@@ -29,8 +29,7 @@ class GradientCode(NumpyCode):
 
     def _write_maximum(self, o: Operands) -> str:
         """Operands that tie get half each."""
-        function = f"np.{self._name[:3]}imum"
-        return self._fill(f"np.where({{x}} == {{other}}, {{x}} / 2 + {{other}} / 2, {function}({{x}}, {{other}}))", o)
+        return self._fill(f"np.where({{x}} == {{other}}, {{x}} / 2 + {{other}} / 2, {self._extreme()})", o)
 
     _write_minimum = _write_maximum
 
