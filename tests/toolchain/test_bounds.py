@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 
 from kforge_toolchain.check import shapes
+from kforge_toolchain.check.bounds import Bound
 from kforge_toolchain.check.case import Case, Setting
 from kforge_toolchain.check.explain import locate
 from kforge_toolchain.check.observe import evaluate
 from kforge_toolchain.check.stages import varied_cases
-from kforge_toolchain.task import load_task
+from kforge_toolchain.task import DType, load_task
 from kforge_toolchain.task.draw import Data
 from simulated import PRODUCT, SOFTMAX, TASKS, eagerly, fused, launch, misses
 from support import write_task
@@ -79,6 +80,26 @@ def test_a_true_minus_infinity_must_be_met(tmp_path):
     assert not misses(case, {"y": y})
     assert misses(case, {"y": np.where(np.isinf(y), np.float32(0), y)})
     assert misses(case, {"y": np.where(np.isinf(y), -y, y)})
+
+
+@pytest.mark.parametrize(
+    ("truth", "value", "accepted"),
+    [
+        (65540, np.inf, True),
+        (65540, 65472, True),
+        (65490, np.inf, True),
+        (65540, 64000, False),
+        (64000, np.inf, False),
+        (1e6, 65472, False),
+        (np.inf, 65472, False),
+        (65540, -np.inf, False),
+        (65540, np.nan, False),
+    ],
+)
+def test_at_the_end_of_float16_a_value_may_be_off_by_its_bound_and_no_more(truth, value, accepted):
+    others = [1e5, *[60000.0] * 30]
+    bound = Bound(np.array([truth, *others]), DType.FLOAT16, 0, np)
+    assert (bound.miss(np.array([value, np.inf, *others[1:]], np.float16)) is None) == accepted
 
 
 def test_either_of_two_tied_maxima_is_accepted_and_no_other(tmp_path):

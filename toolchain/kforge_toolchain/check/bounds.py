@@ -101,8 +101,9 @@ class Bound:
         error = abs(values - truth)
         if not self._all_ordinary:
             # A true NaN admits anything. An infinite truth, or one past the type's range, admits the type's end.
+            # Near that end, a right value and its truth may lie on different sides of it.
             at_end = (values * xp.sign(truth) >= self._largest) | xp.isnan(truth)
-            error = xp.where(self._ordinary, error, xp.where(at_end, 0, np.inf))
+            error = xp.where(at_end & ~self._ordinary, 0, abs(xp.clip(values, -self._largest, self._largest) - truth))
         return error if self._leeway is None else xp.maximum(error - self._leeway, 0)
 
     def _deviation(self, values: Any) -> Any:
