@@ -43,12 +43,18 @@ def test_they_are_off_by_a_few_roundings_at_every_float16():
     assert np.abs(outputs["t"] - 1 - np.tanh(exact)).max() < 2**-21
 
 
-def test_at_untimed_sizes_only_a_product_that_feeds_a_curve_adds_outside_the_tensor_cores():
-    reference = "h = np.tanh(x @ w.T)\ny = np.maximum(h @ v.T, 0)"
+@pytest.mark.parametrize(
+    ("reference", "rounded"),
+    [
+        ("h = 2 * (x @ w.T)\ny = np.maximum(h @ v.T, 0)", ["h"]),
+        ("h = x @ w.T\ny = np.tanh(0.01 * (h @ v.T))", ["h", "y"]),
+    ],
+)
+def test_at_untimed_sizes_only_a_product_that_feeds_a_curve_or_a_sum_adds_outside_the_tensor_cores(reference, rounded):
     task = make_task(
         "x[B,I] w[H,I] v[O,H]", "y[B,O]", reference, "bfloat16", {"m": {"B": 256, "I": 64, "H": 64, "O": 64}}
     )
     text = text_of(task)
-    assert re.findall(r"run_(\w+)<.*ROUNDED", text) == ["h"]
+    assert re.findall(r"run_(\w+)<.*ROUNDED", text) == rounded
     assert "ROUNDED" in text.partition("void enqueue_other")[2]
     assert_right(task, text, [{"B": 37, "I": 131, "H": 70, "O": 9}])

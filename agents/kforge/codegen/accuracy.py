@@ -17,9 +17,11 @@ def smooth(graph: Graph) -> set[Node]:
     return set(graph.nodes).difference(in_order(jumps))
 
 
-def curved(graph: Graph) -> set[Node]:
-    """The values that reach a function which turns their absolute error into a relative one."""
-    return set(in_order(each for each in graph.nodes if each.kind is Kind.MAP and each.op in _CURVES))
+def magnified(graph: Graph) -> set[Node]:
+    """The values whose error may outgrow what is made of them: they reach a curve, or a sum whose terms may cancel."""
+    curves = [each for each in graph.nodes if each.kind is Kind.MAP and each.op in _CURVES]
+    sums = [each for each in graph.nodes if each.kind in (Kind.CONTRACT, Kind.REDUCE)]
+    return set(in_order(edge.node for each in (*curves, *sums) for edge in each.operands))
 
 
 def coarse(task: Task, graph: Graph) -> set[Node]:

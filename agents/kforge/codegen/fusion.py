@@ -27,7 +27,7 @@ class Program:
         for each in graph.nodes:
             for edge in each.operands:
                 self.readers[edge.node].append(each)
-        self.smooth, self.curved = accuracy.smooth(graph), accuracy.curved(graph)
+        self.smooth, self.magnified = accuracy.smooth(graph), accuracy.magnified(graph)
         self.fast = self.smooth & accuracy.coarse(task, graph) - accuracy.cancelling(graph, self.readers)
         self._home: dict[Node, Group] = {}
         self._names = Names([*(tensor.name for tensor in task.tensors), *task.dimensions, *task.scalars])

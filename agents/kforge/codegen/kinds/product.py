@@ -140,7 +140,7 @@ class Product(StepKind):
     def general(self, timed: Sequence[Step]) -> Step:
         splits = min(max(step.splits for step in timed), 32)
         depth, stages = (16, 2) if self.portable is Engine.FMA else (32, 3 if self.device.capability >= 80 else 2)
-        rounded = self.portable is Engine.MMA and self.anchor in self.program.curved
+        rounded = self.portable is Engine.MMA and self.anchor in self.program.magnified
         for step in timed:
             all_round = min(step.tile[:2]) >= 64 and (step.engine is Engine.FMA or step.tile[2] >= depth)
             shared = step.engine is Engine.FMA or not (rounded or step.engine is Engine.WGMMA or step.rider)
