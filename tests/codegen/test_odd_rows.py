@@ -2,14 +2,41 @@
 
 import pytest
 
+from codegen.emulate import run
 from kforge.codegen import Engine, Move, Planner, Schedule
 from kforge.codegen.kinds.row_model import Layout
 from kforge_toolchain.device import emulated
 from kforge_toolchain.examiner import Examiner
 from kforge_toolchain.pools.local import LocalPool, local_device
 from kforge_toolchain.source import Source
+from ops.evaluate import draw
 from ops.references import make_task
 from support import ROOT
+
+RAGGED_COPY = """#include "kforge/ragged.cuh"
+
+__global__ void copy(const TYPE* x, TYPE* y, int B, int H) {
+  const kforge::Span at = kforge::nth_span(blockIdx.x * blockDim.x + threadIdx.x, B, H);
+  if (!at.count) return;
+  const auto span = at.load(x + at.row * H);
+  kforge::Values<float> values;
+  for (int i = 0; i < kforge::SPAN; i++) values[i] = span[i];
+  kforge::Ragged{at}.store_result(0, y + at.row * H, values);
+}
+
+extern "C" void launch(const TYPE* x, TYPE* y, int B, int H, void*, cudaStream_t stream) {
+  copy<<<kforge::ceil_div(kforge::count_spans(B, H), 32), 32, 0, stream>>>(x, y, B, H);
+}
+"""
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_ragged_span_is_stored_at_every_offset(dtype):
+    task = make_task("x[B,H]", "y[B,H]", "y = x", dtype, {"main": {"B": 8, "H": 17}})
+    text = RAGGED_COPY.replace("TYPE", task.dtype.c_type)
+    calls = [({"B": 8, "H": width}, draw(task, {"B": 8, "H": width}, seed=0)) for width in (3, 8, 9, 18, 20, 23)]
+    for (_, inputs), outputs in zip(calls, run(task, text, calls), strict=True):
+        assert (outputs["y"] == inputs["x"]).all()
 
 
 def test_a_long_sum_over_odd_rows_is_worth_padding():

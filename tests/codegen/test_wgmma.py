@@ -28,6 +28,7 @@ TASKS = [
     ("a[K,M] b[N,K] h[N,M]", "y[M,N]", "y = a.T @ b.T + h.T * (np.arange(N) % 3)", "float16", SHAPES),
     ("a[M,K] b[N,K]", "y[M,N]:float32", "y = a @ b.T", "float16", {"few tiles": WHOLE}),
     ("a[K,M] b[N,K] c[N]", "y[M,N] s[M]", "y = a.T @ b.T + c\ns = a.sum(axis=0)", "float16", {"odd": ODD}),
+    ("a[M,K] b[K,N] h[M,N]", "y[M,N]:float32 z[M,N]", "y = a @ b\nz = y * h", "bfloat16", {"odd": ODD}),
 ]
 
 
