@@ -96,10 +96,19 @@ def test_a_true_minus_infinity_must_be_met(tmp_path):
         (65540, np.nan, False),
     ],
 )
-def test_at_the_end_of_float16_a_value_may_be_off_by_its_bound_and_no_more(truth, value, accepted):
-    others = [1e5, *[60000.0] * 30]
+@pytest.mark.parametrize("neighbour", [60000, np.inf])
+def test_at_the_end_of_float16_a_value_may_be_off_by_its_bound_and_no_more(truth, value, accepted, neighbour):
+    others = [neighbour, *[60000.0] * 30]
     bound = Bound(np.array([truth, *others]), DType.FLOAT16, 0, np)
-    assert (bound.miss(np.array([value, np.inf, *others[1:]], np.float16)) is None) == accepted
+    assert (bound.miss(np.array([value, *others], np.float16)) is None) == accepted
+
+
+def test_an_infinity_far_from_the_end_fails_even_where_only_the_norm_counts():
+    truth = np.array([1e5, 1.0, *[10000.0] * 10000])
+    bound = Bound(truth, DType.FLOAT16, 0, np)
+    bound.add_rounded(truth * 1.05)
+    assert not bound.miss(np.array([np.inf, 1.0, *truth[2:]], np.float16), lenient=True)
+    assert bound.miss(np.array([np.inf, np.inf, *truth[2:]], np.float16), lenient=True)
 
 
 def test_either_of_two_tied_maxima_is_accepted_and_no_other(tmp_path):

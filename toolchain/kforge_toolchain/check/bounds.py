@@ -82,6 +82,9 @@ class Bound:
         with np.errstate(all="ignore"):
             error = self._error(values.astype(np.float64))
             norm = _norm(error)
+            if math.isinf(norm):
+                error = self._with_near_overflows(values.astype(np.float64), error, limits)
+                norm = _norm(error)
             chaotic = lenient and self.looseness > _CHAOTIC
             bad = ~(error <= (np.inf if chaotic else limits))  # written so that NaN is bad
         if norm <= allowed and not anywhere(bad):
@@ -101,10 +104,15 @@ class Bound:
         error = abs(values - truth)
         if not self._all_ordinary:
             # A true NaN admits anything. An infinite truth, or one past the type's range, admits the type's end.
-            # Near that end, a right value and its truth may lie on different sides of it.
             at_end = (values * xp.sign(truth) >= self._largest) | xp.isnan(truth)
-            error = xp.where(at_end & ~self._ordinary, 0, abs(xp.clip(values, -self._largest, self._largest) - truth))
+            error = xp.where(at_end & ~self._ordinary, 0, error)
         return error if self._leeway is None else xp.maximum(error - self._leeway, 0)
+
+    def _with_near_overflows(self, values: Any, error: Any, limits: Any) -> Any:
+        """An infinity counts as the type's end where the truth is within its limit of that end."""
+        xp = self._xp
+        gap = self._largest - self.truth * xp.sign(values)
+        return xp.where(xp.isinf(values) & self._ordinary & (gap <= limits), gap, error)
 
     def _deviation(self, values: Any) -> Any:
         with np.errstate(all="ignore"):

@@ -39,7 +39,7 @@ struct Ragged : Span {
   }
 };
 
-// The same epilogue, with its spans as Ragged ones.
+// The same epilogue, with its spans as Ragged ones. Only an `apply` that is a template of its span gains by that.
 template <class Epilogue>
 struct OnRagged {
   using Inputs = typename Epilogue::Inputs;
@@ -47,7 +47,7 @@ struct OnRagged {
 
   KFORGE_DEVICE Inputs load(const Span& at) const { return epilogue.load(at); }
   template <class... Rest>
-  KFORGE_DEVICE void apply(const Span& at, const Rest&... rest) const { epilogue.apply(Ragged{at}, rest...); }
+  KFORGE_DEVICE void apply(const Span& at, Rest&&... rest) const { epilogue.apply(Ragged{at}, rest...); }
 };
 
 }  // namespace kforge
