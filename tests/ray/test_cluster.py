@@ -1,6 +1,7 @@
 """A real Ray cluster of two nodes, with the CPU back end."""
 
 import hashlib
+import itertools
 import json
 import os
 import shutil
@@ -13,12 +14,14 @@ import pytest
 import ray
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from ray.util.client.worker import Worker
 
 import kforge as api
 from endpoint import code, endpoint
 from kforge.ops.halves import halves
 from kforge.workflows.bench import bench
 from kforge_toolchain.device import emulated
+from kforge_toolchain.errors import MachineError
 from kforge_toolchain.examiner import Examiner
 from kforge_toolchain.jobs import Build, Calibrate, Check, Contest, Weigh
 from kforge_toolchain.outcomes import Built
@@ -26,6 +29,7 @@ from kforge_toolchain.peers.step import BACKWARD, Step
 from kforge_toolchain.pools import node
 from kforge_toolchain.pools.choice import Where, open_fleet
 from kforge_toolchain.pools.cluster import cluster_fleet
+from kforge_toolchain.pools.connection import connected
 from kforge_toolchain.pools.dealer import Dealer
 from kforge_toolchain.pools.local import LocalPool
 from kforge_toolchain.pools.remote import Builder
@@ -100,6 +104,25 @@ def test_verdicts_through_a_client_connection_are_those_of_a_local_run(cluster, 
     assert rejected[1].reason.endswith("it crashed (Aborted)")
     copies = [path.read_bytes() for name in NODES for path in cluster.cache(name).glob("data/*/tensor")]
     assert set(copies) == {(tmp_path / "x.npy").read_bytes()}
+
+
+def test_a_client_server_that_dies_at_its_start_is_asked_for_again_and_spoils_no_later_connection(cluster, monkeypatch):
+    start = Worker._server_init
+
+    def start_or_die(*arguments):
+        if next(deaths, False):
+            raise ConnectionAbortedError("RuntimeError: Starting Ray client server failed. See its log")
+        start(*arguments)
+
+    monkeypatch.setattr(Worker, "_server_init", start_or_die)
+    deaths = itertools.repeat(True)
+    with pytest.raises(MachineError, match="client server failed"), connected(CLIENT):
+        pass
+    deaths = iter([True])
+    for address in (ADDRESS, CLIENT):
+        with connected(address):
+            assert ray.cluster_resources()["CPU"] == 2
+    assert list(deaths) == []
 
 
 def test_one_lost_actor_is_forgiven_and_a_kernel_that_kills_two_is_rejected(cluster, tmp_path):

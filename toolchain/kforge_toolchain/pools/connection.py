@@ -15,6 +15,7 @@ from kforge_toolchain.process import excerpt, number_setting
 
 _AUTO, _CLIENT = "auto", "ray://"
 _KNOCK_SECONDS = 10
+_TRIES = 4
 
 
 def patience() -> float:
@@ -61,6 +62,19 @@ def _knock(address: str) -> None:
         raise MachineError(f"the cluster at {address} cannot be reached: {told(error)}") from None
 
 
+def _init(address: str) -> None:
+    """The head forks a server for each ray:// driver, and a race in gRPC now and then kills it at its start."""
+    for tries_left in reversed(range(_TRIES)):
+        try:
+            ray.init(address, log_to_driver=False, logging_level=logging.CRITICAL)
+            return
+        except Exception as error:
+            if address.startswith(_CLIENT):
+                ray.util.disconnect()  # or Ray stays in client mode, and the process cannot connect as a node
+            if not tries_left or "Starting Ray client server failed" not in str(error):
+                raise
+
+
 def _connect(address: str) -> None:
     """In a thread of its own, which can be given up on, and where Ray leaves the signal handlers alone."""
     done: Future[None] = Future()
@@ -68,7 +82,7 @@ def _connect(address: str) -> None:
 
     def connect() -> None:
         try:
-            ray.init(address, log_to_driver=False, logging_level=logging.CRITICAL)
+            _init(address)
             done.set_result(None)
         except BaseException as error:
             done.set_exception(error)
