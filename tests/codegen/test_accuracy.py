@@ -46,6 +46,7 @@ def test_they_are_off_by_a_few_roundings_at_every_float16():
 @pytest.mark.parametrize(
     ("reference", "rounded"),
     [
+        ("h = np.tanh(x @ w.T)\ny = np.maximum(h @ v.T, 0)", ["h"]),
         ("h = 2 * (x @ w.T)\ny = np.maximum(h @ v.T, 0)", ["h"]),
         ("h = x @ w.T\ny = np.tanh(0.01 * (h @ v.T))", ["h", "y"]),
     ],

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 
+from kforge.codegen.groups import ANCHORS
 from kforge.ops import Graph, Kind, Node, Number, Size
 from kforge.ops.graph import in_order
 from kforge_toolchain.task import Task
@@ -20,7 +21,7 @@ def smooth(graph: Graph) -> set[Node]:
 def magnified(graph: Graph) -> set[Node]:
     """The values whose error may outgrow what is made of them: they reach a curve, or a sum whose terms may cancel."""
     curves = [each for each in graph.nodes if each.kind is Kind.MAP and each.op in _CURVES]
-    sums = [each for each in graph.nodes if each.kind in (Kind.CONTRACT, Kind.REDUCE)]
+    sums = [each for each in graph.nodes if each.kind in ANCHORS]
     return set(in_order(edge.node for each in (*curves, *sums) for edge in each.operands))
 
 
