@@ -523,40 +523,42 @@ void run(const Pass& p, kforge::Queue& queue) {
 // ---- Schedules ------------------------------------------------------------------------------------------------------
 
 // Chosen for B = 8192, I = 1024, H = 4096, O = 1024.
-void enqueue_wide(const Pass& p, kforge::Queue& queue) {
+void enqueue_wide(Pass& p, kforge::Queue& queue) {
+  p.dh = queue.take<__nv_bfloat16>(p.B * p.H);
   queue.chain();
   queue.fork(3);
   queue.on(0);
   run_dh<kforge::WgmmaGemm<Operands_dh, 128, 256, 3, /*LEFT_SUMS=*/false, kforge::Staged<256, 1, /*SOURCE=*/true>>>(
-      p, queue, {/*splits=*/1, /*band=*/8, /*cluster=*/{2, 1, 1}});
+      p, queue, {/*splits=*/1, /*band=*/8, /*cluster=*/{1, 1, 1}});
   const cudaEvent_t dh_done = queue.mark();
   run_dx<kforge::WgmmaGemm<Operands_dx, 128, 256, 4, /*LEFT_SUMS=*/false, kforge::Staged<128>>>(
-      p, queue, {/*splits=*/1, /*band=*/8, /*cluster=*/{2, 1, 1}});
+      p, queue, {/*splits=*/1, /*band=*/8, /*cluster=*/{1, 1, 1}});
   queue.on(1);
   queue.wait(dh_done);
   run_dw1<kforge::WgmmaGemm<Operands_dw1, 128, 256, 4, /*LEFT_SUMS=*/true, kforge::Staged<128>>>(
-      p, queue, {/*splits=*/1, /*band=*/8, /*cluster=*/{2, 1, 1}});
+      p, queue, {/*splits=*/1, /*band=*/8, /*cluster=*/{1, 1, 1}});
   queue.on(2);
   run_dw2<kforge::WgmmaGemm<Operands_dw2, 128, 256, 4, /*LEFT_SUMS=*/true, kforge::Staged<128>>>(
-      p, queue, {/*splits=*/1, /*band=*/8, /*cluster=*/{2, 1, 1}});
+      p, queue, {/*splits=*/1, /*band=*/8, /*cluster=*/{1, 1, 1}});
   queue.join();
 }
 
 // Chosen for B = 8192, I = 784, H = 256, O = 10.
-void enqueue_mnist(const Pass& p, kforge::Queue& queue) {
+void enqueue_mnist(Pass& p, kforge::Queue& queue) {
   queue.chain();
   relay_dh_to_db2_mnist::run<kforge::Relay</*STAGES=*/4, /*SLICES=*/13, kforge::Crew<2, 176>, kforge::Crew<1, 128>>>(p, queue);
 }
 
 // Chosen for B = 262144, I = 64, H = 128, O = 16.
-void enqueue_narrow(const Pass& p, kforge::Queue& queue) {
+void enqueue_narrow(Pass& p, kforge::Queue& queue) {
   queue.chain();
   relay_dh_to_db2_narrow::run<kforge::Relay</*STAGES=*/4, /*SLICES=*/1, kforge::Crew<2, 168>, kforge::Crew<1, 144>>>(p, queue);
 }
 
 // Right at any size.
-void enqueue_other(const Pass& p, kforge::Queue& queue) {
-  run_dh<kforge::MmaGemm<Operands_dh, 64, 64, 32, 3>>(p, queue, /*splits=*/1);
+void enqueue_other(Pass& p, kforge::Queue& queue) {
+  p.dh = queue.take<__nv_bfloat16>(p.B * p.H);
+  run_dh<kforge::MmaGemm<Operands_dh, 64, 64, 32, 3, /*LEFT_SUMS=*/false, /*ROUNDED=*/true>>(p, queue, /*splits=*/1);
   run_dx<kforge::MmaGemm<Operands_dx, 128, 128, 64, 3>>(p, queue, /*splits=*/1);
   run_dw1<kforge::MmaGemm<Operands_dw1, 128, 64, 64, 4>>(p, queue, /*splits=*/32);
   run_db1(p, queue, /*splits=*/64);
@@ -566,7 +568,6 @@ void enqueue_other(const Pass& p, kforge::Queue& queue) {
 
 // Returns the bytes of workspace that the pass takes.
 size_t enqueue(Pass p, kforge::Queue queue) {
-  p.dh = queue.take<__nv_bfloat16>(p.B * p.H);
   if (p.I == 1024 && p.H == 4096 && p.O == 1024) enqueue_wide(p, queue);
   else if (p.I == 784 && p.H == 256 && p.O == 10) enqueue_mnist(p, queue);
   else if (p.I == 64 && p.H == 128 && p.O == 16) enqueue_narrow(p, queue);

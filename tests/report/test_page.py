@@ -50,11 +50,11 @@ def test_the_examples_page_has_its_logs_figures_and_asks_for_nothing(tmp_path):
     assert done.document == {"report": str(tmp_path / "report.html")}
     page = Page(tmp_path / "report.html")
     for part in (
-        "Speedup over baseline 25.93x 95% interval 25.85 to 26.04",
-        "wide 16325.3 371.0 362.3 44.00x [43.92, 44.07]",
-        "3.06 TB/s, 759 TFLOP/s",
-        "1.64x [1.63, 1.65] over candidate 4",
-        "product 27% 4437.9 33% (FMA)",
+        "Speedup over baseline 28.43x 95% interval 28.37 to 28.48",
+        "wide 16499.1 365.0 361.7 45.20x [45.13, 45.26]",
+        "4.31 TB/s, 760 TFLOP/s",
+        "1.59x [1.58, 1.60] over candidate 4",
+        "product 27% 4503.5 33% (FMA)",
         '+#include "kforge/turned_sums.cuh"',
     ):
         assert part in page.text
@@ -125,8 +125,8 @@ def test_the_charts_put_things_where_the_figures_say():
     assert heights[0] == ticks["1x"] and ticks["50x"] < chart.ceiling.at < heights[5] < ticks["20x"] < heights[4]
     roof = roofline(history, result.baseline_times_us, result.times_us)
     wide, mnist, narrow = roof.marks
-    assert wide.after == pytest.approx(roof.roof[-1][1], abs=0.6)  # 371 µs beside a floor of 362
-    assert narrow.x < mnist.x < roof.roof[1][0] < wide.x  # only `wide` is bound by compute
+    assert wide.after == pytest.approx(roof.roof[-1][1], abs=0.6)  # 365 µs beside a floor of 362
+    assert narrow.x < roof.roof[1][0] < mnist.x < wide.x  # only `narrow` is bound by memory
     assert [tick.text for tick in LogAxis.around([1]).ticks(7)] == ["0.9", "1", "1.1"]
 
 

@@ -41,8 +41,8 @@ def test_the_list_has_a_row_for_each_run_and_for_one_that_cannot_be_read(tmp_pat
 
 def test_the_summary_has_each_attempt_and_the_audits_figure():
     text = said(EXAMPLE)
-    assert "5 5 4 builtin fuse_products winner 82.0 25.86x" in text
-    assert "The winner is candidate 5: 25.93x [25.85, 26.04] over baseline" in text
+    assert "5 5 4 builtin fuse_products winner 74.9 28.54x" in text
+    assert "The winner is candidate 5: 28.43x [28.37, 28.48] over baseline" in text
     assert outcomes(EXAMPLE) == [*["former best"] * 5, "winner", "no gain", "no kernel"]
 
 

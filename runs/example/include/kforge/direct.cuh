@@ -16,6 +16,7 @@
 
 #include "hopper.cuh"
 #include "product.cuh"
+#include "ragged.cuh"
 
 namespace kforge {
 
@@ -68,7 +69,9 @@ struct Direct {
     template <class Epilogue, int COUNT>
     KFORGE_DEVICE void finish(const float (&sums)[COUNT], const Product& job, const Tile& tile,
                               const Epilogue& epilogue, void*) {
-      WarpDrain::template run<WHOLE>(sums, shared.patches[warp], job, tile, warp * 16, 0, epilogue);
+      float* patch = shared.patches[warp];
+      if constexpr (WHOLE) WarpDrain::template run<true>(sums, patch, job, tile, warp * 16, 0, epilogue);
+      else WarpDrain::template run<false>(sums, patch, job, tile, warp * 16, 0, OnRagged<Epilogue>{epilogue});
     }
 
     KFORGE_DEVICE void leave() {}

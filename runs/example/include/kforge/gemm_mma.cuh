@@ -2,6 +2,9 @@
 // them, mma.sync multiplies. With LEFT_SUMS it also sums the left operand over the depth.
 // It takes a pair, or a sum of products.
 //
+// Tensor cores cut off toward zero what they add, so a sum of millions of terms shrinks by percents. With ROUNDED they
+// only multiply, and plain additions, which round to nearest, carry the product's sums.
+//
 // sm_75 takes only float16. Its copies are not asynchronous, so two stages are enough, and other blocks hide the wait.
 #pragma once
 
@@ -9,14 +12,14 @@
 
 namespace kforge {
 
-template <class Operands, int BM, int BN, int BK, int STAGES, bool LEFT_SUMS = false>
+template <class Operands, int BM, int BN, int BK, int STAGES, bool LEFT_SUMS = false, bool ROUNDED = false>
 struct MmaGemm {
   using T = typename Operands::Left;
   using Arguments = PointerArguments<Operands>;
   static constexpr int SIDES = Operands::SIDES, WIDTH = BN / SIDES;  // of a tile in the result
   static constexpr int THREADS = 128, WARPS_N = BM == 16 ? 4 : WIDTH <= 32 ? 1 : 2, WARPS_M = 4 / WARPS_N;
   static constexpr int WM = BM / WARPS_M, WN = WIDTH / WARPS_N, AREA = SIDES * WM * WN;
-  static constexpr int BLOCKS = AREA > 2048 ? 2 : AREA > 1024 ? 3 : 4;  // what the sums leave registers for
+  static constexpr int BLOCKS = AREA > 2048 ? 2 : AREA > 1024 || ROUNDED ? 3 : 4;  // what the sums leave registers for
   static_assert(std::is_same_v<T, typename Operands::Right> && sizeof(T) == 2, "tensor cores take one 16-bit type");
   static_assert(WM % 16 == 0 && WN % 16 == 0 && BK % 16 == 0 && STAGES >= 2);
 
@@ -59,7 +62,9 @@ struct MmaGemm {
 #pragma unroll
           for (int n = 0; n < SIDES * WN / 8; n++) {
             float* to = sums + n * 8 / WN * WarpDrain::SUMS + (m * WN / 8 + n % (WN / 8)) * 4;
-            mma<T>(to, a[m], b[n / 2][n % 2 * 2], b[n / 2][n % 2 * 2 + 1]);
+            [[maybe_unused]] float part[4] = {};
+            mma<T>(ROUNDED ? part : to, a[m], b[n / 2][n % 2 * 2], b[n / 2][n % 2 * 2 + 1]);
+            if constexpr (ROUNDED) to[0] += part[0], to[1] += part[1], to[2] += part[2], to[3] += part[3];
           }
         }
         if (sums_left) {
