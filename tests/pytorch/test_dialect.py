@@ -14,7 +14,6 @@ from support import examine, pointwise, write_task
 
 torch = pytest.importorskip("torch", reason="needs PyTorch, which is the extra `torch`")
 
-LINEAR = simulated.PRODUCT | {"outputs": "{y: [R, N]}"}
 IMAGES = {
     "inputs": "{x: [B, C, H, H], w: {shape: [K, C, 3, 3], scale: 0.1}, b: [K]}",
     "outputs": "{y: [B, K, H - 2, H - 2]}",
