@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from kforge.bench.comparison import Comparison, Contender
+    from kforge.pytorch.entry import compile
     from kforge.runs.result import Result
     from kforge.workflows.check import CheckResult, check
     from kforge.workflows.compare.main import compare
@@ -24,6 +25,7 @@ __all__ = [
     "Result",
     "check",
     "compare",
+    "compile",
     "export",
     "load",
     "optimize",
@@ -33,6 +35,7 @@ __all__ = [
 # Loaded on first use, since LangGraph alone takes a second.
 _HOMES = {
     "kforge.bench.comparison": ("Comparison", "Contender"),
+    "kforge.pytorch.entry": ("compile",),
     "kforge.runs.result": ("Result",),
     "kforge.workflows.check": ("CheckResult", "check"),
     "kforge.workflows.compare.main": ("compare",),

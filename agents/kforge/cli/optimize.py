@@ -2,8 +2,9 @@
 
 import contextlib
 import json
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -18,17 +19,20 @@ from kforge.cli.app import (
     Ray,
     Run,
     RunsDir,
-    Task,
     place_words,
     reporting,
 )
 from kforge.cli.bench import shown_bench
+from kforge_toolchain.errors import InputError
 
 if TYPE_CHECKING:
     from kforge.cli.terminal import Terminal
     from kforge.runs.result import Result
     from kforge_toolchain.pools.fleet import Fleet
 
+Subject = Annotated[
+    str, typer.Argument(metavar="TASK", help="A task file, a shipped task's name, or a whole model as FILE.py:NAME.")
+]
 JudgeModel = Annotated[str | None, typer.Option(metavar="NAME", help="The Judge's own model; or builtin, or manual.")]
 ModelParam = Annotated[
     list[str] | None, typer.Option(metavar="NAME=VALUE", help="A parameter for each request. May be repeated.")
@@ -50,7 +54,7 @@ RUN_STATUS = {"finished": 0, "failed": 1, "stopped": 3, "waiting": 4}
 
 
 def optimize(
-    task: Task,
+    task: Subject,
     baseline: Annotated[Path | None, typer.Option(metavar="FILE", help="The kernel file to start from.")] = None,
     backward_baseline: Annotated[
         Path | None, typer.Option(metavar="FILE", help="For a pair, the backward pass's; --baseline is the forward's.")
@@ -76,13 +80,51 @@ def optimize(
     ray: Ray = None,
     card: Card = None,
     peers: Annotated[bool, typer.Option("--peers", help="End by timing the winner beside PyTorch.")] = False,
+    autocast: Annotated[str | None, typer.Option(metavar="TYPE", help="Run a whole model under autocast.")] = None,
+    forward: Annotated[bool, typer.Option("--forward", help="A whole model's call alone, with no gradient.")] = False,
+    extra_memory: Annotated[
+        float | None, typer.Option(metavar="SHARE", help="How far a whole model's peak memory may grow, such as 0.1.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Refine a kernel for a task, and keep the run in a folder."""
+    """Refine a kernel for a task, or those of a whole model, and keep the run in a folder."""
     with reporting(as_json) as terminal, contextlib.ExitStack() as stack:
-        from kforge.workflows.optimize.main import optimize
+        from kforge.workflows.optimize.main import model_named, optimize
 
         where, fleet = place_words(terminal, gpus, ray, card), None
+        keywords: dict[str, Any] = {
+            "model": model,
+            "judge_model": judge_model,
+            "base_url": base_url,
+            "model_param": model_param,
+            "price": price,
+            "max_rounds": max_rounds,
+            "max_cost": max_cost,
+            "max_minutes": max_minutes,
+            "no_lessons": no_lessons,
+            "no_builtin": no_builtin,
+            "width": width,
+            "max_steps": max_steps,
+            "agent": agent,
+            "agent_minutes": agent_minutes,
+            "runs_dir": runs_dir,
+            "arch": arch,
+            "gpus": gpus,
+            "ray": ray,
+            "card": card,
+        }
+        if named := model_named(task):
+            given = {"--baseline": baseline, "--backward-baseline": backward_baseline, "--replay": replay}
+            _refuse(given | {"--peers": peers or None}, "is for a task, and not for a whole model")
+            from kforge_toolchain.task.reference import require_pytorch
+
+            require_pytorch("A whole model")
+            from kforge.pytorch.ahead import optimize_model
+
+            keywords["extra_memory"] = extra_memory or 0
+            _finish(terminal, optimize_model(*named, autocast, forward, keywords, terminal.announce), where)
+        given_for_model = {"--autocast": autocast, "--forward": forward or None, "--extra-memory": extra_memory}
+        _refuse(given_for_model, "is for a whole model, which is named as FILE.py:NAME")
         if peers:
             from kforge.workflows.bench.main import require_peers
             from kforge_toolchain.pools.choice import Where, open_fleet
@@ -93,26 +135,8 @@ def optimize(
             task,
             baseline=baseline,
             backward_baseline=backward_baseline,
-            model=model,
-            judge_model=judge_model,
-            base_url=base_url,
-            model_param=model_param,
-            price=price,
             replay=replay,
-            max_rounds=max_rounds,
-            max_cost=max_cost,
-            max_minutes=max_minutes,
-            no_lessons=no_lessons,
-            no_builtin=no_builtin,
-            width=width,
-            max_steps=max_steps,
-            agent=agent,
-            agent_minutes=agent_minutes,
-            runs_dir=runs_dir,
-            arch=arch,
-            gpus=gpus,
-            ray=ray,
-            card=card,
+            **keywords,
             _listener=terminal.follow,
             _say=terminal.announce,
             _fleet=fleet,
@@ -170,6 +194,11 @@ def resume(
             _say=terminal.announce,
         )
         _finish(terminal, result, where)
+
+
+def _refuse(options: Mapping[str, object], why: str) -> None:
+    for option in (name for name, value in options.items() if value is not None):
+        raise InputError(f"{option} {why}")
 
 
 def _finish(terminal: "Terminal", result: "Result", where: list[str], peers: "Fleet | None" = None) -> None:

@@ -16,6 +16,8 @@ from rich.text import Text
 from kforge.bench.result import Bench, TaskBench
 from kforge.bench.table import Tally, aligned, closing_lines, heading, one_line, task_lines
 from kforge.runs import events as ev
+from kforge.runs.group.model import TEXT_COLUMNS, ModelResult, region_rows
+from kforge.runs.group.text import outcome, outcome_rows
 from kforge.runs.history import History
 from kforge.runs.result import Result
 from kforge.runs.text.describe import (
@@ -25,8 +27,6 @@ from kforge.runs.text.describe import (
     players,
     rounds,
     stage_name,
-    summary,
-    summary_rows,
     use_line,
     verdict_line,
 )
@@ -148,8 +148,10 @@ class Terminal:
     def show_result(self, result: Result, where: Sequence[str] = ()) -> None:
         """`where` are the options that `resume` needs to find the same cards."""
         self.busy(None)
-        self._table(summary_rows(result))
-        self.say(summary(result), "bold")
+        self._table(outcome_rows(result))
+        if isinstance(result, ModelResult):
+            self._table(region_rows(result.regions), TEXT_COLUMNS)
+        self.say(outcome(result), "bold")
         for awaited in result.waiting_for:
             self.say(f"Give this to a model: {result.run}/{awaited.prompt}")
             self.say(f"Save its answer as:   {result.run}/{awaited.reply}")
@@ -209,8 +211,8 @@ class Terminal:
         self.say(f"{probe.state:8}{probe.name:16}{probe.detail}", _COLOURS.get(probe.state, "yellow"))
         return probe
 
-    def _table(self, rows: list[list[str]]) -> None:
-        lines = aligned([[one_line(cell) for cell in row] for row in rows], (0,)) if rows else ()
+    def _table(self, rows: list[list[str]], texts: tuple[int, ...] = (0,)) -> None:
+        lines = aligned([[one_line(cell) for cell in row] for row in rows], texts) if rows else ()
         for number, line in enumerate(lines):
             self.say(line, "" if number else "bold")
 

@@ -12,9 +12,9 @@ from kforge.report.page import audited, document, run_body
 from kforge.runs import events as ev
 from kforge.runs.group.pair import Pair
 from kforge.runs.group.state import Group
+from kforge.runs.group.text import outcome, outcome_rows
 from kforge.runs.history import History
 from kforge.runs.result import GroupResult
-from kforge.runs.text.describe import summary_rows
 from kforge.runs.text.why import why
 
 
@@ -25,8 +25,8 @@ def group_lines(group: Group, result: GroupResult) -> Iterator[Line]:
     yield Line(one_line(f"{group.name}: {group.description}".removesuffix(": ")), "bold")
     for section in group.sections():
         yield Line(one_line(section.text))
-        yield from [Line(), *table_lines(section.rows, (0, 1))] if section.rows else ()
-    yield from [Line(), *table_lines(rows)] if (rows := summary_rows(result)) else ()
+        yield from [Line(), *table_lines(section.rows, section.texts)] if section.rows else ()
+    yield from [Line(), *table_lines(rows)] if (rows := outcome_rows(result)) else ()
     yield from [Line(), *ending_lines(result)]
 
 
@@ -41,6 +41,8 @@ def group_page(group: Group, result: GroupResult) -> str:
         group=group,
         task=task,
         result=result,
+        rows=outcome_rows(result),
+        outcome=outcome(result),
         audited=audited(result),
         peers=task and peers_of(group.folder, History(ev.Started(version=group.started.version, task=task))),
         whys={name: why(history) for name, history in group.histories.items()},

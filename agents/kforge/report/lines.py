@@ -9,6 +9,7 @@ from kforge.bench.table import aligned, one_line
 from kforge.llm.client import ANSWER_HEADING
 from kforge.report.files import diff_of, prompt_of
 from kforge.report.steps import Step, Steps
+from kforge.runs.group.text import outcome
 from kforge.runs.history import History
 from kforge.runs.result import Result
 from kforge.runs.text.describe import minutes, moves_text, players, summary, summary_rows, use_line
@@ -77,7 +78,7 @@ def run_lines(history: History, result: Result, in_group: bool = False) -> Itera
 
 def ending_lines(result: Result) -> Iterator[Line]:
     yield from (Line(f"note: {one_line(note)}", "yellow") for note in result.notes)
-    yield Line(one_line(summary(result)), "bold")
+    yield Line(one_line(outcome(result)), "bold")
     for awaited in result.waiting_for:
         yield Line(f"It waits for {awaited.reply}, the answer to {awaited.prompt}.")
     if result.status in ("stopped", "waiting"):

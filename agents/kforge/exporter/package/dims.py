@@ -1,5 +1,5 @@
 """An export gets the module named below, whole, in the place of this file."""
 
-from kforge_toolchain.task.dims import FormulaError, evaluate, names_in
+from kforge_toolchain.task.dims import FormulaError, evaluate, names_in, tidy
 
-__all__ = ["FormulaError", "evaluate", "names_in"]
+__all__ = ["FormulaError", "evaluate", "names_in", "tidy"]

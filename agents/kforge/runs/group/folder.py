@@ -5,8 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from kforge.runs import events as ev
-from kforge.runs.disk import Log, group_kind
+from kforge.runs.disk import LOG, Log, group_kind
 from kforge.runs.folder import read_history
+from kforge.runs.group.model import Model
 from kforge.runs.group.pair import Pair
 from kforge.runs.group.result import group_result
 from kforge.runs.group.state import Group
@@ -21,8 +22,15 @@ _KINDS: dict[str | None, type[Group]] = {"grouped": Group, "paired": Pair}
 
 def read_group(folder: Path) -> Group | None:
     """None for any other folder."""
-    kind = _KINDS.get(group_kind(folder))
+    kind = Model if is_model(folder) else _KINDS.get(group_kind(folder))
     return kind.read(folder) if kind else None
+
+
+def is_model(folder: Path) -> bool:
+    if group_kind(folder) != "grouped":
+        return False
+    with (folder / LOG).open("rb") as log:
+        return log.readline().rstrip().endswith(b'"kind":"model"}')
 
 
 def read_result(folder: Path, run: str) -> Result:

@@ -39,7 +39,10 @@ class Added(ev.BaseEvent):
 
 
 class Section(NamedTuple):
-    """What a kind of group adds to the transcript, to `show` and to the report, whose tile for it says `brief`."""
+    """What a kind of group adds to the transcript, to `show` and to the report, whose tile for it says `brief`.
+
+    The report draws `bars`: each has a name, a share of the whole, and a word for its colour.
+    """
 
     title: str
     brief: str
@@ -47,6 +50,8 @@ class Section(NamedTuple):
     rows: list[list[str]]
     caption: str = ""
     yaml: str = ""
+    texts: tuple[int, ...] = (0, 1)  # the columns that hold no figures
+    bars: Sequence[tuple[str, float, str]] = ()
 
 
 class Group:

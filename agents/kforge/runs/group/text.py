@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from kforge.runs.group.model import ModelResult, model_summary
 from kforge.runs.group.state import Group
 from kforge.runs.history import History
 from kforge.runs.result import GroupResult, Result
@@ -10,11 +11,25 @@ from kforge.runs.text.markdown import fenced, inline, text_table
 from kforge.runs.text.transcript import why_parts
 from kforge.runs.text.why import Why, why
 from kforge.runs.types import label, source_path
+from kforge.runs.usage import Usage
 from kforge_toolchain.task import Signature
 
 
+def outcome(result: Result) -> str:
+    """`summary`, also of a model."""
+    if not isinstance(result, ModelResult):
+        return summary(result)
+    usage = sum(result.usage.values(), Usage())
+    return model_summary(result) + f" The replies took {usage}." * bool(usage.tokens)
+
+
+def outcome_rows(result: Result) -> list[list[str]]:
+    """`summary_rows`. A model's regions stand in their place."""
+    return [] if isinstance(result, ModelResult) else summary_rows(result)
+
+
 def group_transcript(group: Group, result: GroupResult) -> str:
-    parts = [f"# {inline(group.name)}", inline(summary(result)), text_table(summary_rows(result))]
+    parts = [f"# {inline(group.name)}", inline(outcome(result)), text_table(outcome_rows(result))]
     for name, history in group.histories.items():
         lead, *rest = why_parts(reasons := why(history))
         parts += [f"**{inline(group.title(name))}.** {lead}".strip(), *rest] if reasons != Why() else []

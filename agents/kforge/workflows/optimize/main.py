@@ -1,15 +1,21 @@
 """Begins a run, or goes on with one."""
 
 import contextlib
+import dataclasses
+import os
+import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 from kforge.runs.disk import group_kind
 from kforge.runs.folder import Listener, Run
+from kforge.runs.group.folder import is_model
 from kforge.runs.guard import recover
 from kforge.runs.history import History
 from kforge.runs.result import Result
 from kforge.workflows.inputs.tasks import PathLike, find_task
+from kforge.workflows.model.resume import resume_model
 from kforge.workflows.optimize.agent_factory import AgentFactory
 from kforge.workflows.optimize.eager import EagerBenchmark
 from kforge.workflows.optimize.group import GroupSearch, Watchers
@@ -25,6 +31,16 @@ from kforge_toolchain.pools.fleet import Fleet
 from kforge_toolchain.task import review_task
 
 Say = Callable[[str], None]
+
+
+def model_named(text: PathLike) -> tuple[Path, str] | None:
+    """The file and the Python after the colon, where that names a whole model and no task's file."""
+    named = re.fullmatch(r"(.+?\.py)::?(.*)", str(text).strip(), re.DOTALL | re.IGNORECASE)
+    if not named or os.path.isfile(text):  # noqa: PTH113, as `Path.is_file` raises for a name that is too long
+        return None
+    if not named[2].strip():
+        raise InputError(f"{named[1]}: name a model after the colon: Python that gives (module, inputs)")
+    return Path(named[1]).expanduser(), named[2].strip()
 
 
 def optimize(
@@ -64,6 +80,8 @@ def optimize(
     Bad input raises `InputError`. Once the run has begun, a fault of the machine or the endpoint is a result
     instead, with the status "stopped", and `resume` goes on from there.
     """
+    if model_named(task):
+        raise InputError(f"{task}: this names a whole model; from Python, give the module itself to kforge.compile")
     # Whoever brings a pool or a fleet, as a bench does, times the peers too.
     eager = EagerBenchmark(_eager or not (_pool or _fleet), _say, Path(replay) if replay else None)
     options = Options(
@@ -155,6 +173,13 @@ def resume(
         agent_minutes,
     )
     where, eager = Where(gpus, ray, card), EagerBenchmark(_eager or not (_pool or _fleet), _say)
+    if is_model(Path(run)):
+        places: dict[str, Any] = {"gpus": gpus, "ray": ray, "card": card, "_pool": _pool, "_fleet": _fleet}
+
+        def go_on(folder: Path, share: Options) -> Result:
+            return resume(folder, **dataclasses.asdict(share), **places, _listener=_listener, _say=_say)
+
+        return resume_model(Path(run), options, go_on, _say)
     notes = recover(Path(run))
     with contextlib.ExitStack() as held:
         if not (kind := group_kind(Path(run))):

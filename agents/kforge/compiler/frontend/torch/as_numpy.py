@@ -243,3 +243,9 @@ def over(dim: int | list[int] | None, keep: bool = True, *options: str) -> str:
     axes = [dim] if isinstance(dim, int) else dim or []
     axis = [f"axis={axes[0] if len(axes) == 1 else tuple(axes)}"] if axes else []
     return ", ".join([*axis, *options, *["keepdims=True"] * keep])
+
+
+def covers(code: type[NumpyCode], operator: str) -> bool:
+    """Whether it writes some form of the operator."""
+    name = _ALIASES.get(operator, operator)
+    return hasattr(code, f"_write_{name}") or name in code.formulas or name in OPERATORS

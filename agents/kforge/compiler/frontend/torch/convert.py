@@ -47,13 +47,16 @@ class Converted:
     notes: tuple[str, ...]
 
 
-def convert(example: Example, stem: str, backward: bool = False) -> Converted:
-    """The task `stem.yaml`."""
+def convert(example: Example, stem: str, backward: bool = False, least_width: int = 1) -> Converted:
+    """The task `stem.yaml`. It allows no dimension of a parameter under `least_width`, unless the module's own is."""
     graphs, notes = _Graphs(), list[str]()
     example = with_batch(with_updates(with_exact_angles(example)), graphs.of)
     with tempfile.TemporaryDirectory(prefix="kforge-") as scratch:
         reader = _Reader(example, graphs, stem, Path(scratch))
         draft = replace(_first(reader.in_pytorch, Freedom), backward=backward)
+        widths = {name: min(size, least_width) for name, size in draft.axes.sizes.items()}
+        bounds = (f"{name} >= {size}" for name, size in widths.items() if size > 1 and name in draft.held_dimensions)
+        draft = replace(draft, constraints=(*draft.constraints, *bounds))
         if backward and not draft.gradients:
             raise InputError("it reads no argument of floats and no parameter that learns; leave --backward out")
         if backward:

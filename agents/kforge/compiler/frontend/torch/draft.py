@@ -60,7 +60,8 @@ class Draft:
         """The narrowest of its arguments' float types, or else of its parameters'."""
         floats = [each for each in self.program.inputs.values() if each.dtype.is_floating_point]
         floats = [each for each in floats if each.role == "argument"] or floats
-        return min((each.stored for each in floats), key=lambda dtype: dtype.size, default=DType.FLOAT32)
+        narrowest = min((each.stored for each in floats), key=lambda dtype: dtype.size, default=DType.FLOAT32)
+        return self.example.dtype or narrowest
 
     @property
     def gradients(self) -> list[str]:

@@ -25,7 +25,7 @@ class Given:
     """A tensor that `forward` reads. `key` is its path in the module, and `values` is the real tensor, where known.
 
     A large one may have only a `sample`, unless it `keeps_values`.
-    `span` is the [low, high) that the user gave for integers.
+    `span` is the [low, high) that the user gave for integers. A `frozen` argument has no gradient.
     """
 
     name: str
@@ -36,6 +36,7 @@ class Given:
     values: Tensor | None = None
     slots: tuple[str, ...] = ()  # `key`, and the paths that are tied to it
     span: tuple[int, int] | None = None
+    frozen: bool = False
 
     @property
     def keeps_values(self) -> bool:
@@ -50,7 +51,7 @@ class Given:
     def learns(self) -> bool:
         """Whether it can have a gradient."""
         wants = self.role == "argument" or (self.values is not None and self.values.requires_grad)
-        return bool(wants and self.dtype.is_floating_point)
+        return bool(wants and self.dtype.is_floating_point and not self.frozen)
 
     @property
     def stored(self) -> DType:
@@ -70,7 +71,7 @@ class Example:
 
     With `batched`, the first axis of each argument and result stands for any leading axes. `returned` gathers the
     forms of what `forward` has returned, with `{}` for a tensor. `updated` names the arguments that it overwrites,
-    and `untracked` the batch norms whose running statistics were taken away.
+    and `untracked` the batch norms whose running statistics were taken away. `dtype` is the task's, where known.
     """
 
     path: Path
@@ -81,6 +82,7 @@ class Example:
     returned: set[str] = field(default_factory=set)
     updated: tuple[str, ...] = ()
     untracked: tuple[str, ...] = ()
+    dtype: DType | None = None
 
     @classmethod
     def of(cls, path: Path, module: Any, call: dict[int | str, Any]) -> Self:

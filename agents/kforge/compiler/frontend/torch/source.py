@@ -28,7 +28,7 @@ _BY_POSITION = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_
 
 def module_example(path: Path, text: str, expression: str, inputs: Inputs) -> Example:
     """`expression` is Python among the file's names. It gives a module, or what makes one when it is called."""
-    names = _run(path, text, beside=True)
+    names = run_file(path, text, beside=True)
     module = _module(path, names, expression)
     if inputs:
         return Example.of(path, module, _call(module, inputs))
@@ -40,7 +40,7 @@ def module_example(path: Path, text: str, expression: str, inputs: Inputs) -> Ex
 
 def problem_example(path: Path, text: str) -> Example:
     """That benchmark looks only at what `forward` returns, so batch norm keeps no statistics here."""
-    names = _run(path, text, beside=False)
+    names = run_file(path, text, beside=False)
     if "get_inputs" not in names:
         raise InputError("it has no `get_inputs`; define it, to return a list of `forward`'s arguments")
     module = _module(path, names, "Model")
@@ -52,7 +52,7 @@ def problem_example(path: Path, text: str) -> Example:
     return replace(Example.of(path, module, _problem_call(path, names, module)), untracked=tuple(untracked))
 
 
-def _run(path: Path, text: str, beside: bool) -> dict[str, Any]:
+def run_file(path: Path, text: str, beside: bool) -> dict[str, Any]:
     """With `beside`, the file may import those beside it, and those of its package."""
     file = types.ModuleType("_kforge_source")
     file.__file__ = str(path)

@@ -3,7 +3,7 @@
 import json
 import numbers
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,22 +25,23 @@ class Export:
     `kept` are the tensors that its backward pass reads, as places among the inputs and then the outputs.
     """
 
-    def __init__(self, package: Path) -> None:
+    def __init__(self, package: Path, launcher: Callable[..., Launcher] = Launcher) -> None:
         self.interface = interface = json.loads((package / "interface.json").read_text(encoding="utf-8"))
         self.package = package.absolute()
         folder, name, batch = package.absolute().parent.parent, interface["name"], interface["batch"]
-        self.forward = forward = Launcher(folder, interface["forward"], batch)
+        self.forward = forward = launcher(folder, interface["forward"], batch)
         self._count, self._results = len(forward.inputs), interface["results"]
         self._places = [[*forward.inputs, *forward.made].index(each) for each in self._results]
         self.habits = Habits(interface["module"], forward, self._results) if interface["module"] else None
         self.kept: Sequence[int] = ()
+        self.backward: Launcher | None = None
         self.faithful_peer: dict[tuple[int, ...], bool] = {}  # by sizes, as far as `sharing` has found out
         # torch.compile keeps code on disk under an op's name. The overload tells this export from an earlier one.
         self._library, overload = torch.library.Library(f"kforge_{name}", "FRAGMENT"), interface["overload"]
         self.op, self.backward_op, self._with_autograd = define(self._library, f"run.{overload}", forward), None, None
         cast_under_autocast(self._library, self.op, forward)
         if described := interface["backward"]:
-            backward = Launcher(folder, described, batch)
+            self.backward = backward = launcher(folder, described, batch)
             self.backward_op = define(self._library, f"backward.{overload}", backward)
             refuse_gradients(self._library, self.backward_op, backward, second_derivative(name))
             gradients = Gradients(

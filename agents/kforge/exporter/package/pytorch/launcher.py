@@ -53,6 +53,11 @@ class Launcher:
         self._copies = Copies(path.parent.parent, spec, gpu.capability)
         self._plans: dict[tuple[Any, ...], Plan] = {}
 
+    def prepare(self, device: Any) -> None:
+        """Builds and tests the library now, and not at the first call."""
+        with gpu.using(index := gpu.index_of(device)):
+            self._copies.on(index)
+
     def plan(self, tensors: Sequence[Tensor], numbers: Mapping[str, Any]) -> Plan:
         key: Any = tuple(map(_facts, tensors))
         if self.open:

@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..dims import evaluate, names_in
-from ..sizes import infer
+from ..dims import evaluate, names_in, tidy
+from ..sizes import infer, solve
 
 # The batch's entry is the list of axes that it stands for. Under torch.compile a size may be symbolic.
 Dimensions = dict[str, Any]
@@ -62,6 +62,10 @@ class Layout:
             sizes = [math.prod(size) if isinstance(size, list) else size for size in known]
             if any(guard_or_false(size != wanted) for size, wanted in zip(shape, [*leading, *sizes], strict=True)):
                 return self.measure(shapes, given)
+        if not all(name in found for name in self._spec["dimensions"]):
+            fixed = {name: tuple(x) for name, x in shapes.items() if name not in self.batched and _are_numbers(x)}
+            numbers = {name: size for name, size in found.items() if _are_numbers([size])}
+            found = solve(self._spec, fixed, numbers) | found
         if all(name in found for name in self._spec["dimensions"]):
             return {name: found[name] for name in self._spec["dimensions"]}
         return self.measure(shapes, given)
@@ -76,7 +80,7 @@ class Layout:
 
     def extent(self, name: str, dimensions: Dimensions) -> tuple[Any, ...]:
         sizes, axes = self.flat(dimensions), self._axes[name]
-        shape = [sizes[axis] if axis in sizes else max(evaluate(axis, sizes), 0) for axis in axes]
+        shape = [sizes[axis] if axis in sizes else _size(axis, sizes) for axis in axes]
         return (*dimensions[axes[0]], *shape[1:]) if name in self.batched else tuple(shape)
 
     def _leading(self, shapes: Shapes, given: Mapping[str, Any]) -> list[Any]:
@@ -89,3 +93,19 @@ class Layout:
             wanted = ", ".join(["..." if self._batch["many"] else self._batch["name"], *others])
             raise ValueError(f"{name} has the shape {list(shape)}, and must be [{wanted}]")
         return list(shape[:count])
+
+
+def value_of(formula: str, sizes: Mapping[str, Any]) -> Any:
+    """Symbolic where one of its sizes is. `tidy` lets nothing but arithmetic through."""
+    if _are_numbers([sizes[name] for name in names_in(formula)]):
+        return evaluate(formula, sizes)
+    return eval(tidy(formula), {"__builtins__": {}, "min": min, "max": max}, dict(sizes))
+
+
+def _size(axis: str, sizes: Mapping[str, Any]) -> Any:
+    size = value_of(axis, sizes)
+    return max(size, 0) if isinstance(size, int) else size
+
+
+def _are_numbers(sizes: Sequence[Any]) -> bool:
+    return all(isinstance(each, int) for each in sizes)

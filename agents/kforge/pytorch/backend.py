@@ -1,0 +1,161 @@
+"""The back end that torch.compile finds under the name `kforge`."""
+
+import copy
+import functools
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch._dynamo.backends.distributed import DDPOptimizer
+from torch._dynamo.exc import RestartAnalysis
+
+from kforge.pytorch import graphs, inductor, ranks
+from kforge.pytorch.inductor import GRAPHS, Function, Lower
+from kforge.pytorch.searches import cause_of
+from kforge.pytorch.session import KEYWORDS, Session
+from kforge.pytorch.steps import is_small, obstacle_in
+from kforge.pytorch.tuning import Tuning
+from kforge.roles.conversation import INTERRUPTED
+from kforge_toolchain.errors import KforgeError
+
+_sessions: dict[str, Session] = {}
+
+
+class Compilers(NamedTuple):
+    """`plain` compiles a graph that kforge has left alone, and `tuned` any other. `trial` is None if `tuned` serves."""
+
+    patches: Mapping[str, Any]
+    plain: Lower
+    tuned: Lower
+    trial: Lower | None
+
+    @classmethod
+    def of(cls, patches: Mapping[str, Any], split: Callable[[Lower], Lower] | None = None) -> "Compilers":
+        """A trial is of the whole graph, and records no CUDA graph."""
+        plain, tuned = inductor.lowering(patches), inductor.lowering(patches, both_passes=True)
+        trial = inductor.lowering({name: x for name, x in patches.items() if name != GRAPHS}, both_passes=True)
+        if split:
+            return cls(patches, split(plain), split(plain), trial)
+        return cls(patches, plain, tuned, trial if patches.get(GRAPHS) else None)
+
+
+def wrapped(module: Any, keywords: dict[str, Any], dynamic: bool | None, fullgraph: bool, mode: str | None) -> Any:
+    """It begins a new budget. The back end is the same for all, so like layers share their compiled code."""
+    session = _sessions[_key(keywords)] = Session.of(keywords)
+    session.name = name_of(module)
+    options = keywords | inductor.settings(mode, {})
+    return torch.compile(module, backend=backend, dynamic=dynamic, fullgraph=fullgraph, options=options)
+
+
+def name_of(module: Any) -> str:
+    """For a folder."""
+    inner = module.module if isinstance(module, torch.nn.parallel.DistributedDataParallel) else module
+    return re.sub(r"\W", "", getattr(inner, "__name__", type(inner).__name__), flags=re.ASCII)[:64] or "model"
+
+
+def backend(
+    module: Any,
+    inputs: Sequence[Any],
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    _split: Callable[[Lower], Lower] | None = None,
+) -> Function:
+    """`options` are the keywords of `kforge.compile`, and Inductor's. Graphs with the same ones share a budget."""
+    keywords = {name: value for name, value in (options or {}).items() if name in KEYWORDS}
+    patches = inductor.settings(mode, {name: value for name, value in (options or {}).items() if name not in KEYWORDS})
+    if (key := _key(keywords)) not in _sessions:
+        _sessions[key] = Session.of(keywords)
+    return compiled(_sessions[key], Compilers.of(patches, _split), module, inputs)
+
+
+backend.reset = _sessions.clear  # type: ignore[attr-defined]  # for torch.compiler.reset
+
+
+def compiled(session: Session, compilers: Compilers, module: Any, inputs: Sequence[Any]) -> Function:
+    """Whatever fails in kforge, the graph is Inductor's."""
+    try:
+        if function := _tuned(session, compilers, module, inputs):
+            return function
+    except RestartAnalysis:
+        raise
+    except KeyboardInterrupt:
+        session.stopped(INTERRUPTED)
+        raise
+    except Exception as error:
+        if session.ahead:
+            raise
+        session.stopped(cause_of(error))
+        session.say(f"This graph is left to PyTorch: {cause_of(error)}")
+    return compilers.plain(module, inputs)
+
+
+def _tuned(session: Session, compilers: Compilers, module: Any, inputs: Sequence[Any]) -> Function | None:
+    device = _device_of(inputs)
+    if not (machine := session.machine(device)) or (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+        return None
+    tuning = Tuning(session, machine, device, module, inputs, sorted(compilers.patches.items()))
+    if not (tuning.regions or session.ahead):
+        return None
+    if obstacle := obstacle_in(module, inputs):
+        session.say(f"This graph is left to PyTorch, as it cannot be tried: {obstacle}")
+        return None
+    compile_id = torch._guards.CompileContext.current_compile_id()
+    is_new = not (compile_id and compile_id.frame_compile_id)
+    # A rank may compile again alone, while the others wait for it in a collective.
+    seconds = session.seconds_left if is_new or not ranks.are_several() else 0
+    if getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", False):
+        seconds /= 2  # more graphs follow
+    verdict = None if session.ahead else tuning.verdict()
+    has_work = seconds > 0 and (not verdict or verdict.leaves_work(session.coder, session.minutes))
+    with ranks.meeting(graphs.structure_of(module) if is_new else None, has_work, seconds) as have_met:
+        searches = have_met and ranks.is_first()
+        if not (searches or session.ahead):
+            if verdict := tuning.verdict():
+                return compilers.tuned(tuning.recalled(verdict), inputs)
+            if not any(each.found and each.found.entry.package for each in tuning.regions):
+                return compilers.plain(module, inputs)
+        lower = functools.partial(compilers.trial or compilers.tuned, inputs=inputs)
+        is_run = machine.can_time or is_small(module)
+        used, function = tuning.settled(seconds * searches, lower if is_run else None, not compilers.patches.get(GRAPHS))
+        try:
+            tuning.conclude(used, session.minutes * (have_met or not is_new), is_new)
+        except (KforgeError, OSError) as error:
+            session.say(f"The outcome is not stored: {cause_of(error)}")
+        return function if function and not compilers.trial else compilers.tuned(tuning.swapped(used), inputs)
+
+
+def _device_of(inputs: Sequence[Any]) -> Any:
+    """Of its largest tensor."""
+    tensors = [each for each in inputs if isinstance(each, torch.Tensor)]
+    return max(tensors, key=torch.numel).device if tensors else torch.device("meta")
+
+
+def _key(keywords: Mapping[str, Any]) -> str:
+    return repr(sorted(keywords.items()))
+
+
+def _swap_before_buckets(compile_fn: Callable[..., Function]) -> Callable[..., Function]:
+    """Under DDP, Dynamo cuts a graph at its buckets, and gives a back end the pieces with no real tensors.
+
+    So this back end goes first, and the graph with its swaps is cut for Inductor. Any other is left as it was.
+    """
+
+    @functools.wraps(compile_fn)
+    def first(self: Any, module: Any, inputs: Sequence[Any], **settings: Any) -> Function:
+        wrapper = getattr(self.backend_compile_fn, "_torchdynamo_orig_backend", self.backend_compile_fn)
+        if getattr(wrapper, "compiler_fn", wrapper) is not backend:
+            return compile_fn(self, module, inputs, **settings)
+
+        def split(lower: Lower) -> Lower:
+            optimizer = copy.copy(self)
+            optimizer.backend_compile_fn = lower
+            return functools.partial(compile_fn, optimizer)
+
+        keywords: dict[str, Any] = getattr(wrapper, "kwargs", {})
+        return backend(module, inputs, **keywords, _split=split)
+
+    return first
+
+
+DDPOptimizer.compile_fn = _swap_before_buckets(DDPOptimizer.compile_fn)

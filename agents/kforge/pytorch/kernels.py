@@ -1,0 +1,64 @@
+"""A stored winner as an op of PyTorch's, with autograd. It is the export's own runtime that loads and launches it."""
+
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from kforge.exporter.package.pytorch.custom_op import unpacked
+from kforge.exporter.package.pytorch.export import Export
+from kforge.exporter.package.pytorch.launcher import Launcher
+from kforge.exporter.package.pytorch.layout import value_of
+from kforge.pytorch.outline import Outline
+from kforge.workflows.model.store import EXPORT, Found
+
+_loaded: dict[tuple[str, str], Export] = {}  # an op can be defined only once
+
+
+class Kernel:
+    """Call it with the outline's inputs. `op` takes those at `places`, and gives `count` tensors."""
+
+    def __init__(self, found: Found, outline: Outline, launcher: Callable[..., Launcher]) -> None:
+        self._export = export = _load(found.folder / EXPORT / str(found.entry.package) / "pytorch", launcher)
+        names, self._outputs = [each.name for each in outline.inputs], len(outline.outputs)
+        self.op, self.count = export.op, len(export.forward.made)
+        self.places = [names.index(name) for name in export.forward.inputs]
+        self.launchers = [each for each in (export.forward, export.backward) if each]
+
+    def __call__(self, *inputs: Any) -> Sequence[Any]:
+        return unpacked(self.op(*(inputs[at] for at in self.places)))[: self._outputs]
+
+    def refusal(self, shapes: Sequence[Sequence[Any]]) -> str | None:
+        """Why it does not take inputs of these shapes. A bound on a symbolic size becomes a guard of the graph.
+
+        An equation must hold already, or the graph would be compiled again at every size.
+        """
+        forward = self._export.forward
+        given = dict(zip(forward.inputs, (shapes[at] for at in self.places), strict=True))
+        if forward.open:
+            return f"the size of {forward.open[0]} does not follow from its inputs"
+        dimensions = forward.layout.read_off(given, {})
+        for name, shape in given.items():
+            wanted = forward.layout.extent(name, dimensions)
+            if len(shape) != len(wanted) or not all(
+                statically_known_true(a == b) for a, b in zip(shape, wanted, strict=True)
+            ):
+                return f"its kernels take `{name}` only as [{', '.join(forward.spec['tensors'][name]['shape'])}]"
+        for condition in dict.fromkeys(each for launcher in self.launchers for each in launcher.spec["conditions"]):
+            holds = value_of(condition, forward.layout.flat(dimensions))
+            if not (
+                statically_known_true(bool(holds) if isinstance(holds, int) else holds)
+                if "==" in condition and "%" not in condition
+                else holds
+            ):
+                return f"its kernels need {condition}"
+        return None
+
+
+def _load(package: Path, launcher: Callable[..., Launcher]) -> Export:
+    interface = json.loads((package / "interface.json").read_bytes())
+    if (key := (interface["name"], interface["overload"])) not in _loaded:
+        _loaded[key] = Export(package, launcher)
+    return _loaded[key]

@@ -1,0 +1,88 @@
+"""Finds the swaps with which the compiled graph is faster, forward and backward, and takes no more memory."""
+
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from kforge.pytorch.inductor import Function
+from kforge.pytorch.machine import Machine, Memory
+from kforge.pytorch.steps import Feed
+from kforge.pytorch.survey import Region
+from kforge.runs.group.model import StepTimes
+from kforge_toolchain.outcomes import Times
+from kforge_toolchain.timing import Ratio, speedup
+
+_LEAST_GAIN = 1.005
+_SLACK_BYTES = 1 << 20
+_MOST_TRIALS = 3
+
+
+class Trial(NamedTuple):
+    """`refusal` is None if its swaps are kept."""
+
+    step: StepTimes
+    refusal: str | None
+    is_too_large: bool = False
+
+
+class Trials:
+    """The host's time counts unless CUDA graphs will hide it. What is kept for the backward pass counts in a graph
+    that `is_part` of a step, since it is held while the rest runs."""
+
+    def __init__(
+        self, machine: Machine, feed: Feed, plain: Function, with_host: bool, extra: float, is_part: bool
+    ) -> None:
+        self._machine, self._feed, self._plain = machine, feed, plain
+        self._with_host, self._extra, self._is_part = with_host, extra, is_part
+        time = statistics.median(machine.times(feed, [plain], with_host)[0])
+        self._memory = machine.memory(feed, plain)
+        self.plain_step = self._step(time, time, Ratio(value=1, low=1, high=1), self._memory)
+
+    def of(self, swapped: Function) -> Trial:
+        before, after = self._machine.times(self._feed, [self._plain, swapped], self._with_host)
+        ratio = speedup(Times(samples={"step": tuple(after)}), Times(samples={"step": tuple(before)}))
+        memory = self._machine.memory(self._feed, swapped)
+        step = self._step(statistics.median(before), statistics.median(after), ratio, memory)
+        if ratio.low <= 1 or ratio.value < _LEAST_GAIN:
+            return Trial(step, f"with it the step was {ratio}")
+        for own, plain in list(zip(memory, self._memory, strict=True))[: 2 if self._is_part else 1]:
+            if own > (1 + self._extra) * plain + _SLACK_BYTES:
+                cause = (
+                    f"with it the step was {ratio.value:.2f}x, and took {own / 2**20:.0f} MiB for {plain / 2**20:.0f}"
+                )
+                return Trial(step, f"{cause}; `extra_memory` allows more", is_too_large=True)
+        return Trial(step, None)
+
+    def _step(self, before: float, after: float, ratio: Ratio, memory: Memory) -> StepTimes:
+        return StepTimes(
+            pytorch_us=round(before, 3),
+            kforge_us=round(after, 3),
+            speedup=ratio,
+            pytorch_peak_bytes=self._memory.peak,
+            kforge_peak_bytes=memory.peak,
+        )
+
+
+def subsets(
+    regions: Sequence[Region], is_lean: Callable[[Region], bool], was_too_large: Callable[[], bool]
+) -> Iterator[list[Region]]:
+    """All; then the better half, or after too much memory those that are lean alone; then the one that saves most."""
+
+    def ratio(region: Region) -> float:
+        return (region.pytorch_us or 0) / (region.kforge_us or 1)
+
+    def saved(region: Region) -> float:
+        return len(region.sites) * ((region.pytorch_us or 0) - (region.kforge_us or 0))
+
+    tried, rest = list[set[Region]](), sorted(regions, key=ratio, reverse=True)
+    while rest and len(tried) < _MOST_TRIALS:
+        tried.append(set(rest))
+        yield rest
+        lean = [each for each in rest if is_lean(each)] if was_too_large() else []
+        if lean and len(lean) < len(rest):
+            rest = lean
+        elif len(tried) == 1 and len(rest) > 2:
+            rest = rest[: (len(rest) + 1) // 2]
+        else:
+            untried = [each for each in (rest if rest[1:] else regions) if {each} not in tried]
+            rest = [max(untried, key=saved)] if untried else []

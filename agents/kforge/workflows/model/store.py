@@ -1,0 +1,144 @@
+"""The store of winners: plain files that name no path, so that a team can copy or merge them.
+
+CARD/regions/KEY/DIGEST/    one search's outcome: entry.json, and the winner's export
+CARD/graphs/DIGEST.json     which of those made one graph faster
+"""
+
+import contextlib
+import hashlib
+import json
+import math
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from pydantic import ValidationError
+
+from kforge import __version__
+from kforge.runs.group.model import Tried
+from kforge.runs.types import BUILTIN
+from kforge_toolchain.build.nvcc import find_nvcc
+from kforge_toolchain.cache import cache_root
+from kforge_toolchain.device import Device
+from kforge_toolchain.errors import MachineError
+from kforge_toolchain.frozen import Frozen
+from kforge_toolchain.source import Source
+from kforge_toolchain.task import Task
+
+Shapes = tuple[tuple[int, ...], ...]
+_Stored = TypeVar("_Stored", bound=Frozen)
+
+EXPORT = "export"
+_ENTRY = "entry.json"
+_NEAR = 4  # times more or fewer elements than a winner was tuned for
+
+
+class Entry(Frozen):
+    """`package` names the export, or `reason` says why there is none. `time_us` is its search's, for both passes.
+
+    `emulated` has each kernel of a search on the CPU, as the emulator takes it.
+    """
+
+    shapes: Shapes
+    coder: str
+    package: str | None = None
+    reason: str | None = None
+    time_us: float | None = None
+    emulated: dict[str, tuple[Task, Source]] = {}
+
+
+class Found(NamedTuple):
+    entry: Entry
+    folder: Path
+
+
+class Verdict(Frozen):
+    """`used` has the regions whose swaps were kept. Unless it `is_whole`, more than `minutes` could search others."""
+
+    tried: Tried
+    used: tuple[str, ...]
+    coder: str
+    minutes: float
+    is_whole: bool
+
+    def leaves_work(self, coder: str, minutes: float) -> bool:
+        return minutes > 0 and (coder not in (BUILTIN, self.coder) or (not self.is_whole and minutes > self.minutes))
+
+
+def store_root() -> Path:
+    return Path(os.environ.get("KFORGE_WINNERS") or cache_root() / "winners").absolute()
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+class Store:
+    """That of one kind of card, and of this machine's compiler."""
+
+    def __init__(self, device: Device) -> None:
+        nvcc = find_nvcc(device.arch, device.driver_major).version
+        self.folder = store_root() / re.sub(r"[^\w.]+", "-", f"{device.name} {device.arch} {nvcc} {__version__}")
+
+    def entries(self, key: str, shapes: Shapes) -> list[Found]:
+        """Those for sizes near these: winners first, and of those the nearest, and then the fastest."""
+        folders = sorted(path.parent for path in self.folder.glob(f"regions/{key}/[!.]*/{_ENTRY}"))
+        found = [Found(entry, folder) for folder in folders if (entry := _read(Entry, folder / _ENTRY))]
+        near = [each for each in found if _distance(each.entry.shapes, shapes) <= _NEAR]
+        return sorted(
+            near, key=lambda x: (not x.entry.package, _distance(x.entry.shapes, shapes), x.entry.time_us or 0)
+        )
+
+    @contextlib.contextmanager
+    def draft(self, key: str) -> Iterator[Path]:
+        """A folder to fill, for `add`."""
+        with self._writing():
+            (parent := self.folder / "regions" / key).mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(prefix=".", dir=parent) as scratch:
+                (folder := Path(scratch, "entry")).mkdir()
+                yield folder
+
+    def add(self, draft: Path, entry: Entry) -> Found:
+        """In one step, so that no reader finds half of it."""
+        text = entry.model_dump_json()
+        (draft / _ENTRY).write_text(text, encoding="utf-8")
+        kernels = [path.read_bytes().hex() for path in sorted(draft.rglob("kernel.cu"))]
+        folder = draft.parent.parent / digest(text, kernels)
+        if not folder.exists():
+            draft.rename(folder)
+        return Found(entry, folder)
+
+    def verdict(self, key: str) -> Verdict | None:
+        return _read(Verdict, self.folder / "graphs" / f"{key}.json")
+
+    def settle(self, key: str, verdict: Verdict) -> None:
+        path = self.folder / "graphs" / f"{key}.json"
+        draft = path.with_suffix(f".{os.urandom(8).hex()}")  # ranks may write the same one at once
+        with self._writing():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_text(verdict.model_dump_json(), encoding="utf-8")
+            draft.replace(path)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            cause = error.strerror or error
+            raise MachineError(f"cannot write to {self.folder.parent}: {cause}. KFORGE_WINNERS names another") from None
+
+
+def _read(kind: type[_Stored], path: Path) -> _Stored | None:
+    """A damaged file counts as none, so its work is done again."""
+    try:
+        return kind.model_validate_json(path.read_bytes())
+    except (OSError, ValidationError):
+        return None
+
+
+def _distance(first: Sequence[Sequence[int]], second: Sequence[Sequence[int]]) -> float:
+    counts = [(math.prod(one), math.prod(other)) for one, other in zip(first, second, strict=False)]
+    return max((max(pair) / max(min(pair), 1) for pair in counts), default=1)

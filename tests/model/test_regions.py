@@ -1,0 +1,188 @@
+"""Finding regions, and swapping them. Each region's own function stands in for its kernels."""
+
+import copy
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from model.models import LanguageModel, tokens
+from torch import nn
+
+from kforge.compiler.frontend.passes import choices
+from kforge.pytorch import graphs, reading, survey
+from kforge.pytorch.steps import obstacle_in
+from kforge_toolchain.task import load_task
+
+
+def stand_in(outline):
+    """As strict as a kernel: dense tensors of its own types, and no autocast."""
+    function = outline.function()
+
+    def op(*inputs):
+        assert [each.dtype for each in inputs] == [each.dtype for each in outline.inputs]
+        assert all(each.is_contiguous() for each in inputs)
+        with torch.autocast("cpu", enabled=False):
+            return [each.contiguous() for each in function(*inputs)] + [None]
+
+    return SimpleNamespace(op=op, places=range(len(outline.inputs)), count=len(outline.outputs) + 1)
+
+
+def with_swaps(model, **options):
+    """The model with every region swapped, and a list that gets each graph's regions."""
+    found = []
+
+    def backend(module, inputs):
+        module = graphs.tidied(module)
+        found.append(regions := survey.regions_in(module))
+        twin, sites = survey.on_copy(module, regions, regions)
+        for region, own in sites.items():
+            for site in own:
+                graphs.swap(site, region.outline, stand_in(region.outline))
+        return graphs.finished(twin)
+
+    torch.compiler.reset()
+    return torch.compile(model, backend=backend, **options), found
+
+
+def step(model, inputs, autocast):
+    torch.manual_seed(1)
+    inputs = [each.detach().clone().requires_grad_(each.is_floating_point()) for each in inputs]
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        results = torch.utils._pytree.tree_leaves(model(*(each.clone() for each in inputs)))
+    leaves = [each for each in (*inputs, *model.parameters()) if each.requires_grad]
+    loss = sum(each.float().sin().sum() for each in results)
+    return results, torch.autograd.grad(loss, leaves, allow_unused=True)
+
+
+def assert_same(fast, plain, inputs, autocast=False):
+    (results, gradients), (wanted, wanted_gradients) = (step(each, inputs, autocast) for each in (fast, plain))
+    torch.testing.assert_close(results, wanted, rtol=0, atol=1e-6)
+    assert [each.stride() for each in results] == [each.stride() for each in wanted]
+    torch.testing.assert_close(gradients, wanted_gradients, **({"rtol": 0.02, "atol": 0.02} if autocast else {}))
+
+
+def counts(regions):
+    return [(each.outline.name, len(each.sites)) for each in regions]
+
+
+def test_like_blocks_are_one_region_at_any_batch_and_length():
+    torch.manual_seed(0)
+    model = LanguageModel()
+    fast, found = with_swaps(model)
+    for sizes in ((4, 12), (3, 7), (5, 9)):
+        assert_same(fast, model, tokens(*sizes), autocast=True)
+    fixed, varying = found
+    first, blocks = [("norm_linear_cat", 1)], [("linear", 3), ("norm_linear2_gelu", 3), ("norm_linear_cat", 2)]
+    assert counts(fixed) == [*first, *blocks, ("norm_linear_loss", 1)]
+    assert [each.outline.key for each in fixed] == [each.outline.key for each in varying]
+    assert [each.result(None).layer for each in fixed[1:3]] == ["blocks.0.o", "blocks.0.up"]
+
+
+@pytest.mark.parametrize("options", [{"dropout": 0.2}, {"checkpoints": True}], ids=["dropout", "checkpoints"])
+def test_regions_are_found_between_dropouts_and_within_checkpoints(options):
+    model = LanguageModel(**options)
+    fast, found = with_swaps(model, fullgraph=True)
+    assert_same(fast, model, tokens())
+    assert ("norm_linear2_gelu", 3) in counts(found[0])
+
+
+class Cases(nn.Module):
+    def __init__(self, forward):
+        super().__init__()
+        self.a, self.b, self.frozen = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 8).requires_grad_(False)
+        self._forward = forward
+
+    def forward(self, x):
+        return self._forward(self, x)
+
+
+def in_place(m, x):
+    h = m.a(x)
+    h += x
+    return m.b(F.relu(h, inplace=True)).tanh_()
+
+
+def overwritten_input(m, x):
+    h = m.a(x.tanh() + x)
+    x.mul_(2)
+    return m.b(h + x)
+
+
+def overwritten_view(m, x):
+    h = m.a(x)
+    row = h[0]
+    h.add_(1)
+    return m.b(h) + row
+
+
+def modes(m, x):
+    h = m.a(x)
+    with torch.no_grad():
+        gate = m.frozen(h).softmax(-1)
+    with torch.autocast("cpu", enabled=False):
+        return m.b(h.float()) * gate
+
+
+def views_leave(m, x):
+    h = m.a(x).sigmoid()
+    first, second = h.chunk(2, -1)
+    return first, m.b(h).transpose(0, 1), second.unsqueeze(0)
+
+
+def linear(x, weight):
+    """It has the name of PyTorch's function, and nothing else."""
+    return x.cumsum(-1) * weight[0]
+
+
+torch.compiler.allow_in_graph(linear)
+
+CASES = {
+    "in place": (in_place, ["linear2_relu_tanh"]),
+    "an input is overwritten": (overwritten_input, ["tanh_linear", "linear"]),
+    "a tensor with a view is overwritten": (overwritten_view, ["linear", "linear"]),
+    "gradients and autocast are switched": (modes, ["linear", "linear_softmax", "linear"]),
+    "views leave": (views_leave, ["linear2_sigmoid"]),
+    "transposed": (lambda m, x: (x.transpose(0, 1) @ m.a.weight.T).transpose(0, 2).softmax(0).mT, ["linear_softmax"]),
+    "an adapter": (lambda m, x: m.frozen(x) + 2 * m.b(m.a(x)), ["linear3"]),
+    "attention by hand": (lambda m, x: (m.a(x) @ x.mT).softmax(-1) @ x, ["linear", "softmax"]),
+    "a mask leaves": (lambda m, x: (lambda h: (m.b(h), (h > 0) * x))(m.a(x)), ["linear2"]),
+    "another function": (lambda m, x: m.b(linear(x, m.a.weight)), ["linear"]),
+    "elementwise alone": (lambda m, x: x.sin() * m.a.bias, []),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_swap_changes_no_value_layout_or_gradient(name):
+    torch.manual_seed(0)
+    model = Cases(CASES[name][0])
+    fast, found = with_swaps(copy.deepcopy(model), fullgraph=True)
+    assert_same(fast, model, [torch.randn(3, 5, 8)], autocast=True)
+    assert sorted(each.outline.name for each in found[0] for _ in each.sites) == sorted(CASES[name][1])
+
+
+def test_a_regions_task_has_the_models_types_and_leaves_batch_and_length_free(tmp_path, monkeypatch):
+    def in_this_process(command, *_):
+        reading.write_task(command[-1])
+        return SimpleNamespace(limit=None, status=0)
+
+    monkeypatch.setattr(reading, "run_bounded", in_this_process)
+    model = LanguageModel()
+    model.norm.requires_grad_(False)
+    fast, found = with_swaps(model)
+    step(fast, tokens(), autocast=True)
+    region = found[0][-1]
+    loaded = load_task(reading.read(region.outline, survey.scales(region), tmp_path / "loss"))
+    task = loaded.task
+    assert (task.dtype, task.dynamic) == ("bfloat16", ("B", "T"))
+    types = {each.name: each.dtype for each in task.inputs}
+    assert types == {"x0": "float32", "x1": "bfloat16", "w2": "float32", "w3": "float32", "w4": "bfloat16", "x5": "int64"}
+    assert task.backward.gradients == ("x0", "x1", "w4")
+    assert task.inputs[2].ignore_index == -100
+    assert choices(task, loaded.folder)
+
+
+def test_a_graph_with_a_collective_is_not_run_again():
+    graph = torch.fx.Graph()
+    graph.output(graph.call_function(torch.ops._c10d_functional.all_reduce, (graph.placeholder("x"), "sum", "0")))
+    assert obstacle_in(torch.fx.GraphModule({}, graph), [torch.ones(1)]) == "its graph has a collective"
