@@ -247,6 +247,8 @@ class Evaluator:
         def both(first: Callable[[], Checked], second: Callable[[], Checked]) -> Checked:
             return _at_once(first, second) if overlaps else first() + second()
 
+        if how != "screen" and (start_sanitizers := getattr(self._pool, "start_sanitizers", None)):
+            start_sanitizers()
         try:
             built = self._run(Build(task=task, source=source))
             if not self._pool.device.is_gpu:

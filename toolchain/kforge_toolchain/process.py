@@ -92,6 +92,13 @@ class Child:
             self.process.wait(seconds)
         return self.process.returncode is not None
 
+    def finish(self, seconds: float) -> "Finished":
+        try:
+            limit = self.wait(self.ended, seconds)
+        finally:
+            self.stop()
+        return Finished(None if limit else self.process.returncode, self.take_output(), limit)
+
     def stop(self) -> None:
         if self._watchdog.returncode is None:
             with contextlib.suppress(ProcessLookupError):
@@ -152,12 +159,7 @@ class Finished:
 
 
 def run_bounded(command: Sequence[str | Path], cwd: Path, seconds: float, env: Mapping[str, str] = {}) -> Finished:
-    child = Child(command, cwd, env=env)
-    try:
-        limit = child.wait(child.ended, seconds)
-    finally:
-        child.stop()
-    return Finished(None if limit else child.process.returncode, child.take_output(), limit)
+    return Child(command, cwd, env=env).finish(seconds)
 
 
 def excerpt(text: str, limit: int = 4000) -> str:

@@ -8,12 +8,9 @@ candidate and did not. Both nodes find their place in the log, so it has no stat
 
 import contextvars
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import TypedDict
-
-import langsmith
-from langgraph.graph import END, START, StateGraph
+from typing import Any, TypedDict
 
 from kforge.coder.dialogue import Turn, shown, turns_of
 from kforge.coder.drafts import draft_of, workspace_for
@@ -93,25 +90,28 @@ class _Session:
         if turns[-1].pending:
             return "use"
         is_spent = self.workspace.steps_left <= 0 or sum(bool(turn.setback) for turn in turns) >= _TRIES
-        return END if turns[-1].is_submitted or is_spent else "ask"
+        return "end" if turns[-1].is_submitted or is_spent else "ask"
 
 
 class _State(TypedDict):
     session: _Session
 
 
-def _graph() -> StateGraph[_State, None, _State, _State]:
+@functools.cache
+def _graph() -> Any:
+    from langgraph.graph import END, START, StateGraph  # it takes over a second, which a run spends on the card
+
     graph = StateGraph(_State)
+    nodes: dict[Hashable, str] = {"ask": "ask", "use": "use", "end": END}
     graph.add_node("ask", lambda state: state["session"].ask())
     graph.add_node("use", lambda state: state["session"].use())
     for node in (START, "ask", "use"):
-        graph.add_conditional_edges(node, lambda state: state["session"].next_node(), ["ask", "use", END])
-    return graph
-
-
-_GRAPH = _graph().compile()
+        graph.add_conditional_edges(node, lambda state: state["session"].next_node(), nodes)
+    return graph.compile()
 
 
 def _drive(session: _Session) -> None:
+    import langsmith
+
     with langsmith.tracing_context(enabled=False):  # it would send the run to a third party
-        _GRAPH.invoke({"session": session}, {"recursion_limit": 1_000_000})  # `next_node` has the bound
+        _graph().invoke({"session": session}, {"recursion_limit": 1_000_000})  # `next_node` has the bound

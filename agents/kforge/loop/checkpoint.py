@@ -2,14 +2,13 @@
 
 import contextlib
 import functools
+import importlib
 import os
 import sqlite3
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-
-import langsmith
-from langchain_core.runnables import RunnableConfig
-from langgraph.checkpoint.sqlite import SqliteSaver
+from typing import Any
 
 from kforge.loop.graph import Loop, RoundState
 from kforge.runs import events as ev
@@ -22,7 +21,7 @@ from kforge_toolchain.threads import in_background
 _FILE = "checkpoint.sqlite"
 _BETWEEN_STEPS = (ev.Configured, ev.Noted, ev.Ended)
 # The budget of rounds ends a run, and never the limit on steps.
-_CONFIG: RunnableConfig = {"configurable": {"thread_id": "run"}, "recursion_limit": 1_000_000, "max_concurrency": 32}
+_CONFIG: Any = {"configurable": {"thread_id": "run"}, "recursion_limit": 1_000_000, "max_concurrency": 32}
 
 
 def drive(loop: Loop) -> None:
@@ -31,6 +30,9 @@ def drive(loop: Loop) -> None:
     if loop.promoter.is_moved or not _is_sealed(path, loop.run):
         _remove(path)
     try:
+        with ThreadPoolExecutor(1) as thread:  # LangGraph takes as long to load as the card to be measured
+            thread.submit(importlib.import_module, "langgraph.graph")
+            loop.prepare()
         _drive(loop, path)
     except BaseException as error:
         with contextlib.suppress(MachineError):  # the first error is the one to tell
@@ -48,6 +50,9 @@ def drive(loop: Loop) -> None:
 
 
 def _drive(loop: Loop, path: Path) -> None:
+    import langsmith
+    from langgraph.checkpoint.sqlite import SqliteSaver
+
     # Tracing is off whatever the environment says: it would send the run to a third party.
     for retired in ("LANGCHAIN_TRACING", "LANGCHAIN_HANDLER"):  # with one of these set, LangChain only raises
         os.environ.pop(retired, None)

@@ -12,10 +12,7 @@ A round's attempts run side by side. One that the budget halts or that must wait
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypedDict
-
-from langgraph.graph import END, START, StateGraph
-from langgraph.types import Send
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 from kforge.coder.builtin import BuiltinCoder
 from kforge.judge.builtin import BuiltinJudge
@@ -38,6 +35,9 @@ from kforge.runs.history import Attempt, History
 from kforge.runs.types import BUILTIN, Direction, label
 from kforge_toolchain.errors import KforgeError
 from kforge_toolchain.outcomes import Profile
+
+if TYPE_CHECKING:
+    from langgraph.graph import StateGraph
 
 
 class RoundState(TypedDict, total=False):
@@ -67,21 +67,26 @@ class Loop:
     choose: Callable[[History, int], list[Direction]] = directions
     _held: dict[int, KforgeError] = field(default_factory=dict)  # by attempt, until the round's others are done
 
-    # ---- A round
+    # ---- Before the graph
 
-    def baseline(self, state: RoundState) -> RoundState:
-        """Evaluates the baseline, and on a new kind of device every earlier candidate too."""
+    def prepare(self) -> None:
+        """Measures the device if it is new, and starts the builds that the first round will need."""
         history = self.run.history
         self.place()
         if self.builtin and not (history.settings.no_builtin or history.conclusion):
             self.builtin.coder.prepare(history)
-        self.promoter.catch_up()
-        return {"attempts": []}
 
     def place(self) -> None:
         if self.promoter.is_moved:
             self.prebuilder.start(self.run.history.task, *map(self.run.source, self.run.history.candidates))
             self.promoter.place()
+
+    # ---- A round
+
+    def baseline(self, state: RoundState) -> RoundState:
+        """Evaluates the baseline, and on a new kind of device every earlier candidate too."""
+        self.promoter.catch_up()
+        return {"attempts": []}
 
     def select(self, state: RoundState) -> RoundState:
         history = self.run.history
@@ -234,7 +239,10 @@ class Loop:
 
     # ---- The machine
 
-    def graph(self) -> StateGraph[RoundState, None, RoundState, RoundState]:
+    def graph(self) -> "StateGraph[RoundState, None, RoundState, RoundState]":
+        from langgraph.graph import END, START, StateGraph
+        from langgraph.types import Send
+
         history = self.run.history
 
         attempt = StateGraph(AttemptState)

@@ -1,11 +1,14 @@
 """Runs memcheck and racecheck, which see faults that leave the outputs right."""
 
+import contextlib
 import random
 import re
+import threading
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from kforge_toolchain.backends.gpu.tools import SoloRun, find_tool
+from kforge_toolchain.backends.gpu.tools import SoloProcess, SoloRun, find_tool
 from kforge_toolchain.check import shapes
 from kforge_toolchain.device import Device
 from kforge_toolchain.jobs import Sanitize
@@ -14,6 +17,7 @@ from kforge_toolchain.process import Finished, excerpt
 from kforge_toolchain.source import MAIN, Source
 
 MISSING = "compute-sanitizer is missing, so memcheck and racecheck did not run: pip install nvidia-cuda-sanitizer-api"
+_FLAGS = {"memcheck": ("--padding=256", "--report-api-errors=no"), "racecheck": ()}
 _SECONDS, _FEW = 90, 10
 # A timed shape past either of these meets memcheck only with its rows cut. The data is drawn on the host.
 _MEMCHECK_US, _MEMCHECK_BYTES = 5000, 1 << 30
@@ -28,24 +32,61 @@ _FINDING = re.compile(
 )
 
 
-def sanitize(device: Device, folder: Path, job: Sanitize) -> Checked:
+class Standby:
+    """A process under each sanitizer that has started up ahead of its job. Threads may share it."""
+
+    def __init__(self, device: Device) -> None:
+        self._device, self._lock = device, threading.Lock()
+        self._processes: dict[str, SoloProcess] = {}
+
+    def start(self) -> None:
+        with self._lock:
+            if not self._processes and (sanitizer := find_tool("compute-sanitizer")):
+                self._processes = {tool: SoloProcess(_command(sanitizer, tool), self._device) for tool in _FLAGS}
+
+    @contextlib.contextmanager
+    def taken(self, is_last: bool) -> Iterator[dict[str, SoloProcess]]:
+        """Those that are ready, by tool. Each serves once, so the next ones start now, unless `is_last`."""
+        self.start()
+        with self._lock:
+            processes, self._processes = self._processes, {}
+        try:
+            ready = {tool: each for tool, each in processes.items() if each.is_ready(_SECONDS)}
+            for tool in processes.keys() - ready.keys():
+                processes[tool].close()
+            if ready and not is_last:
+                self.start()
+            yield ready
+        finally:
+            for each in processes.values():
+                each.close()
+
+    def close(self) -> None:
+        with self._lock:
+            while self._processes:
+                self._processes.popitem()[1].close()
+
+
+def _command(sanitizer: Path, tool: str) -> list[str]:
+    return [str(sanitizer), f"--tool={tool}", *_FLAGS[tool], "--print-limit=3", "--show-backtrace=device"]
+
+
+def sanitize(device: Device, folder: Path, job: Sanitize, ready: Mapping[str, SoloProcess] = {}) -> Checked:
     """Raises `Rejected` for a finding. A sanitizer that cannot run is a note."""
     sanitizer = find_tool("compute-sanitizer")
     if not sanitizer:
         return Checked(notes=(MISSING,))
-    task, rng = job.task, random.Random(job.seed)
-    plans = {
-        "memcheck": (["--padding=256", "--report-api-errors=no"], _memcheck_shapes(job, rng)),
-        "racecheck": ([], _racecheck_shapes(job, rng)),
-    }
+    task, rng, unused = job.task, random.Random(job.seed), dict(ready)
+    plans = {"memcheck": _memcheck_shapes(job, rng), "racecheck": _racecheck_shapes(job, rng)}
     if job.only_timed:
         del plans["racecheck"]
 
     def launch(tool: str, source: Source) -> Finished:
-        flags, sizes = plans[tool]
-        solo = SoloRun(device=device, task=task, folder=folder, source=source, shapes=tuple(sizes), seed=job.seed)
-        command = [str(sanitizer), f"--tool={tool}", *flags, "--print-limit=3", "--show-backtrace=device"]
-        return solo.under(command, _SECONDS)
+        solo = SoloRun(device=device, task=task, folder=folder, source=source, shapes=tuple(plans[tool]), seed=job.seed)
+        if not (process := unused.pop(tool, None)):
+            return solo.under(_command(sanitizer, tool), _SECONDS)
+        process.give(solo)
+        return process.finish(_SECONDS)
 
     def run(tool: str) -> Checked:
         done = launch(tool, job.source)

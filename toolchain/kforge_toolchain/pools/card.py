@@ -30,12 +30,12 @@ def turn(device: Device, use: Use = Use.ALONE) -> Iterator[None]:
     """The locks are the kernel's, so they end with their holder."""
     use = use if can_share(device) else Use.ALONE
     with contextlib.ExitStack() as held:
-        if use is Use.BULK:
-            held.enter_context(_locked(_path(device.uuid, "memory"), fcntl.LOCK_EX))
         with _locked(_path(device.uuid, "gate"), fcntl.LOCK_EX):  # so that sharers cannot keep a timing out for ever
             held.enter_context(
                 _locked(_path(device.uuid, "lock"), fcntl.LOCK_EX if use is Use.ALONE else fcntl.LOCK_SH)
             )
+        if use is Use.BULK:  # after the gate, so that all which wait for the memory follow each other beside LIGHT work
+            held.enter_context(_locked(_path(device.uuid, "memory"), fcntl.LOCK_EX))
         yield
 
 

@@ -10,7 +10,7 @@ from typing import Self, cast
 
 from kforge_toolchain.backends.gpu.driver import find_gpu
 from kforge_toolchain.build.library import Library, build_library, prepare_builds
-from kforge_toolchain.check.sanitize import sanitize
+from kforge_toolchain.check.sanitize import Standby, sanitize
 from kforge_toolchain.device import DEFAULT_ARCH, Device, emulated
 from kforge_toolchain.errors import InputError
 from kforge_toolchain.frozen import Frozen
@@ -96,6 +96,7 @@ class LocalPool:
         self._builders, self._waits = threading.Semaphore(len(os.sched_getaffinity(0))), Waits()
         self._main, self._peers = _Slot(device, self._folder), _Slot(device, self._folder)
         self._small = _Slot(device, self._folder) if self.overlaps else self._main
+        self._standby = Standby(device)
 
     @property
     def waited_seconds(self) -> float:
@@ -106,6 +107,11 @@ class LocalPool:
         """Starts PyTorch's worker now."""
         self._peers.started(pytorch=True)
         return self
+
+    def start_sanitizers(self) -> None:
+        """For a caller that will soon need them."""
+        if self.overlaps:
+            self._standby.start()
 
     def run(self, job: Job[Result]) -> Result | Failure:
         try:
@@ -123,8 +129,11 @@ class LocalPool:
                 made = build(job, self.device)
             return made if isinstance(made, Failure) else made.built
         if isinstance(job, Sanitize):
-            with self._turn(Use.LIGHT):
-                return sanitize(self.device, self._folder, job)
+            with contextlib.ExitStack() as held:
+                with self._waits.waiting():
+                    ready = held.enter_context(self._standby.taken(is_last=job.thorough)) if self.overlaps else {}
+                held.enter_context(self._turn(Use.LIGHT))
+                return sanitize(self.device, self._folder, job, ready)
         if isinstance(job, Inspect):
             with self._turn(Use.ALONE):
                 return inspect(self.device, self._folder, job)
@@ -164,8 +173,8 @@ class LocalPool:
                 slot.close()
 
     def close(self) -> None:
-        for slot in (self._main, self._small, self._peers):
-            slot.close()
+        for each in (self._main, self._small, self._peers, self._standby):
+            each.close()
 
     def __enter__(self) -> Self:
         return self

@@ -1,18 +1,20 @@
 """Launches one kernel file at a few shapes and does nothing else: the program that ncu and compute-sanitizer run."""
 
 import sys
+import time
 from pathlib import Path
 
 from kforge_toolchain.backends.base import Watch
 from kforge_toolchain.backends.gpu.backend import GpuBackend, GpuGraph, runtime
-from kforge_toolchain.backends.gpu.tools import SoloRun
+from kforge_toolchain.backends.gpu.tools import POLL_SECONDS, READY, SoloRun
 from kforge_toolchain.check.case import Setting
 from kforge_toolchain.check.harness import POISONS, Harness
+from kforge_toolchain.check.quick_data import draw_quickly
 from kforge_toolchain.check.settings import choose_setting
+from kforge_toolchain.device import Device
 from kforge_toolchain.outcomes import Rejected
+from kforge_toolchain.pools.card import Use, enlist, turn
 from kforge_toolchain.task.draw import Data
-
-_PERIOD = 1_000_003  # a sanitizer looks at addresses, and not at results
 
 
 def main(order: SoloRun) -> None:
@@ -26,9 +28,9 @@ def main(order: SoloRun) -> None:
         harness = Harness(backend, watch, setting, [kernel])
         graph = harness.graphs[0]
         assert isinstance(graph, GpuGraph)
-        harness.prepare(
-            setting.draw(Data(order.seed, real=True, period=None if order.profiled else _PERIOD)), POISONS[0]
-        )
+        inputs = setting.draw(Data(order.seed, real=True)) if order.profiled else draw_quickly(setting, order.seed)
+        harness.prepare(inputs, POISONS[0])
+        del inputs
         runtime.deviceSynchronize()
         backend.release()  # ncu saves and restores all memory for each pass
         print(f"kforge: {graph.kernels} kernels at {setting}", flush=True)
@@ -42,5 +44,16 @@ def main(order: SoloRun) -> None:
     print("kforge: done", flush=True)
 
 
+def _wait_for(order: Path, device: Device) -> None:
+    enlist(device)
+    with turn(device, Use.LIGHT):
+        GpuBackend(device)
+    order.with_name(READY).touch()
+    while not order.exists():
+        time.sleep(POLL_SECONDS)
+
+
 if __name__ == "__main__":
-    main(SoloRun.model_validate_json(Path(sys.argv[1]).read_text()))
+    if not (path := Path(sys.argv[2])).exists():
+        _wait_for(path, Device.model_validate_json(sys.argv[1]))
+    main(SoloRun.model_validate_json(path.read_text()))

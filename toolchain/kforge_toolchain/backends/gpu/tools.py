@@ -1,19 +1,23 @@
 """Finds NVIDIA's command-line tools, and runs a kernel file under one."""
 
+import contextlib
 import importlib.metadata
 import os
 import shutil
 import sys
 import tempfile
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from kforge_toolchain.build.nvcc import toolkit_folders
 from kforge_toolchain.device import Device
 from kforge_toolchain.frozen import Frozen
-from kforge_toolchain.process import Finished, run_bounded
+from kforge_toolchain.process import Child, Finished
 from kforge_toolchain.source import Source
 from kforge_toolchain.task import Task
+
+READY, POLL_SECONDS = "ready", 0.02
 
 
 class SoloRun(Frozen):
@@ -28,13 +32,45 @@ class SoloRun(Frozen):
     profiled: bool = False
 
     def under(self, tool: Sequence[str | Path], seconds: float) -> Finished:
-        with tempfile.TemporaryDirectory(prefix="kforge-") as scratch:
-            order = Path(scratch, "order.json")
-            order.write_text(self.model_dump_json())
-            solo = [sys.executable, "-m", "kforge_toolchain.backends.gpu.solo", str(order)]
-            # An input may be the product of others, as a backward pass's saved tensors are.
-            threads = {"OPENBLAS_NUM_THREADS": str(max(len(os.sched_getaffinity(0)) // 2, 1))}
-            return run_bounded([*tool, *solo], Path(scratch), seconds, self.device.environment | threads)
+        return SoloProcess(tool, self.device, self).finish(seconds)
+
+
+class SoloProcess:
+    """`solo` under a tool.
+
+    Without an order it starts up, takes a turn of its own to open the card, and waits for one. Under a sanitizer that
+    is most of its time.
+    """
+
+    def __init__(self, tool: Sequence[str | Path], device: Device, order: SoloRun | None = None) -> None:
+        self._scratch = tempfile.TemporaryDirectory(prefix="kforge-", ignore_cleanup_errors=True)
+        self._order = Path(self._scratch.name, "order.json")
+        if order:
+            self.give(order)
+        solo = [sys.executable, "-m", "kforge_toolchain.backends.gpu.solo", device.model_dump_json(), str(self._order)]
+        # An input may be the product of others, as a backward pass's saved tensors are.
+        threads = {"OPENBLAS_NUM_THREADS": str(max(len(os.sched_getaffinity(0)) // 2, 1))}
+        self._child = Child([*tool, *solo], self._order.parent, env=device.environment | threads)
+
+    def is_ready(self, seconds: float) -> bool:
+        """Waits until it asks for its order. The caller must not hold the card meanwhile."""
+        deadline, ready = time.monotonic() + seconds, self._order.with_name(READY)
+        while not ready.exists() and time.monotonic() < deadline and not self._child.ended(POLL_SECONDS):
+            pass
+        return ready.exists() and not self._child.ended(0)
+
+    def give(self, order: SoloRun) -> None:
+        draft = self._order.with_suffix(".part")
+        draft.write_text(order.model_dump_json())
+        draft.rename(self._order)
+
+    def finish(self, seconds: float) -> Finished:
+        with contextlib.closing(self):
+            return self._child.finish(seconds)
+
+    def close(self) -> None:
+        self._child.stop()
+        self._scratch.cleanup()
 
 
 def find_tool(name: str) -> Path | None:

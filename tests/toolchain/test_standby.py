@@ -1,0 +1,86 @@
+"""Sanitizers that start ahead of their job, and the data that they get."""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+from kforge.compiler.frontend.passes import choices
+from kforge_toolchain.check.case import Setting
+from kforge_toolchain.check.quick_data import draw_quickly
+from kforge_toolchain.check.sanitize import Standby, sanitize
+from kforge_toolchain.device import emulated
+from kforge_toolchain.jobs import Sanitize
+from kforge_toolchain.outcomes import Rejected
+from kforge_toolchain.source import Source
+from kforge_toolchain.task import load_task
+
+TASKS = Path(__file__).parents[2] / "tasks"
+WAITS = f"""#!{sys.executable}
+import os, pathlib, sys, time
+order, here = pathlib.Path(sys.argv[-1]), pathlib.Path(sys.argv[0]).parent
+ahead = not order.exists()
+if ahead and (here / "dies").exists():
+    sys.exit(1)
+order.with_name("ready").touch()
+while not order.exists():
+    time.sleep(0.01)
+(here / f"{{sys.argv[1][7:]}}.json").write_text('{{"ahead": %d, "order": %s}}' % (ahead, order.read_text()))
+print("========= Invalid __global__ read" if "wrong" in order.read_text() else "kforge: done")
+"""
+
+
+@pytest.fixture
+def standby(tmp_path, monkeypatch):
+    (tmp_path / "compute-sanitizer").write_text(WAITS)
+    (tmp_path / "compute-sanitizer").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:/usr/bin:/bin")
+    made = Standby(emulated())
+    yield made
+    made.close()
+    assert not waiting(tmp_path)
+
+
+def waiting(folder):
+    return [each for each in psutil.Process().children() if str(folder / "compute-sanitizer") in each.cmdline()]
+
+
+def sanitized(standby, folder, text, is_last):
+    job = Sanitize(task=load_task(TASKS / "softmax.yaml").task, source=Source(text=text), seed=0)
+    with standby.taken(is_last) as ready:
+        assert sanitize(emulated(), folder, job, ready).sanitized
+    seen = [json.loads((folder / f"{tool}.json").read_text()) for tool in ("memcheck", "racecheck")]
+    assert [each["order"]["source"]["text"] for each in seen] == [text, text]
+    return [each["ahead"] for each in seen]
+
+
+def test_each_job_has_processes_of_its_own_that_started_before_it(standby, tmp_path):
+    assert sanitized(standby, tmp_path, "// one", is_last=False) == [1, 1]
+    assert len(waiting(tmp_path)) == 2
+    with pytest.raises(Rejected, match="memcheck finds a fault"):
+        sanitized(standby, tmp_path, "// wrong", is_last=False)
+    assert sanitized(standby, tmp_path, "// two", is_last=True) == [1, 1]
+    assert not waiting(tmp_path)
+
+
+def test_a_process_that_died_while_it_waited_costs_no_check(standby, tmp_path):
+    (tmp_path / "dies").touch()
+    assert sanitized(standby, tmp_path, "// one", is_last=False) == [0, 0]
+
+
+def test_large_saved_tensors_repeat_rows_that_belong_to_their_inputs():
+    loaded = load_task(TASKS / "pairs/gelu_mlp.yaml")
+    tasks = (each.backward for each in choices(loaded.task, loaded.folder))
+    task = next(each for each in tasks if any(tensor.expression for tensor in each.inputs))
+    saved = next(tensor for tensor in task.inputs if tensor.expression)
+    sizes = dict.fromkeys(task.dimensions, 64) | {saved.shape[0]: 70_001}
+    inputs = draw_quickly(Setting(task, loaded.folder, sizes), 0)
+    assert {name: each.shape for name, each in inputs.items()} == {t.name: t.extent(sizes) for t in task.inputs}
+    x, values = (inputs[name].astype(np.float32) for name in ("x", saved.name))
+    period = next(row for row in range(1, len(x)) if (x[row] == x[0]).all())
+    assert period < len(x) / 4
+    assert (values[period:] == values[:-period]).all()
+    assert values.std() > 0.01
