@@ -4,6 +4,7 @@
 #include <cuda.h>
 
 #include "kforge/arch/sm80.cuh"
+#include "kforge/arch/wgmma.cuh"
 #include "kforge/queue.cuh"
 
 namespace kforge {
@@ -122,22 +123,41 @@ KFORGE_DEVICE uint32_t swizzle(uint32_t offset) {
   return offset ^ (offset / 128 % (LENGTH / 8)) * 16;
 }
 
-// A tensor map of a row-major 16-bit matrix. `pitch` is its row stride in elements, a multiple of 8. Boxes are
-// swizzled, and `box_columns` is 16, 32 or 64.
-KFORGE_HOST inline CUtensorMap make_tensor_map(const void* matrix, int64_t rows, int64_t columns, int64_t pitch,
-                                               unsigned box_rows, unsigned box_columns) {
+// A tensor map of a 16-bit tensor. Axes go outermost first, as in NumPy, and the last is contiguous. `strides` are
+// those of the others, in elements and multiples of 8. A box is at most 256 along each axis, and 16, 32 or 64 along the
+// last. In shared memory it is dense and swizzled.
+template <int RANK>
+KFORGE_HOST CUtensorMap make_tensor_map(const void* tensor, const int64_t (&sizes)[RANK],
+                                        const int64_t (&strides)[RANK - 1], const int64_t (&box)[RANK]) {
+  static_assert(2 <= RANK && RANK <= 5, "a tensor map has 2 to 5 axes");
   static void* encode = nullptr;
   if (!encode) cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &encode, 12000, cudaEnableDefault, nullptr);
-  const cuuint64_t sizes[] = {cuuint64_t(columns), cuuint64_t(rows)}, row_bytes[] = {cuuint64_t(pitch) * 2};
-  const cuuint32_t box[] = {box_columns, box_rows}, steps[] = {1, 1};
-  const CUtensorMapSwizzle swizzle = box_columns == BOX  ? CU_TENSOR_MAP_SWIZZLE_128B
-                                     : box_columns == 32 ? CU_TENSOR_MAP_SWIZZLE_64B
-                                                        : CU_TENSOR_MAP_SWIZZLE_32B;
+  cuuint64_t lengths[RANK], stride_bytes[RANK - 1];  // the driver wants the innermost axis first
+  cuuint32_t box_lengths[RANK], steps[RANK];
+  for (int i = 0; i < RANK; i++) lengths[i] = sizes[RANK - 1 - i], box_lengths[i] = box[RANK - 1 - i], steps[i] = 1;
+  for (int i = 0; i < RANK - 1; i++) stride_bytes[i] = strides[RANK - 2 - i] * 2;
+  const CUtensorMapSwizzle swizzle = box_lengths[0] == BOX  ? CU_TENSOR_MAP_SWIZZLE_128B
+                                     : box_lengths[0] == 32 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                                            : CU_TENSOR_MAP_SWIZZLE_32B;
   CUtensorMap map = {};
   reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(encode)(
-      &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<void*>(matrix), sizes, row_bytes, box, steps,
+      &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, RANK, const_cast<void*>(tensor), lengths, stride_bytes, box_lengths, steps,
       CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return map;
+}
+
+// The same for a contiguous tensor.
+template <int RANK>
+KFORGE_HOST CUtensorMap make_tensor_map(const void* tensor, const int64_t (&sizes)[RANK], const int64_t (&box)[RANK]) {
+  int64_t strides[RANK - 1], stride = 1;
+  for (int i = RANK - 1; i > 0; i--) strides[i - 1] = stride *= sizes[i];
+  return make_tensor_map(tensor, sizes, strides, box);
+}
+
+// The same for a row-major matrix, whose row stride is `pitch`.
+KFORGE_HOST inline CUtensorMap make_tensor_map(const void* matrix, int64_t rows, int64_t columns, int64_t pitch,
+                                               unsigned box_rows, unsigned box_columns) {
+  return make_tensor_map(matrix, {rows, columns}, {pitch}, {box_rows, box_columns});
 }
 
 KFORGE_DEVICE void prefetch_tensor_map(const CUtensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
@@ -162,6 +182,45 @@ KFORGE_DEVICE void tma_store(const void* from, const CUtensorMap& map, int row, 
   asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
                ::"l"(&map), "r"(column), "r"(row), "r"(shared_address(from)) : "memory");
 }
+
+// Operands 0 to 4 are the coordinates, innermost first. An instruction names only as many as its map has axes.
+#define KFORGE_AT(i) "r"(int(at[i < RANK ? RANK - 1 - i : 0]))
+#define KFORGE_TMA_OF(AXES, COORDINATES, OPCODE, BEFORE, AFTER, ...) \
+  if constexpr (RANK == AXES) \
+    asm volatile(OPCODE "." #AXES "d." BEFORE "[%5, {" COORDINATES "}]" AFTER ";" \
+                 ::KFORGE_AT(0), KFORGE_AT(1), KFORGE_AT(2), KFORGE_AT(3), KFORGE_AT(4), __VA_ARGS__ : "memory")
+#define KFORGE_TMA(...) \
+  static_assert(2 <= RANK && RANK <= 5, "a tensor map has 2 to 5 axes"); \
+  KFORGE_TMA_OF(2, "%0, %1", __VA_ARGS__); \
+  KFORGE_TMA_OF(3, "%0, %1, %2", __VA_ARGS__); \
+  KFORGE_TMA_OF(4, "%0, %1, %2, %3", __VA_ARGS__); \
+  KFORGE_TMA_OF(5, "%0, %1, %2, %3, %4", __VA_ARGS__)
+
+// The same for any map. `at` is the box's first element, with a coordinate for each of the map's axes, in their order.
+// Each axis has its own bounds, so a box at the end of one head does not reach into the next. Coordinates must fit 32
+// bits: their type is wider only so that braces take `blockIdx.x` as well as an int.
+template <int RANK>
+KFORGE_DEVICE void tma_load(void* to, const CUtensorMap& map, const int64_t (&at)[RANK], Mbarrier& full,
+                            uint16_t multicast = 0) {
+  if (multicast) {
+    KFORGE_TMA("cp.async.bulk.tensor", "shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%6], ",
+               ", [%7], %8", "l"(&map), "r"(shared_address(to)), "r"(shared_address(&full)), "h"(multicast));
+  } else {
+    KFORGE_TMA("cp.async.bulk.tensor", "shared::cluster.global.mbarrier::complete_tx::bytes [%6], ", ", [%7]",
+               "l"(&map), "r"(shared_address(to)), "r"(shared_address(&full)));
+  }
+}
+template <int RANK>
+KFORGE_DEVICE void tma_store(const void* from, const CUtensorMap& map, const int64_t (&at)[RANK]) {
+  KFORGE_TMA("cp.async.bulk.tensor", "global.shared::cta.bulk_group ", ", [%6]", "l"(&map), "r"(shared_address(from)));
+}
+
+// Brings a box into L2, for a later load.
+template <int RANK>
+KFORGE_DEVICE void tma_prefetch(const CUtensorMap& map, const int64_t (&at)[RANK]) {
+  KFORGE_TMA("cp.async.bulk.prefetch.tensor", "L2.global ", "", "l"(&map));
+}
+
 KFORGE_DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Waits until all but this thread's last PENDING groups of stores have finished reading shared memory.
@@ -184,10 +243,10 @@ KFORGE_DEVICE uint64_t make_descriptor(uint32_t address, uint64_t leading_bytes,
 }
 
 // Describes K elements [k, k + 16) of boxes that are consecutive along M or N. In both layouts, groups of eight rows
-// lie 1024 bytes apart. Only an MN-major operand uses the leading stride, to reach its next box.
-template <bool K_MAJOR>
+// lie 1024 bytes apart. Only an MN-major operand uses the leading stride, to reach its next box of ROWS rows.
+template <bool K_MAJOR, int ROWS = BOX>
 KFORGE_DEVICE uint64_t box_descriptor(const void* boxes, int k) {
-  return make_descriptor(shared_address(boxes), K_MAJOR ? 16 : sizeof(Box), 1024, true) +
+  return make_descriptor(shared_address(boxes), K_MAJOR ? 16 : sizeof(SwizzledRows<ROWS>), 1024, true) +
          (K_MAJOR ? k : k * BOX) * 2 / 16;
 }
 
@@ -215,64 +274,6 @@ KFORGE_DEVICE void fence_registers(float (&acc)[COUNT]) {
 KFORGE_DEVICE void keep_live(const uint32_t (&a)[4]) {
   asm volatile("{ .reg .pred p; setp.eq.u32 p, %0, 0; @p st.volatile.shared.v4.b32 [%0], {%1, %2, %3, %4}; }"
                ::"r"(gridDim.x), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
-}
-
-// An asm statement must spell out every register, and number every operand.
-#define KFORGE_ACC_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define KFORGE_ACC_16(i) KFORGE_ACC_4(i), KFORGE_ACC_4(i + 4), KFORGE_ACC_4(i + 8), KFORGE_ACC_4(i + 12)
-#define KFORGE_ACC_64(i) KFORGE_ACC_16(i), KFORGE_ACC_16(i + 16), KFORGE_ACC_16(i + 32), KFORGE_ACC_16(i + 48)
-#define KFORGE_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
-#define KFORGE_32 KFORGE_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define KFORGE_48 KFORGE_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
-#define KFORGE_64 KFORGE_48 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define KFORGE_80 KFORGE_64 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
-#define KFORGE_96 KFORGE_80 ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
-#define KFORGE_112 \
-  KFORGE_96 ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
-#define KFORGE_128 \
-  KFORGE_112 ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
-#define KFORGE_WGMMA_OF(TYPE, WIDTH, REGISTERS, KEEP, A, B, TRANS_A, TRANS_B, ...) \
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #KEEP ", 0; wgmma.mma_async.sync.aligned.m64n" #WIDTH "k16.f32." \
-               TYPE "." TYPE " {" REGISTERS "}, %" #A ", %" #B ", p, 1, 1, %" #TRANS_A ", %" #TRANS_B "; }" \
-               : __VA_ARGS__ : "r"(int(accumulate)), "l"(a), "l"(b), "n"(int(!LEFT_K)), "n"(int(!RIGHT_K)))
-#define KFORGE_WGMMA(WIDTH, ...) \
-  if constexpr (N == WIDTH && std::is_same_v<T, __half>) KFORGE_WGMMA_OF("f16", WIDTH, __VA_ARGS__); \
-  else if constexpr (N == WIDTH) KFORGE_WGMMA_OF("bf16", WIDTH, __VA_ARGS__);
-
-// m64nNk16 with both operands in shared memory: d = a * b, plus the old `d` if `accumulate`.
-template <class T, int N, bool LEFT_K, bool RIGHT_K>
-KFORGE_DEVICE void wgmma(float (&d)[N / 2], uint64_t a, uint64_t b, bool accumulate) {
-  static_assert(N == 8 || N == 16 || (N % 32 == 0 && N <= 256), "only these widths are spelled out");
-  KFORGE_WGMMA(8, "%0, %1, %2, %3", 4, 5, 6, 7, 8, KFORGE_ACC_4(0))
-  KFORGE_WGMMA(16, "%0, %1, %2, %3, %4, %5, %6, %7", 8, 9, 10, 11, 12, KFORGE_ACC_4(0), KFORGE_ACC_4(4))
-  KFORGE_WGMMA(32, KFORGE_16, 16, 17, 18, 19, 20, KFORGE_ACC_16(0))
-  KFORGE_WGMMA(64, KFORGE_32, 32, 33, 34, 35, 36, KFORGE_ACC_16(0), KFORGE_ACC_16(16))
-  KFORGE_WGMMA(96, KFORGE_48, 48, 49, 50, 51, 52, KFORGE_ACC_16(0), KFORGE_ACC_16(16), KFORGE_ACC_16(32))
-  KFORGE_WGMMA(128, KFORGE_64, 64, 65, 66, 67, 68, KFORGE_ACC_64(0))
-  KFORGE_WGMMA(160, KFORGE_80, 80, 81, 82, 83, 84, KFORGE_ACC_64(0), KFORGE_ACC_16(64))
-  KFORGE_WGMMA(192, KFORGE_96, 96, 97, 98, 99, 100, KFORGE_ACC_64(0), KFORGE_ACC_16(64), KFORGE_ACC_16(80))
-  KFORGE_WGMMA(224, KFORGE_112, 112, 113, 114, 115, 116,
-               KFORGE_ACC_64(0), KFORGE_ACC_16(64), KFORGE_ACC_16(80), KFORGE_ACC_16(96))
-  KFORGE_WGMMA(256, KFORGE_128, 128, 129, 130, 131, 132, KFORGE_ACC_64(0), KFORGE_ACC_64(64))
-}
-
-#define KFORGE_WGMMA_RS_OF(TYPE, WIDTH, REGISTERS, KEEP, A_AND_B, TRANS_B, ...) \
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #KEEP ", 0; wgmma.mma_async.sync.aligned.m64n" #WIDTH "k16.f32." \
-               TYPE "." TYPE " {" REGISTERS "}, " A_AND_B ", p, 1, 1, %" #TRANS_B "; }" \
-               : __VA_ARGS__ : "r"(int(accumulate)), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), \
-                 "n"(int(!RIGHT_K)))
-#define KFORGE_WGMMA_RS(WIDTH, ...) \
-  if constexpr (N == WIDTH && std::is_same_v<T, __half>) KFORGE_WGMMA_RS_OF("f16", WIDTH, __VA_ARGS__); \
-  else if constexpr (N == WIDTH) KFORGE_WGMMA_RS_OF("bf16", WIDTH, __VA_ARGS__);
-
-// The same with the left operand in registers. Each warp holds its 16 rows in mma.sync's layout.
-template <class T, int N, bool RIGHT_K>
-KFORGE_DEVICE void wgmma_rs(float (&d)[N / 2], const uint32_t (&a)[4], uint64_t b, bool accumulate) {
-  static_assert(N == 16 || N == 32 || N == 64, "only these widths are spelled out");
-  KFORGE_WGMMA_RS(16, "%0, %1, %2, %3, %4, %5, %6, %7", 8, "{%9, %10, %11, %12}, %13", 14,
-                  KFORGE_ACC_4(0), KFORGE_ACC_4(4))
-  KFORGE_WGMMA_RS(32, KFORGE_16, 16, "{%17, %18, %19, %20}, %21", 22, KFORGE_ACC_16(0))
-  KFORGE_WGMMA_RS(64, KFORGE_32, 32, "{%33, %34, %35, %36}, %37", 38, KFORGE_ACC_16(0), KFORGE_ACC_16(16))
 }
 
 }  // namespace kforge
