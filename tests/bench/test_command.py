@@ -47,7 +47,7 @@ def test_a_folder_gives_its_tasks_and_runs_and_survives_a_broken_one(tmp_path):
 @pytest.mark.parametrize(
     ("targets", "model", "tried"),
     [
-        ([], None, shipped_tasks().keys() - {"spmv_csr"}),
+        ([], None, shipped_tasks().keys() - {"grouped_gemm", "spmv_csr"}),
         ([], "some-model", shipped_tasks().keys()),
         (["spmv_csr"], None, {"spmv_csr"}),
     ],

@@ -142,6 +142,7 @@ def test_the_shipped_peers_are_right_and_deriving_them_gives_as_few_operators(na
     ("name", "sizes", "tolerance"),
     [
         ("attention_forward", {"B": 3, "T": 70, "D": 64}, 1e-2),
+        ("grouped_gemm", {"E": 40, "T": 70, "N": 16, "K": 24}, 1e-2),
         ("stencil_3d", {"Z": 5, "Y": 6, "X": 7}, 1e-6),
     ],
 )
