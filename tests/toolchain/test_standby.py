@@ -48,9 +48,9 @@ def waiting(folder):
     return [each for each in psutil.Process().children() if str(folder / "compute-sanitizer") in each.cmdline()]
 
 
-def sanitized(standby, folder, text, is_last):
+def sanitized(standby, folder, text):
     job = Sanitize(task=load_task(TASKS / "softmax.yaml").task, source=Source(text=text), seed=0)
-    with standby.taken(is_last) as ready:
+    with standby.taken() as ready:
         assert sanitize(emulated(), folder, job, ready).sanitized
     seen = [json.loads((folder / f"{tool}.json").read_text()) for tool in ("memcheck", "racecheck")]
     assert [each["order"]["source"]["text"] for each in seen] == [text, text]
@@ -58,17 +58,20 @@ def sanitized(standby, folder, text, is_last):
 
 
 def test_each_job_has_processes_of_its_own_that_started_before_it(standby, tmp_path):
-    assert sanitized(standby, tmp_path, "// one", is_last=False) == [1, 1]
+    standby.start()
+    standby.start()
     assert len(waiting(tmp_path)) == 2
+    assert sanitized(standby, tmp_path, "// one") == [1, 1]
     with pytest.raises(Rejected, match="memcheck finds a fault"):
-        sanitized(standby, tmp_path, "// wrong", is_last=False)
-    assert sanitized(standby, tmp_path, "// two", is_last=True) == [1, 1]
+        sanitized(standby, tmp_path, "// wrong")
+    assert sanitized(standby, tmp_path, "// two") == [1, 1]
     assert not waiting(tmp_path)
+    standby.start()  # and never taken
 
 
 def test_a_process_that_died_while_it_waited_costs_no_check(standby, tmp_path):
     (tmp_path / "dies").touch()
-    assert sanitized(standby, tmp_path, "// one", is_last=False) == [0, 0]
+    assert sanitized(standby, tmp_path, "// one") == [0, 0]
 
 
 def test_large_saved_tensors_repeat_rows_that_belong_to_their_inputs():

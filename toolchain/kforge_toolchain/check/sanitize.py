@@ -45,8 +45,8 @@ class Standby:
                 self._processes = {tool: SoloProcess(_command(sanitizer, tool), self._device) for tool in _FLAGS}
 
     @contextlib.contextmanager
-    def taken(self, is_last: bool) -> Iterator[dict[str, SoloProcess]]:
-        """Those that are ready, by tool. Each serves once, so the next ones start now, unless `is_last`."""
+    def taken(self) -> Iterator[dict[str, SoloProcess]]:
+        """Those that are ready, by tool. Each serves once: only its end shows that all findings are printed."""
         self.start()
         with self._lock:
             processes, self._processes = self._processes, {}
@@ -54,8 +54,6 @@ class Standby:
             ready = {tool: each for tool, each in processes.items() if each.is_ready(_SECONDS)}
             for tool in processes.keys() - ready.keys():
                 processes[tool].close()
-            if ready and not is_last:
-                self.start()
             yield ready
         finally:
             for each in processes.values():

@@ -131,7 +131,7 @@ class LocalPool:
         if isinstance(job, Sanitize):
             with contextlib.ExitStack() as held:
                 with self._waits.waiting():
-                    ready = held.enter_context(self._standby.taken(is_last=job.thorough)) if self.overlaps else {}
+                    ready = held.enter_context(self._standby.taken()) if self.overlaps else {}
                 held.enter_context(self._turn(Use.LIGHT))
                 return sanitize(self.device, self._folder, job, ready)
         if isinstance(job, Inspect):

@@ -100,7 +100,10 @@ struct Span {
       *reinterpret_cast<typename Packed<T>::Words*>(row_start + column) = packed.words;
       return;
     }
-    auto* first = reinterpret_cast<typename Packed<T>::Bits*>(row_start) + column;
+    int64_t start = column;
+    // Where nvcc sees both paths store a word to one address, it forgets the alignment and splits the vector in four.
+    if constexpr (sizeof(T) >= 4) asm("" : "+l"(start));
+    auto* first = reinterpret_cast<typename Packed<T>::Bits*>(row_start) + start;
 #pragma unroll
     for (int i = 0; i < SPAN; i++)
       if (i < count) first[i] = packed.bits(i);
