@@ -37,6 +37,20 @@ struct Packed {
     else return int64_t(T(bits(i)));
   }
 
+  // To global memory. Beside a scalar path that stores words, nvcc splits a plain copy's first 128 bits into four.
+  KFORGE_DEVICE void store_aligned(T* to) const {
+    if constexpr (BYTES == 4) {
+#pragma unroll
+      for (int i = 0; i < SPAN; i += 4) {
+        const Word* w = words.at + i;
+        asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};"
+                     :: "l"(to + i), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]) : "memory");
+      }
+    } else {
+      *reinterpret_cast<Words*>(to) = words;
+    }
+  }
+
   template <class V>
   static KFORGE_DEVICE Packed of(const Values<V>& values) {
     Packed packed = {};
@@ -97,13 +111,10 @@ struct Span {
   KFORGE_DEVICE void store(T* row_start, const Values<V>& values) const {
     const Packed<T> packed = Packed<T>::of(values);
     if (whole) {
-      *reinterpret_cast<typename Packed<T>::Words*>(row_start + column) = packed.words;
+      packed.store_aligned(row_start + column);
       return;
     }
-    int64_t start = column;
-    // Where nvcc sees both paths store a word to one address, it forgets the alignment and splits the vector in four.
-    if constexpr (sizeof(T) >= 4) asm("" : "+l"(start));
-    auto* first = reinterpret_cast<typename Packed<T>::Bits*>(row_start) + start;
+    auto* first = reinterpret_cast<typename Packed<T>::Bits*>(row_start) + column;
 #pragma unroll
     for (int i = 0; i < SPAN; i++)
       if (i < count) first[i] = packed.bits(i);
