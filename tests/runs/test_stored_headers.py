@@ -8,7 +8,7 @@ import pytest
 import kforge
 from endpoint import code, completion, endpoint
 from kforge.runs.folder import read_history, source_of
-from kforge.runs.kernel_files import read_kernel
+from kforge.runs.kernel_files import read_cuda
 from kforge.runs.types import source_path
 from kforge_toolchain import jobs
 from kforge_toolchain.build.library import build_library
@@ -44,7 +44,7 @@ def run(tmp_path):
 
 def rejection(path):
     with pytest.raises(Rejected) as raised:
-        build_library(read_history(SOFTMAX).task, read_kernel(path), emulated())
+        build_library(read_history(SOFTMAX).task, read_cuda(path), emulated())
     return str(raised.value)
 
 
@@ -52,8 +52,8 @@ def rejection(path):
 def test_each_kernel_file_of_a_run_is_read_as_it_was_built(stored):
     kernels = sources(stored)
     assert any(each.diverged for each in kernels.values())
-    assert {number: read_kernel(stored / source_path(number)) for number in kernels} == kernels
-    assert read_kernel(stored / "best.cu") == kernels[read_history(stored).leader]
+    assert {number: read_cuda(stored / source_path(number)) for number in kernels} == kernels
+    assert read_cuda(stored / "best.cu") == kernels[read_history(stored).leader]
 
 
 def test_check_baseline_and_compare_take_a_stored_candidate_with_its_headers(tmp_path):
@@ -70,12 +70,12 @@ def test_check_baseline_and_compare_take_a_stored_candidate_with_its_headers(tmp
 def test_an_edited_copy_within_a_run_may_include_what_another_candidate_did(tmp_path):
     run = shutil.copytree(ROOT / "runs/relayed/spmv_csr", tmp_path / "run")
     (run / "mine.cu").write_text('#include "kforge/numbers.cuh"\n' + (run / "best.cu").read_text())
-    assert read_kernel(run / "mine.cu").headers == {"kforge/numbers.cuh": sources(run)[1].headers["kforge/numbers.cuh"]}
+    assert read_cuda(run / "mine.cu").headers == {"kforge/numbers.cuh": sources(run)[1].headers["kforge/numbers.cuh"]}
 
 
 def test_a_file_in_a_damaged_run_stands_alone(run):
     (run / "events.jsonl").write_text("{\n{\n")
-    assert read_kernel(run / "best.cu") == sources(SOFTMAX)[1]
+    assert read_cuda(run / "best.cu") == sources(SOFTMAX)[1]
 
 
 def test_a_lone_file_with_an_old_header_is_told_of_the_table(tmp_path):

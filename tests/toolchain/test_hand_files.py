@@ -33,9 +33,9 @@ def test_a_program_is_given_the_launch_to_add(task):
         build_library(task, Source(text=PROGRAM), emulated())
     assert (
         f"{Signature(task).launch} {{\n"
-        "  twice<<</* blocks */, /* threads */, 0, stream>>>(x, y, R, /* size_t count */);\n}"
+        "  twice<<</* blocks */, /* threads */, 0, stream>>>(x, y, R, size_t(R) * size_t(C));\n}"
     ) in str(caught.value)
-    assert "its own `main` (line 4)" in str(caught.value)
+    assert "'kernel.cu:twice<<<BLOCKS, THREADS>>>'" in str(caught.value)
 
 
 def test_templates_kernels_in_headers_and_another_launch_are_named(task):
@@ -65,7 +65,6 @@ def test_a_barred_call_has_its_file_and_line(task):
     message = for_its_author(reason, source, "mine.cu")
     assert "cudaMalloc (line 10 of mine.cu, line 11 of mine.cu): take scratch" in message
     assert "cudaDeviceSynchronize (line 2 of ../../wait.h): remove it" in message
-    assert "`main` (line 4 of mine.cu)" in message
 
 
 def test_a_copy_that_waits_has_its_line_and_compile_errors_the_files_name():

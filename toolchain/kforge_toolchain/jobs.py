@@ -20,6 +20,7 @@ from kforge_toolchain.outcomes import (
     Stage,
     Swept,
     Timings,
+    Unbuilt,
     Unchecked,
     Workload,
 )
@@ -71,7 +72,10 @@ class Weigh(Job[Workload]):
 
 
 class Check(Job[Checked]):
-    """With `only`, that is done in place of the stage's own work. With `strict`, hiding a NaN is a fault."""
+    """With `only`, that is done in place of the stage's own work. With `strict`, hiding a NaN is a fault.
+
+    `shapes` are those that `only` may name.
+    """
 
     gives: ClassVar[type[Checked]] = Checked
     kind: Literal["check"] = "check"
@@ -79,7 +83,8 @@ class Check(Job[Checked]):
     task: Task
     source: Source
     seed: int
-    only: Literal["timed shapes", "workspace"] | None = None
+    only: Literal["timed shapes", "workspace", "shapes"] | None = None
+    shapes: tuple[dict[str, int], ...] = ()
     strict: bool = False
 
 
@@ -191,5 +196,6 @@ def failure_of(error: Exception, stage: Stage) -> Failure | None:
         MachineError: "machine",
         InputError: "task",
     }
+    stage = "build" if isinstance(error, Unbuilt) else stage
     kind = next((kind for cause, kind in kinds.items() if isinstance(error, cause)), None)
     return Failure(kind=kind, stage=stage, reason=str(error)) if kind else None

@@ -29,8 +29,16 @@ class Rejected(Exception):
     """Raised inside a job for a fault of the kernel's. The pool turns it into a `Failure`."""
 
 
+class Unbuilt(Rejected):
+    """A fault of its build that shows only when it is loaded."""
+
+
 class Unchecked(Exception):
     """Raised inside a job where the kernel cannot be run here."""
+
+
+class TooLong(Unchecked):
+    """It could be run here at a smaller shape."""
 
 
 class RivalFailed(Exception):

@@ -7,10 +7,12 @@ import posixpath
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Self
 
-from pydantic import field_validator
+from pydantic import Field, model_validator
 
 from kforge_toolchain.frozen import Frozen
+from kforge_toolchain.task.model import Task
 from kforge_toolchain.text import read_text
 
 LIBRARY, LIBRARY_PREFIX = Path(__file__).parent / "include", "kforge/"
@@ -18,27 +20,61 @@ MAIN = "kernel.cu"
 MAX_BYTES = 4 << 20
 
 _UP, _OWN = "_up/", "_own/"  # stand for `../`, and for the folder of a header that is itself named as MAIN is
-_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*["<]([^">\n]+)[">]', re.MULTILINE)
+INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*["<]([^">\n]+)[">]', re.MULTILINE)
+
+STORED = re.compile(r"/[^\s\"']*/kernels/[0-9a-f]{32}[^/]*/src/(\./)?")  # the folder that a source is built in
 
 _Place = Path | Mapping[str, str]  # where headers are looked for: a folder, or texts by their names
 
 
+class Called(Frozen):
+    """How a kernel in Python, or a PyTorch extension, is called. `file` is the path of its text among its other files.
+
+    `function` is Python among that file's names. `pair` is the training step whose passes its autograd stands for.
+    `fixed` are the sizes that a module is made for.
+    """
+
+    file: str
+    function: str
+    fixed: dict[str, int] = {}
+    pair: Task | None = None
+
+
 class Source(Frozen):
-    """`headers` maps a relative path to its text."""
+    """`headers` maps a relative path to its text. With an `entry`, they are all the other files that it needs."""
 
     text: str
     headers: dict[str, str] = {}
+    entry: Called | None = Field(default=None, exclude_if=lambda entry: entry is None)
 
-    @field_validator("headers")
-    @classmethod
-    def _stay_inside(cls, headers: dict[str, str]) -> dict[str, str]:
-        if outside := [name for name in headers if _leaves(posixpath.normpath(name))]:
+    @model_validator(mode="after")
+    def _stay_inside(self) -> Self:
+        outside = [name for name in self.headers if _leaves(posixpath.normpath(name), self.main)]
+        if outside := outside + [self.main] * _leaves(posixpath.normpath(self.main), ""):
             raise ValueError(f"the header {outside[0]!r} lies outside its kernel's folder")
-        return headers
+        return self
+
+    @property
+    def main(self) -> str:
+        return self.entry.file if self.entry else MAIN
+
+    @property
+    def files(self) -> dict[str, str]:
+        return {self.main: self.text, **self.headers}
 
     @property
     def digest(self) -> str:
-        return hashlib.sha256(json.dumps([self.text, self.headers], sort_keys=True).encode()).hexdigest()
+        called = [self.entry.model_dump_json(exclude_defaults=True)] if self.entry else []
+        return hashlib.sha256(json.dumps([self.text, self.headers, *called], sort_keys=True).encode()).hexdigest()
+
+    def line(self, file: str, number: int) -> str:
+        """Its text, or nothing where there is no such line."""
+        return "".join(self.files.get(file, "").split("\n")[number - 1 : number]).strip()
+
+    def narrowed(self, task: Task) -> Task:
+        """The task, at those sizes that this kernel can be called at."""
+        fixed = tuple(f"{name} == {size}" for name, size in (self.entry.fixed if self.entry else {}).items())
+        return task.model_copy(update={"constraints": task.constraints + fixed}) if fixed else task
 
     @property
     def library(self) -> dict[str, str]:
@@ -79,15 +115,15 @@ class Source(Frozen):
     @property
     def missing(self) -> list[str]:
         """What it includes of the device library and does not have."""
-        named = (name for text in (self.text, *self.headers.values()) for name in _INCLUDE.findall(text))
+        named = (name for text in (self.text, *self.headers.values()) for name in INCLUDE.findall(text))
         return sorted({name for name in named if name.startswith(LIBRARY_PREFIX)} - self.headers.keys())
 
     def write(self, folder: Path) -> Path:
         """Lays the files out for a compiler that is given `-I folder`, and returns the main one."""
-        for name, text in {**self.headers, MAIN: self.text}.items():
+        for name, text in self.files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text(text, encoding="utf-8")
-        return folder / MAIN
+        return folder / self.main
 
 
 def with_paths_restored(message: str) -> str:
@@ -95,8 +131,8 @@ def with_paths_restored(message: str) -> str:
     return re.sub(rf"\b({_UP}|{_OWN})", lambda part: "../" if part[0] == _UP else "", message)
 
 
-def _leaves(name: str) -> bool:
-    return name.startswith(("/", "../")) or name in ("..", MAIN)
+def _leaves(name: str, main: str = MAIN) -> bool:
+    return name.startswith(("/", "../")) or name in ("..", main)
 
 
 class _OwnHeaders:
@@ -128,7 +164,7 @@ class _OwnHeaders:
                 self.headers[kept] = self.follow(read_text(file, "header", MAX_BYTES), kept, file)
             return line[0] if kept in usual else f'{line[0][: line.start(1) - line.start()]}{kept}"'
 
-        return _INCLUDE.sub(renamed, text)
+        return INCLUDE.sub(renamed, text)
 
     def _name(self, header: Path) -> str:
         name = os.path.relpath(header.resolve(), self._main.parent.resolve())
@@ -155,7 +191,7 @@ def _gather(text: str, places: Sequence[_Place]) -> dict[str, str]:
     pending = [("", text)]
     while pending:
         folder, includer = pending.pop()
-        for written in _INCLUDE.findall(includer):
+        for written in INCLUDE.findall(includer):
             for name in _names(folder, written):
                 if name in headers:
                     break

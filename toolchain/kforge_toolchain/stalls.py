@@ -4,11 +4,11 @@ import csv
 import itertools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from kforge_toolchain.outcomes import StalledLine
-from kforge_toolchain.source import MAIN, Source
+from kforge_toolchain.source import Source
 
 _MOST_LINES, _LEAST_SHARE, _FEWEST_SAMPLES = 5, 0.04, 100
 _SHORTEST_LOOP, _MOST_INSTRUCTIONS = 8, 120  # a shorter loop only spins on a barrier
@@ -33,8 +33,7 @@ class _Launch:
 
 def read_stalls(page: Iterable[str], source: Source) -> list[tuple[str, tuple[StalledLine, ...]]]:
     """For each launch in order, its symbol and its worst lines."""
-    files = {MAIN: source.text, **source.headers}
-    return [(launch.symbol, tuple(_worst(launch, files))) for launch in _launches(page)]
+    return [(launch.symbol, tuple(_worst(launch, source))) for launch in _launches(page)]
 
 
 def read_hot_loops(page: Iterable[str]) -> list[tuple[str, ...]]:
@@ -99,12 +98,13 @@ def _hot_loop(launch: _Launch) -> Iterator[str]:
         yield f"{address - first:#06x}  {code}" + f"  // {share:.0%} {_NAMES.get(reason, reason)}" * (share >= 0.01)
 
 
-def _worst(launch: _Launch, files: Mapping[str, str]) -> Iterator[StalledLine]:
+def _worst(launch: _Launch, source: Source) -> Iterator[StalledLine]:
     """An instruction from the toolkit's headers, such as a conversion, counts for the last line before it."""
+    files = source.files
     waits, place = defaultdict[_Place, Counter[str]](Counter), None
     for address, samples in sorted(launch.samples.items()):
         own = (each for each in launch.places[address] if each[0] in files)
-        if place := min(own, key=lambda each: each[0] != MAIN, default=place):
+        if place := min(own, key=lambda each: each[0] != source.main, default=place):
             waits[place].update(samples)
     total = sum(sum(samples.values()) for samples in launch.samples.values())
     for (file, line), reasons in sorted(waits.items(), key=lambda each: -each[1].total())[:_MOST_LINES]:

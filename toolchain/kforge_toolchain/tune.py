@@ -47,7 +47,7 @@ class Tuned(NamedTuple):
 def declared(source: Source) -> tuple[list[Tunable], list[int]]:
     """Those of the main file, and the numbers of the lines that are marked and cannot be read."""
     found, unreadable = [], []
-    for number, line in enumerate(source.text.split("\n"), 1):
+    for number, line in enumerate([] if source.entry else source.text.split("\n"), 1):
         if not _MARK.search(line):
             continue
         if len(line) > _LONGEST_LINE or not (match := _DECLARATION.fullmatch(line)):

@@ -11,6 +11,7 @@ class Contender(Frozen):
 
     A `partial` kernel is rejected, and yet right at the timed shapes: it is timed, and is never among the fastest.
     Speedups are over the comparison's `speedup_over`. `ties` names those whose times cannot be told from its own.
+    `why` says what holds it back, if it is slower than the fastest.
     """
 
     name: str
@@ -26,6 +27,7 @@ class Contender(Frozen):
     over_floor: dict[str, float] | None = None
     workspace_bytes: dict[str, int] | None = None
     metrics: dict[str, dict[str, float]] | None = None
+    why: str | None = None
     compiled: tuple[KernelStats, ...] = ()
     notes: tuple[str, ...] = ()
 

@@ -27,6 +27,9 @@ def comparison_lines(comparison: Comparison) -> Iterator[Line]:
         yield from ((line.rstrip(), "") for line in aligned(rows))
     yield "", ""
     for kernel in comparison.kernels:
+        if kernel.why:
+            yield from [(f"Why {one_line(kernel.name)} is slower", "bold"), (kernel.why, ""), ("", "")]
+    for kernel in comparison.kernels:
         yield from _verdict(kernel)
     yield from ((f"note: {note}", "yellow") for note in _notes(comparison))
     yield from ((line, "bold") for line in _conclusion(comparison))

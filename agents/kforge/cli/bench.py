@@ -20,7 +20,10 @@ if TYPE_CHECKING:
 def bench(
     targets: Annotated[
         list[str] | None,
-        typer.Argument(metavar="TASK_OR_RUN_OR_FOLDER", help="What to time. [default: the shipped tasks]"),
+        typer.Argument(
+            metavar="TASK_OR_RUN_OR_FOLDER",
+            help="What to time. A kernel after one is its baseline. [default: the shipped tasks]",
+        ),
     ] = None,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="For bench.json and bench.svg. [default: beside the runs]")

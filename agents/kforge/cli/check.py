@@ -13,7 +13,11 @@ VERDICT_STATUS = {"correct": 0, "rejected": 1, "unchecked": 3}
 def check(
     task: Task,
     kernel: Annotated[
-        Path, typer.Argument(metavar="KERNEL", help="A kernel file; for a pair, the forward pass's, or a run's folder.")
+        Path,
+        typer.Argument(
+            metavar="KERNEL",
+            help="FILE.cu, FILE.py:FUNCTION or 'FILE.cu:NAME<<<BLOCKS, THREADS>>>'. A pair also takes a run.",
+        ),
     ],
     backward: Annotated[
         Path | None, typer.Argument(metavar="BACKWARD_KERNEL", help="For a pair, the backward pass's.")

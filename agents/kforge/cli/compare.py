@@ -12,7 +12,7 @@ def compare(
     task: Task,
     kernels: Annotated[
         list[Path],
-        typer.Argument(metavar="KERNEL_OR_RUN...", help="Kernel files, two at a time for a pair, and run folders."),
+        typer.Argument(metavar="KERNEL_OR_RUN...", help="Kernels as `check` takes them, and run folders."),
     ],
     no_profile: Annotated[bool, typer.Option("--no-profile", help="Leave Nsight Compute's metrics out.")] = False,
     arch: Arch = None,

@@ -20,7 +20,7 @@ def workspace_for(brief: Brief, tools: Tools, origin: Origin) -> Workspace:
             parents.reverse()  # the rest of the text is this run's parent, and needs that one's headers
         return Source.of(text, *filter(None, parents), beside=[other.source for other in brief.beside])
 
-    start = origin.parent or (brief.source.text if brief.source else "")
+    start = origin.parent or _own_text(brief)
     return Workspace(tools, attempt, start, source_of, brief.known)
 
 
@@ -29,13 +29,18 @@ def draft_of(source: Source, brief: Brief, summary: str) -> Draft:
     design = design_in(source.text) or inherited
     if attempt.aim == "redesign" and design == inherited:
         design = f"design {attempt.id}"
-    diffstat = _diffstat(brief.source.text if brief.source else "", source.text)
+    diffstat = _diffstat(_own_text(brief), source.text)
     return Draft(
         source,
         tuple(filter(None, (excerpt(summary, 600), diffstat))),
         also_from=attempt.beside if attempt.aim == "merge" else (),
         design=design,
     )
+
+
+def _own_text(brief: Brief) -> str:
+    """A parent in Python is only to be read, so the file begins empty."""
+    return brief.source.text if brief.source and not brief.source.entry else ""
 
 
 def _diffstat(old: str, new: str) -> str:

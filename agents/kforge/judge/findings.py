@@ -64,9 +64,10 @@ def _of_kernel(
     matrix, busy = kernel.stats.matrix if kernel.stats else None, kernel.roof_percent or 0
     slack, stall = 1 - busy / 100, next(iter(stalls(kernel)), ("", 0.0))
     pipes = f"tensor pipe {tensor:.0f}%, FMA pipe {fma:.0f}%, DRAM {dram:.0f}%"
-    is_gemm = bool(matrix) or (shape.floor.work.flops > 0 and fma > 10 and fma > dram)
+    is_gemm = bool(matrix) or (shape.floor.work.flops > 0 and ((fma > 10 and fma > dram) or tensor > 10))
 
-    if is_gemm and not matrix and _suits_tensor_cores(task, device):
+    # Of a kernel that kforge did not compile, only the counters tell.
+    if is_gemm and not (matrix or (tensor > 1 and not kernel.stats)) and _suits_tensor_cores(task, device):
         yield Move.TENSOR_CORES, "GEMMs run on the FMA pipe while the tensor cores idle", pipes, 2
     if matrix == "mma" and _suits_wgmma(task, device):
         bottleneck = "threads spend their issue slots on loading operands for mma.sync"

@@ -120,6 +120,8 @@ class Promoter:
             raise BadBaseline(
                 f"the baseline is rejected in stage {report.stage}: {report.reason}{doubt}", self._run.folder
             )
+        if not history.candidates[candidate].may_lead:
+            return
         if not history.here.device.is_gpu:  # there are no times, so the last correct kernel leads
             earned = (
                 report.verdict != "rejected" if leader is None else report.verdict == "correct" and candidate > leader

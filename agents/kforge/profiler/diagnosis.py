@@ -1,8 +1,11 @@
 """Turns Nsight Compute's metrics, the compiler's statistics and the floor into a diagnosis."""
 
+import functools
 from collections.abc import Collection, Mapping
 
 from kforge.runs.types import Diagnosis, KernelDiagnosis, ShapeDiagnosis
+from kforge_toolchain.build.ptxas import short_name
+from kforge_toolchain.build.symbols import demangle
 from kforge_toolchain.device import Device
 from kforge_toolchain.evaluator import Report
 from kforge_toolchain.floor import Floor
@@ -30,6 +33,12 @@ def diagnose(report: Report, profile: Profile, floors: Mapping[str, Floor], skip
     return Diagnosis(compiled=compiled, shapes=shapes, notes=notes, skipped=tuple(skipped))
 
 
+@functools.cache
+def _name(symbol: str) -> str:
+    """Of a function that kforge did not compile: a library's, an extension's or Triton's."""
+    return (short_name(demangle([symbol])[0]) if symbol.startswith("_Z") else symbol)[:60]
+
+
 def _kernel(launch: KernelProfile, stats: KernelStats | None, total_ns: float) -> KernelDiagnosis:
     metrics = dict(launch.metrics)
 
@@ -43,7 +52,7 @@ def _kernel(launch: KernelProfile, stats: KernelStats | None, total_ns: float) -
     derive("sectors_a_load", "load_sectors", per="load_requests")
     roof = max(metrics.keys() & _ROOFS.keys(), key=lambda unit: (metrics[unit], unit), default=None)
     return KernelDiagnosis(
-        name=stats.name if stats else launch.symbol[:60],
+        name=stats.name if stats else _name(launch.symbol),
         stats=stats,
         share=round(metrics["duration_ns"] / total_ns, 4) if total_ns and "duration_ns" in metrics else None,
         roof=_ROOFS[roof] if roof else None,

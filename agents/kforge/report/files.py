@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from kforge.bench.result import FORMAT, Bench, Rival, TaskBench
 from kforge.runs.folder import read_source
 from kforge.runs.history import History
-from kforge.runs.types import Call, Candidate, source_path
+from kforge.runs.types import Call, Candidate
 from kforge_toolchain.errors import InputError
 from kforge_toolchain.source import MAX_BYTES, Source
 from kforge_toolchain.text import read_text
@@ -37,7 +37,7 @@ def diff_of(folder: Path, history: History, candidate: Candidate) -> Diff:
         old, new = read_source(folder, parent) if parent else Source(text=""), read_source(folder, candidate)
     except InputError as error:
         return Diff([], f"There is no diff: {str(error).removeprefix(f'{folder}/')}.")
-    lines = _unified(old.text, new.text, source_path(parent.id) if parent else "/dev/null", source_path(candidate.id))
+    lines = _unified(old.text, new.text, parent.path if parent else "/dev/null", candidate.path)
     for name in sorted(old.headers.keys() & new.headers.keys()):
         lines += _unified(old.headers[name], new.headers[name], name, name)
     added = ", ".join(sorted(new.headers.keys() - old.headers.keys()))

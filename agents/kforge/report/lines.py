@@ -14,7 +14,7 @@ from kforge.runs.result import Result
 from kforge.runs.text.describe import minutes, moves_text, players, summary, summary_rows, use_line
 from kforge.runs.text.metrics import sections
 from kforge.runs.text.why import why
-from kforge.runs.types import Call, label, source_path
+from kforge.runs.types import Call, label
 from kforge.runs.usage import dollars
 from kforge_toolchain.process import excerpt
 
@@ -133,7 +133,7 @@ def step_lines(folder: Path, step: Step) -> Iterator[Line]:
     if step.forecast:
         yield from _section("Forecast", step.forecast)
     if candidate := step.candidate:
-        title = f"{step.name.capitalize()} ({candidate.author}): {source_path(step.id)}"
+        title = f"{step.name.capitalize()} ({candidate.author}): {candidate.path}"
         yield from _section(title, "\n".join(f"- {each}" for each in candidate.changes))
         yield from _verdict(step)
         yield from _metrics(step)

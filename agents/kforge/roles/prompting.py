@@ -52,6 +52,7 @@ def prompt(role: Role, brief: Brief, short: bool, command: bool = False, **more:
     beside = brief.beside if merges or not short else ()
     shown = {
         "short": short,
+        "language_of": _language,
         "command": command,
         "cuda": _cuda_release(brief),
         "most": 1000 if short else 4000,
@@ -95,11 +96,15 @@ def _stalled(diagnosis: Diagnosis) -> list[tuple[str, KernelDiagnosis]]:
 def _listing(other: Shown, parent: Source | None, whole: bool) -> tuple[str, str]:
     """Its text and that text's language. A near relative of the parent says more as a diff."""
     text = other.source.text
-    if parent and not whole and len(text) + len(parent.text) < 2 * _PARENT:
+    if parent and not (whole or parent.entry or other.source.entry) and len(text) + len(parent.text) < 2 * _PARENT:
         diff = "\n".join(list(difflib.unified_diff(parent.text.splitlines(), text.splitlines(), lineterm=""))[2:])
         if 0 < len(diff) < len(text) / 2:
             return excerpt(diff, _CONTRAST), "diff"
-    return excerpt(text, _DONOR if whole else _CONTRAST), "cpp"
+    return excerpt(text, _DONOR if whole else _CONTRAST), _language(other.source.main)
+
+
+def _language(file: str) -> str:
+    return "python" if file.lower().endswith(".py") else "cpp"
 
 
 def _headers(source: Source | None, library: bool) -> dict[str, str]:

@@ -72,10 +72,12 @@ def read_source(folder: Path, candidate: Candidate) -> Source:
 
     headers = {name: read(header_path(name, digest)) for name, digest in candidate.headers.items()}
     with contextlib.suppress(ValidationError):
-        if (source := Source(text=read(source_path(candidate.id)), headers=headers)).digest == candidate.digest:
+        if (
+            source := Source(text=read(candidate.path), headers=headers, entry=candidate.entry)
+        ).digest == candidate.digest:
             return source
     raise InputError(
-        f"{folder / source_path(candidate.id)} or one of its headers was changed after the run. "
+        f"{folder / candidate.path} or one of its headers was changed after the run. "
         "Undo that, and give a copy with the edit to `kforge check`"
     )
 
@@ -93,7 +95,7 @@ def _edits(files: OwnFiles) -> list[str]:
 def _source_texts(folder: Path, history: History) -> Iterator[str]:
     yield from history.texts.values()
     for candidate in history.candidates.values():
-        if source_path(candidate.id) not in history.texts:
+        if candidate.path not in history.texts:
             with contextlib.suppress(InputError):
                 source = read_source(folder, candidate)
                 yield from (source.text, *source.headers.values())
@@ -176,9 +178,9 @@ class Run:
         headers = {name: text_digest(text) for name, text in source.headers.items()}
         texts = {header_path(name, headers[name]): text for name, text in source.headers.items()}
         texts = {path: text for path, text in texts.items() if path not in self.history.texts}
-        texts[source_path(candidate)] = source.text
+        texts[source_path(candidate, source.entry)] = source.text
         self._write(texts)
-        proposed = Candidate(id=candidate, digest=source.digest, headers=headers, **facts)
+        proposed = Candidate(id=candidate, digest=source.digest, headers=headers, entry=source.entry, **facts)
         return ev.Proposed(candidate=proposed, texts=texts)
 
     def source(self, candidate: int) -> Source:
@@ -207,8 +209,7 @@ class Run:
 
     def _derive(self) -> None:
         files = self._views() if self._is_restored else self.history.texts | self._views()
-        if self.history.leader is not None:
-            best = self.source(self.history.leader)
+        if self.history.leader is not None and not (best := self.source(self.history.leader)).entry:
             files |= {f"{INCLUDE}/{name}": text for name, text in best.headers.items()} | {BEST: best.text}
         self._write(files)
         self._is_restored = True
@@ -222,6 +223,8 @@ def source_of(folder: Path, history: History, number: int) -> Source:
     candidate = history.candidates[number]
     with contextlib.suppress(KeyError, ValidationError):
         headers = {name: history.texts[header_path(name, digest)] for name, digest in candidate.headers.items()}
-        if (source := Source(text=history.texts[source_path(number)], headers=headers)).digest == candidate.digest:
+        if (
+            source := Source(text=history.texts[candidate.path], headers=headers, entry=candidate.entry)
+        ).digest == candidate.digest:
             return source
     return read_source(folder, candidate)

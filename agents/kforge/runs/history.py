@@ -220,7 +220,11 @@ class History:
     @property
     def origin(self) -> int | None:
         """What speedups are stated over: the baseline, else the first correct candidate."""
-        if self.places and (baseline := self.report(BASELINE)) and baseline.partial:
+        if (
+            self.places
+            and (baseline := self.report(BASELINE))
+            and (baseline.partial or (baseline.verdict == "correct" and not self.candidates[BASELINE].may_lead))
+        ):
             return BASELINE
         return self.here.leaders[0] if self.places and self.here.leaders else None
 

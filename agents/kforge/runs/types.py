@@ -10,6 +10,7 @@ from kforge.runs.techniques import techniques_in
 from kforge_toolchain.floor import Floor
 from kforge_toolchain.frozen import Frozen
 from kforge_toolchain.outcomes import KernelStats, StalledLine
+from kforge_toolchain.source import Called
 from kforge_toolchain.timing import Ratio
 
 BUILTIN = "builtin"
@@ -28,8 +29,9 @@ def label(candidate: int) -> str:
     return "baseline" if candidate == BASELINE else f"candidate {candidate}"
 
 
-def source_path(candidate: int) -> str:
-    return "candidates/baseline.cu" if candidate == BASELINE else f"candidates/{candidate}.cu"
+def source_path(candidate: int, entry: Called | None = None) -> str:
+    suffix = ".py" if entry and entry.file.lower().endswith(".py") else ".cu"
+    return f"candidates/{'baseline' if candidate == BASELINE else candidate}{suffix}"
 
 
 def header_path(name: str, digest: str) -> str:
@@ -174,7 +176,7 @@ class Candidate(Frozen):
 
     `plan` is the built-in Coder's, kept as plain data so that a run still opens after plans have changed.
     With `cut_short`, the run's time ended while it was being tuned. `design` is a model's name for its kind.
-    `moves` are those of the moves that change a design which its plan holds.
+    `moves` are those of the moves that change a design which its plan holds. Only a baseline has an `entry`.
     """
 
     id: int
@@ -187,11 +189,21 @@ class Candidate(Frozen):
     cut_short: bool = False
     design: str | None = None
     moves: tuple[str, ...] = ()
+    entry: Called | None = Field(default=None, exclude_if=lambda entry: entry is None)
+
+    @property
+    def path(self) -> str:
+        return source_path(self.id, self.entry)
+
+    @property
+    def may_lead(self) -> bool:
+        """A pass of a Python kernel's autograd is of no use without its other pass, which another may beat."""
+        return not (self.entry and self.entry.pair)
 
     @property
     def paths(self) -> list[str]:
         """Of its files in the run's folder."""
-        return [source_path(self.id), *(header_path(name, digest) for name, digest in self.headers.items())]
+        return [self.path, *(header_path(name, digest) for name, digest in self.headers.items())]
 
 
 class Entry(NamedTuple):

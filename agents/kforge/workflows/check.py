@@ -1,20 +1,24 @@
 """One kernel's verdict, and its times where there is a GPU."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from kforge.runs.group.result import added, merged_notes, worse
-from kforge.runs.kernel_files import read_kernel
+from kforge.runs.kernel_files import KernelFile, read_kernel
 from kforge.runs.types import PASSES, Pass
 from kforge.workflows.inputs.pair_kernels import Kernels, read_kernels
 from kforge.workflows.inputs.tasks import PathLike, find_task
 from kforge_toolchain.build.remedies import for_its_author
+from kforge_toolchain.check.limits import constraints_to_offer
 from kforge_toolchain.device import Device
 from kforge_toolchain.errors import InputError
 from kforge_toolchain.evaluator import Evaluator, Pool, Report, Verdict
 from kforge_toolchain.frozen import Frozen
+from kforge_toolchain.jobs import Check
+from kforge_toolchain.outcomes import Failure
 from kforge_toolchain.pools.choice import Gpus, Where, open_fleet
 from kforge_toolchain.source import Source
-from kforge_toolchain.task import TaskFile, review_task
+from kforge_toolchain.task import Task, TaskFile, review_task
 
 
 class CheckResult(Frozen):
@@ -60,7 +64,8 @@ def check(
 ) -> CheckResult:
     """Takes a kernel file through every stage. `task` is a task file, or the name of a shipped task.
 
-    A pair takes a file for each pass, or a run's folder alone. `quick` leaves out the audit and the sanitizers.
+    A kernel is a CUDA file, `FILE.py:FUNCTION`, or `FILE.cu:NAME<<<BLOCKS, THREADS>>>`. A pair takes a CUDA file for
+    each pass, or a run's folder or a kernel in Python alone. `quick` leaves out the audit and the sanitizers.
     `arch` is what to build for where there is no GPU. A rejection is a result: only bad input raises `InputError`,
     and only a fault of the machine `MachineError`.
     """
@@ -69,17 +74,19 @@ def check(
     if loaded.task.backward:
         found = _one_pair(loaded, paths)
         files = {name: path / "best.cu" if path.is_dir() else path for name, path in found.paths.items()}
-        kernels = [(getattr(found.passes, name), read_kernel(file), file.name) for name, file in files.items()]
+        given = [(getattr(found.passes, name), file) for name, file in files.items()]
         notes += found.passes.warnings
     elif backward_kernel is not None:
         raise InputError(f"{loaded.task.name} is no pair, so it takes one kernel file; `kforge compare` takes several")
     else:
-        kernels = [(loaded.task, read_kernel(paths[0]), paths[0].name)]
+        given = [(loaded.task, paths[0])]
+    kernels = [(own, read_kernel(file, own, loaded.task), KernelFile.of(file).path.name) for own, file in given]
     results = []
     with open_fleet(Where(gpus, ray, card, arch), pool=_pool) as fleet, fleet.pool(loaded.folder, notes.append) as pool:
         for own, source, name in kernels:
             evaluator = Evaluator(pool, own)
             report = (evaluator.screen if quick else evaluator.audit)(source, seed=seed)
+            report = report if quick else _with_offer(pool, own, source, report)
             results.append(check_result(evaluator, fleet.device, report, source, name, quick))
             seed = results[0].seed
     result = _as_one_step(*results) if loaded.task.backward else results[0]
@@ -87,9 +94,29 @@ def check(
 
 
 def _one_pair(loaded: TaskFile, paths: list[Path]) -> Kernels:
-    if paths[1:] and paths[0].is_dir():
-        raise InputError(f"{paths[0]}: give a run's folder alone, or a kernel file for each pass")
+    if paths[1:] and (paths[0].is_dir() or KernelFile.of(paths[0]).is_python):
+        raise InputError(f"{paths[0]}: give a run's folder or a kernel in Python alone, or a CUDA file for each pass")
     return read_kernels(loaded, paths)[0]
+
+
+def _with_offer(pool: Pool, task: Task, source: Source, report: Report) -> Report:
+    """Adds to a rejection the constraints under which the kernel passes, if there are such."""
+    if report.verdict != "rejected" or report.stage in ("build", "timing") or not report.reason or report.hides_nan:
+        return report
+
+    def probe(narrow: Task, shapes: Sequence[dict[str, int]]) -> str | None:
+        job = Check(task=narrow, source=source, seed=report.seed, stage="small", only="shapes", shapes=tuple(shapes))
+        return outcome.reason if isinstance(outcome := pool.run(job), Failure) else None
+
+    def fault(narrow: Task) -> str | None:
+        again = Evaluator(pool, narrow).audit(source, seed=report.seed)
+        return None if again.verdict == "correct" else again.reason or ""
+
+    if not (found := constraints_to_offer(source.narrowed(task), report.reason, probe, fault)):
+        return report
+    line = ", ".join([*task.constraints, *found])
+    offer = f"It passes if {' and '.join(found)}. If you need no other sizes, write in the task: constraints: [{line}]"
+    return report.model_copy(update={"reason": f"{report.reason}\n{offer}"})
 
 
 def check_result(

@@ -18,6 +18,7 @@ from kforge.runs.types import PASSES
 from kforge.workflows.inputs.tasks import PathLike
 from kforge_toolchain.backends.gpu.driver import find_gpu
 from kforge_toolchain.build.nvcc import find_nvcc
+from kforge_toolchain.build.reach import reachable
 from kforge_toolchain.cache import cached_folder
 from kforge_toolchain.errors import InputError, MachineError, cannot_write
 from kforge_toolchain.evaluator import Verdict
@@ -104,7 +105,12 @@ def _winner(folder: Path, name: str | None, say: Say, suffix: str = "") -> Winne
     if result.winner is None or result.verdict == "rejected":
         raise InputError(f"{folder}: this run has no winner, as no kernel has passed its checks; resume it first")
     candidate = history.candidates[result.winner]
-    source = read_source(folder, candidate)
+    if candidate.entry:
+        raise InputError(
+            f"{folder}: nothing has beaten its baseline, {candidate.entry.file}, so there is no CUDA to export. "
+            "Keep your own kernel, or resume the run with more rounds or a model"
+        )
+    source = reachable(read_source(folder, candidate))
     name = export_name(history.task.name, source, name) + suffix
     audit = history.here.audit
     report = audit.report if audit and audit.candidate == candidate.id else history.report(candidate.id)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from kforge.profiler.diagnosis import diagnose
-from kforge.runs.kernel_files import read_kernel
+from kforge.runs.kernel_files import KernelFile, read_kernel
 from kforge.runs.text.metrics import sound
 from kforge.runs.types import Diagnosis
 from kforge.tools.results import profile_text
@@ -38,16 +38,17 @@ def profile(
     _pool: Pool | None = None,
 ) -> ProfileResult:
     """At one of the timed shapes, or else at all. Without a GPU there are only the compiler's statistics."""
-    loaded, source, notes = find_task(task), read_kernel(Path(kernel)), list[str]()
+    loaded, notes = find_task(task), list[str]()
     if loaded.task.backward:
         raise InputError(f"{loaded.task.name} is a pair, and `kforge profile` takes a task with one pass")
+    source = read_kernel(Path(kernel), loaded.task)
     if shape is not None and shape not in loaded.task.shapes:
         raise InputError(f"{loaded.task.name} has no shape {shape!r}; {suggest(shape, loaded.task.shapes)}")
     shapes = [shape] if shape else list(loaded.task.shapes)
     with open_fleet(Where(gpus, ray, card, arch), pool=_pool) as fleet, fleet.pool(loaded.folder, notes.append) as pool:
         evaluator = Evaluator(pool, loaded.task)
         report = evaluator.screen(source)
-        checked = check_result(evaluator, fleet.device, report, source, Path(kernel).name, quick=True)
+        checked = check_result(evaluator, fleet.device, report, source, KernelFile.of(kernel).path.name, quick=True)
         facts = vars(checked) | {"notes": (*fleet.notes, *notes, *checked.notes)}
         if report.verdict == "rejected":
             return ProfileResult(**facts)

@@ -5,13 +5,14 @@ from pathlib import Path
 
 from kforge.loop.promotion import Promoter
 from kforge.runs import events as ev
-from kforge.runs.folder import Listener, Run
+from kforge.runs.folder import Listener, Run, read_history
 from kforge.runs.guard import recover
-from kforge.runs.kernel_files import read_kernel
+from kforge.runs.kernel_files import KernelFile, read_kernel
 from kforge.runs.result import Result
 from kforge.runs.types import SUBMITTED
 from kforge.workflows.inputs.tasks import PathLike
 from kforge.workflows.optimize.work import ending, ending_on_error
+from kforge_toolchain.errors import InputError
 from kforge_toolchain.evaluator import Evaluator, Pool, Verdict
 from kforge_toolchain.frozen import Frozen
 from kforge_toolchain.pools.choice import Gpus, Where, open_fleet
@@ -45,7 +46,10 @@ def submit(
     _pool: Pool | None = None,
 ) -> SubmitResult:
     """It uses up no round. A run that had finished is finished again, and any other can still be resumed."""
-    source, notes = read_kernel(Path(kernel)), recover(Path(run))
+    if KernelFile.of(kernel).is_python:
+        raise InputError(f"{kernel}: a run's candidates are CUDA files; `kforge compare` times this beside its winner")
+    notes = recover(Path(run))
+    source = read_kernel(Path(kernel), read_history(Path(run)).task)
     with contextlib.closing(Run(Path(run), _listener)) as opened:
         history, before = opened.history, opened.history.end
         device = history.here.device if history.places else None

@@ -1,6 +1,6 @@
 """What the checks need of a machine. A back end lives in a worker process."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
 
@@ -10,6 +10,7 @@ from kforge_toolchain.source import Source
 from kforge_toolchain.task import Task
 
 GUARD = 0xFF  # a NaN in every float type, so a stray read spoils the result
+COMPILING = 20  # times the deadline of a launch, for a call that may compile and tune its kernels
 
 
 class Buffer(Protocol):
@@ -25,8 +26,12 @@ class Buffer(Protocol):
 
 
 class Graph(Protocol):
-    """One captured call of `launch`."""
+    """One captured call of `launch`. `buffers` are what it has allocated itself, and `notes` what no check can see."""
 
+    @property
+    def buffers(self) -> Sequence[tuple[str, Buffer]]: ...
+    @property
+    def notes(self) -> tuple[str, ...]: ...
     @property
     def size(self) -> int: ...
     def run(self, order: int) -> None:
@@ -37,8 +42,13 @@ class Graph(Protocol):
 
 
 class Kernel(Protocol):
-    """A loaded kernel file. `unsupported` names features in it that the back end cannot run."""
+    """A loaded kernel file. `unsupported` names features in it that the back end cannot run.
 
+    One that `runs_ahead` is called before its capture, so its inputs must be valid by then.
+    """
+
+    @property
+    def runs_ahead(self) -> bool: ...
     @property
     def library(self) -> Any: ...
     @property

@@ -9,6 +9,7 @@ from pathlib import Path
 from kforge_toolchain.build.delays import refuse_long_delays
 from kforge_toolchain.build.nvcc import Nvcc, find_nvcc, gencode
 from kforge_toolchain.build.ptxas import read_statistics
+from kforge_toolchain.build.reach import reachable
 from kforge_toolchain.build.remedies import for_compile_error, for_no_launch
 from kforge_toolchain.build.symbols import defines_launch, vet
 from kforge_toolchain.cache import cached_folder
@@ -16,6 +17,7 @@ from kforge_toolchain.device import Device
 from kforge_toolchain.errors import KforgeError, MachineError
 from kforge_toolchain.outcomes import Built, Rejected
 from kforge_toolchain.process import excerpt, run_bounded
+from kforge_toolchain.python.building import build_python
 from kforge_toolchain.source import MAIN, Source
 from kforge_toolchain.task import Signature, Task
 
@@ -46,7 +48,9 @@ class Library:
 
 def build_library(task: Task, source: Source, device: Device) -> Library:
     """Raises `Rejected` where the source is at fault, and `MachineError` where the compiler is."""
-    signature, allow_libraries = Signature(task), "libraries" in task.allow
+    if source.entry:
+        return Library(build_python(source, device), Built(kernels=()))
+    source, signature, allow_libraries = reachable(source), Signature(task), "libraries" in task.allow
     nvcc = find_nvcc(device.arch, device.driver_major, allow_libraries)
 
     def fill(folder: Path) -> None:

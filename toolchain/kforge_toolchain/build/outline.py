@@ -1,4 +1,4 @@
-"""Finds calls and functions in a kernel file's text. It serves messages only: no verdict rests on it."""
+"""Finds calls and functions in a kernel file's text. It serves messages and guesses: no verdict rests on it."""
 
 import re
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from kforge_toolchain.source import MAIN, Source
 
-_NO_CODE = re.compile(r'//[^\n]*|/\*.*?(?:\*/|\Z)|"(?:\\.|[^"\\\n])*"|\'(?:\\.|[^\'\\\n])\'', re.DOTALL)
+NO_CODE = re.compile(r'//[^\n]*|/\*.*?(?:\*/|\Z)|"(?:\\.|[^"\\\n])*"|\'(?:\\.|[^\'\\\n])\'', re.DOTALL)
 _ATTRIBUTE = r"(?:__\w+__\s*(?:\((?:[^()]|\([^()]*\))*\)\s*)?|(?:static|inline|void)\s+)"
 _KERNEL = re.compile(rf"(\btemplate\s*<[^;{{}}]*>[^;{{}}]*)?\b__global__\s+{_ATTRIBUTE}*+(\w+)\s*\(([^;{{}}]*)\)\s*\{{")
 
@@ -22,7 +22,7 @@ class Place(NamedTuple):
 class Kernel(NamedTuple):
     name: str
     parameters: list[str]
-    is_template: bool
+    template: str
 
 
 class Outline:
@@ -31,7 +31,7 @@ class Outline:
     def __init__(self, source: Source) -> None:
         library = source.library
         own = {MAIN: source.text} | {name: text for name, text in source.headers.items() if name not in library}
-        self._code = {name: _NO_CODE.sub(lambda gap: " " + "\n" * gap[0].count("\n"), own[name]) for name in own}
+        self._code = {name: NO_CODE.sub(lambda gap: " " + "\n" * gap[0].count("\n"), own[name]) for name in own}
 
     def definition(self, function: str) -> Place | None:
         return next((self._place(file, start) for file, start, _ in self._bodies(function)), None)
@@ -46,7 +46,7 @@ class Outline:
     @property
     def kernels(self) -> list[Kernel]:
         matches = (match for code in self._code.values() for match in _KERNEL.finditer(code))
-        return [Kernel(match[2], _parameters(match[3]), bool(match[1])) for match in matches]
+        return [Kernel(match[2], _parameters(match[3]), match[1] or "") for match in matches]
 
     def _bodies(self, function: str) -> Iterator[tuple[str, int, int]]:
         for file, code in self._code.items():

@@ -21,15 +21,18 @@ def read_statistics(log: str, ptx: str) -> Built:
     return Built(kernels=kernels, notes=tuple(dict.fromkeys(notes))[:12])
 
 
+def short_name(demangled: str) -> str:
+    return re.sub(r"(\(anonymous namespace\)|\w+)::", "", demangled).partition("<")[0]
+
+
 def _kernel(symbol: str, demangled: str, section: str, code: str) -> KernelStats:
     def number(pattern: str) -> int:
         match = re.search(pattern, section)
         return int(match[1]) if match else 0
 
-    title = re.sub(r"(\(anonymous namespace\)|\w+)::", "", demangled)
     return KernelStats(
         symbol=symbol,
-        name=title.partition("<")[0],
+        name=short_name(demangled),
         registers=number(r"Used (\d+) registers"),
         shared_bytes=number(r"(\d+) bytes smem"),
         stack_bytes=number(r"(\d+) bytes stack frame"),

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Sequence
 
+from kforge_toolchain.build.grid import arguments_for, written_call
 from kforge_toolchain.build.outline import Kernel, Outline
-from kforge_toolchain.source import LIBRARY_PREFIX, MAIN, Source, with_paths_restored
+from kforge_toolchain.source import LIBRARY_PREFIX, MAIN, STORED, Source, with_paths_restored
 from kforge_toolchain.task import Signature
-from kforge_toolchain.task.names import c_name
 
 VENDOR_CALL = re.compile(r"(cublasLt|cublas|cusparse|cufft|cusolver|curand|cudnn)[A-Z_]\w*")
 _MOST_CALLS, _MOST_PLACES, _MOST_KERNELS = 8, 4, 8
@@ -33,7 +33,7 @@ def for_no_launch(source: Source, signature: Signature) -> str:
     lines = ['the file defines no `extern "C" void launch(...)`.']
     if other := outline.definition("launch"):
         lines.append(f"The `launch` that it has ({other}) has other parameters, or lies in a namespace or an `#if`.")
-    return "\n".join([*lines, *_launch_to_add(outline, signature), *_about_main(outline)])
+    return "\n".join([*lines, *_launch_to_add(outline, signature)])
 
 
 def for_barred_calls(symbols: Sequence[str], source: Source, signature: Signature | None) -> str:
@@ -47,7 +47,7 @@ def for_barred_calls(symbols: Sequence[str], source: Source, signature: Signatur
             f"  {signature.workspace_bytes} {{ return /* the bytes of all scratch memory */; }}",
             "  float* scratch = static_cast<float*>(workspace);  // in launch; it holds garbage",
         ]
-    return "\n".join([*lines, *_about_main(outline)])
+    return "\n".join(lines)
 
 
 def for_compile_error(log: str, source: Source, signature: Signature) -> list[str]:
@@ -60,7 +60,7 @@ def for_compile_error(log: str, source: Source, signature: Signature) -> list[st
     if _MISMATCH.search(log):
         return [*lines, "This task asks for:", f"  {signature.launch}", f"  {signature.workspace_bytes}"]
     if outline.kernels and not outline.definition("launch"):
-        return [*lines, "It also has no `launch`.", *_launch_to_add(outline, signature), *_about_main(outline)]
+        return [*lines, "It also has no `launch`.", *_launch_to_add(outline, signature)]
     return lines
 
 
@@ -77,7 +77,9 @@ def _about_the_library(log: str, source: Source) -> list[str]:
 
 
 def for_its_author(reason: str, source: Source, file_name: str) -> str:
-    """A rejection in terms of the user's own file, which the toolchain knows only as `MAIN`."""
+    """A rejection in terms of the user's own file, with what only its author can act on."""
+    if source.entry:
+        return _without_dump(reason, source)
     outline = Outline(source)
     if _NOT_CAPTURED.search(reason) and (places := _places(outline, "cudaMemcpy")):
         reason += (
@@ -85,7 +87,24 @@ def for_its_author(reason: str, source: Source, file_name: str) -> str:
             "and copy with cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream)"
         )
     reason = re.sub(r"(?:(?<=\()|(?<=, ))line \d+(?=[,)])", lambda line: f"{line[0]} of {file_name}", reason)
-    return with_paths_restored(re.sub(rf"(?<![\w/.]){re.escape(MAIN)}\b", lambda _: file_name, reason))
+    call = written_call(source)
+    return in_its_terms(reason, source, file_name) + f"\nIt was launched as {call}" * bool(call)
+
+
+def in_its_terms(text: str, source: Source, file_name: str) -> str:
+    """The toolchain knows a CUDA file only as `MAIN`."""
+    if source.entry:
+        return text
+    return with_paths_restored(re.sub(rf"(?<![\w/.]){re.escape(MAIN)}\b", lambda _: file_name, text))
+
+
+def _without_dump(reason: str, source: Source) -> str:
+    """Of the stack that Python prints at a crash, only the user's innermost line matters."""
+    opening, _, dump = reason.partition(". It printed:\n")
+    for name, line in re.findall(r'File "([^"]+)", line (\d+) in', STORED.sub("", dump)):
+        if name in source.files:
+            return f"{opening} at {name}:{line}, as an access out of bounds does\n  {source.line(name, int(line))}"
+    return reason
 
 
 def _places(outline: Outline, function: str) -> str:
@@ -96,8 +115,18 @@ def _places(outline: Outline, function: str) -> str:
 
 def _launch_to_add(outline: Outline, signature: Signature) -> list[str]:
     calls = [_call(kernel, signature) for kernel in outline.kernels[:_MOST_KERNELS]]
+    grids = (
+        [
+            f"Name its grid after the file, in terms of {', '.join(signature.task.dimensions)}:",
+            f"  '{MAIN}:{kernel.name}<<<BLOCKS, THREADS>>>'",
+        ]
+        if (kernel := next(iter(outline.kernels), None))
+        else []
+    )
     return [
-        "Add this, and fill in what its comments stand for. Every pointer is to memory on the device:",
+        *grids,
+        f"{'Or add' if grids else 'Add'} this, and fill in what its comments stand for. "
+        "Every pointer is to memory on the device:",
         "",
         f"{signature.launch} {{",
         *(
@@ -111,25 +140,5 @@ def _launch_to_add(outline: Outline, signature: Signature) -> list[str]:
 
 
 def _call(kernel: Kernel, signature: Signature) -> str:
-    """An argument is filled in only where the kernel has the task's name for it. A guess could be wrong silently."""
-    task = signature.task
-    pointers, values = [tensor.name for tensor in task.tensors], [*task.dimensions, *task.scalars]
-
-    def argument(parameter: str) -> str:
-        name = re.sub(r"^d_|_d$", "", re.split(r"\W", parameter.rstrip("[] "))[-1])
-        known = pointers if re.search(r"[*\[]", parameter) else values
-        same = [name] if name in known else [each for each in known if each.lower() == name.lower()]
-        return c_name(same[0]) if len(same) == 1 else f"/* {parameter} */"
-
-    name = kernel.name + "</* its template's arguments */>" * kernel.is_template
-    return f"{name}<<</* blocks */, /* threads */, 0, stream>>>({', '.join(map(argument, kernel.parameters))});"
-
-
-def _about_main(outline: Outline) -> list[str]:
-    if not (main := outline.definition("main")):
-        return []
-    return [
-        f"The file has its own `main` ({main}), and kforge makes the data, checks and times by itself. Put `main` and "
-        "the host functions that only it uses between `#ifdef STANDALONE` and `#endif`, or remove them. "
-        "Your own program then builds with -DSTANDALONE."
-    ]
+    name = kernel.name + "</* its template's arguments */>" * bool(kernel.template)
+    return f"{name}<<</* blocks */, /* threads */, 0, stream>>>({', '.join(arguments_for(kernel, signature.task))});"

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kforge_toolchain.backends.base import GUARD, Backend, Graph, Kernel, Watch
+from kforge_toolchain.backends.base import COMPILING, GUARD, Backend, Buffer, Graph, Kernel, Watch
 from kforge_toolchain.check.case import Case, Setting
 from kforge_toolchain.check.explain import explain
 from kforge_toolchain.check.observe import anywhere, to_host
@@ -23,7 +23,10 @@ class WorkspaceTooLarge(Rejected):
 
 
 class Harness:
-    """All `kernels` share the same addresses, for every launch. `graphs` are theirs, in order."""
+    """All `kernels` share the same addresses, for every launch. `graphs` are theirs, in order.
+
+    A kernel that runs before its capture gets `inputs`, or else a draw of its own.
+    """
 
     def __init__(
         self,
@@ -33,6 +36,7 @@ class Harness:
         kernels: Sequence[Kernel],
         placement: int = 0,
         patience: float = 1,
+        inputs: Arrays | None = None,
     ) -> None:
         self.setting, self._backend, self._watch, self._patience = setting, backend, watch, patience
         task, sizes, signature = setting.task, setting.sizes, Signature(setting.task)
@@ -43,22 +47,23 @@ class Harness:
                 raise WorkspaceTooLarge(f"it asks for {needed} bytes of workspace, more than is free")
         self._buffers["workspace"] = backend.allocate(needed, placement)
         addresses = self.addresses = {name: buffer.address for name, buffer in self._buffers.items()}
-        if "libraries" in task.allow:  # such a kernel also runs once before its capture, so its inputs must be valid
-            self.prepare(setting.draw(Data(0)), POISONS[0])
         self.graphs: list[Graph] = []
+        # A kernel that calls libraries also runs once before its capture.
+        if "libraries" in task.allow or any(kernel.runs_ahead for kernel in kernels):
+            self.prepare(inputs or setting.draw(Data(0)), POISONS[0])
         for kernel in kernels:
-            with self.running():
+            with self.running(patience=COMPILING if kernel.runs_ahead else 1):
                 graph = kernel.capture(signature.arguments(addresses, sizes, addresses["workspace"], kernel.stream))
                 if not graph.size:
                     raise Rejected("`launch` enqueues no work on `stream`, or on a stream that an event joins to it")
             self.graphs.append(graph)
 
     @contextmanager
-    def running(self, data: str = "") -> Iterator[None]:
+    def running(self, data: str = "", patience: float = 1) -> Iterator[None]:
         """For the kernel's own code. Its faults are given the shape, the data, and the tensor near a bad address."""
         where = f"at {self.setting}{f' on {data} data' if data else ''}"
         try:
-            with self._watch(where, self._patience):
+            with self._watch(where, max(self._patience, patience)):
                 yield
         except Rejected as fault:
             raise type(fault)(f"{where}: {fault}{self._near(getattr(fault.__cause__, 'address', None))}") from None
@@ -69,13 +74,15 @@ class Harness:
         for name, buffer in self._buffers.items():
             if name not in inputs:
                 buffer.fill(poison)
+        for _, buffer in self._allocated:
+            buffer.fill(poison)
         for tensor in task.inputs:
             for _, part, values in self.setting.pieces(tensor, self._view(tensor), xp.asarray(inputs[tensor.name])):
                 part[...] = values
 
     def check_guards(self, data: Data) -> None:
         """Raises `Rejected` if a guard band was written to."""
-        for name, buffer in self._buffers.items():
+        for name, buffer in (*self._buffers.items(), *self._allocated):
             before, after = (np.flatnonzero(band != GUARD) for band in buffer.bands())
             if len(before) or len(after):
                 side = f"to byte {after[0] + 1} past the end" if len(after) else "before the start"
@@ -115,6 +122,11 @@ class Harness:
         """That of the worst output, in its first block."""
         outputs = self.setting.task.outputs
         return float(np.max([case.relative_error(each, self._first_block(each, self._read(each))) for each in outputs]))
+
+    @property
+    def _allocated(self) -> list[tuple[str, Buffer]]:
+        """What the kernels have taken for themselves."""
+        return [each for graph in self.graphs for each in graph.buffers]
 
     def _first_block(self, tensor: Tensor, whole: Any) -> Any:
         tiling = self.setting.tiling

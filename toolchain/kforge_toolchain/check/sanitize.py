@@ -14,7 +14,7 @@ from kforge_toolchain.device import Device
 from kforge_toolchain.jobs import Sanitize
 from kforge_toolchain.outcomes import Checked, Rejected
 from kforge_toolchain.process import Finished, excerpt
-from kforge_toolchain.source import MAIN, Source
+from kforge_toolchain.source import Source
 
 MISSING = "compute-sanitizer is missing, so memcheck and racecheck did not run: pip install nvidia-cuda-sanitizer-api"
 _FLAGS = {"memcheck": ("--padding=256", "--report-api-errors=no"), "racecheck": ()}
@@ -24,6 +24,10 @@ _MEMCHECK_US, _MEMCHECK_BYTES = 5000, 1 << 30
 _RACECHECK_WORK, _RACECHECK_BYTES = 1 << 27, 1 << 23
 _NAMED_BARRIER = re.compile(r"\bbar(rier)?(\.cta)?\.(sync|arrive)(\.aligned)? +[^,;\"]+,|__barrier_sync_count")
 _BARRIER, _PTX_BARRIER = re.compile(r"__syncthreads\(\)"), re.compile(r"\bbar(rier)?(\.cta)?\.sync(\.aligned)? +0 *;")
+# A kernel of Triton's, whose name has no parameters, or one of PyTorch's or a vendor's.
+_NOT_ITS_OWN = re.compile(
+    r"access at \w+\+0x\w+ in \S+\.py:|access at (void )?(at::|at_cuda|cutlass|cublas|cudnn|nvjet|sm\d+_|pytorch_)"
+)
 _FINDING = re.compile(
     # Racecheck only warns of a hazard within a warp, whose threads need not run in step.
     r"^=+ (Invalid |(?i:Error|Warning): (\(Warp Level Programming\) )?(Race|Potential)|Misaligned|Illegal"
@@ -74,6 +78,7 @@ def sanitize(device: Device, folder: Path, job: Sanitize, ready: Mapping[str, So
     sanitizer = find_tool("compute-sanitizer")
     if not sanitizer:
         return Checked(notes=(MISSING,))
+    job = job.model_copy(update={"task": job.source.narrowed(job.task)})
     task, rng, unused = job.task, random.Random(job.seed), dict(ready)
     plans = {"memcheck": _memcheck_shapes(job, rng), "racecheck": _racecheck_shapes(job, rng)}
     if job.only_timed:
@@ -106,7 +111,7 @@ def _with_barriers_doubled(source: Source) -> Source | None:
     did not, so every true race is still found.
     """
     texts = [source.text, *source.headers.values()]
-    if not any(map(_NAMED_BARRIER.search, texts)):
+    if source.entry or not any(map(_NAMED_BARRIER.search, texts)):
         return None
     text, *headers = (_PTX_BARRIER.sub(r"\g<0> \g<0>", _BARRIER.sub(r"(\g<0>, \g<0>)", each)) for each in texts)
     doubled = source.model_copy(update={"text": text, "headers": dict(zip(source.headers, headers, strict=True))})
@@ -149,11 +154,15 @@ def read_findings(tool: str, done: Finished, source: Source) -> Checked:
         lines = re.split(r"^=+ *$", done.output[finding.start() :], maxsplit=1, flags=re.MULTILINE)[0].splitlines()
         report = "\n".join(line.lstrip("= ") for line in lines[:8] if line.startswith("="))
         report = re.sub(r"\S*/src/(\./)?", "", report)
-        text = source.text.split("\n")
-        numbers = dict.fromkeys(int(number) for number in re.findall(rf"{re.escape(MAIN)}:(\d+)", report))
-        quoted = "".join(f"\nline {n}: {text[n - 1].strip()}" for n in numbers if 0 < n <= len(text))
+        if source.entry and tool == "racecheck" and _NOT_ITS_OWN.search(report):
+            first = " ".join(report.split())[:300]
+            return Checked(notes=(f"racecheck reports on shared memory that Triton or a library manages: {first}",))
+        numbers = dict.fromkeys(int(number) for number in re.findall(rf"{re.escape(source.main)}:(\d+)", report))
+        quoted = "".join(f"\nline {n}: {text}" for n in numbers if (text := source.line(source.main, n)))
         # Racecheck reports when a kernel ends and memcheck when it faults: before the next shape starts, either way.
-        where = re.findall(r"^kforge: \d+ kernels( at .*)$", done.output[: finding.start()], re.MULTILINE)
+        where = re.findall(
+            r"^kforge: (?:\d+ kernels|first calls)( at .*)$", done.output[: finding.start()], re.MULTILINE
+        )
         raise Rejected(excerpt(f"{tool} finds a fault{where[-1] if where else ''}:\n{report}{quoted}"))
     if "kforge: done" in done.output:
         return Checked(launches=len(started))

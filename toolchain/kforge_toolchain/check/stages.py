@@ -17,7 +17,7 @@ from kforge_toolchain.check.settings import choose_setting, fitting_tiling
 from kforge_toolchain.check.switches import switches
 from kforge_toolchain.check.trials import GRID_LIMIT, Trials
 from kforge_toolchain.jobs import Check, Sized
-from kforge_toolchain.outcomes import UNREACHED, Checked, Rejected, Unchecked
+from kforge_toolchain.outcomes import UNREACHED, Checked, Rejected, TooLong, Unchecked
 from kforge_toolchain.task import Signature, Sizes, fit_shape
 from kforge_toolchain.task.draw import Data
 from kforge_toolchain.task.fields import describe
@@ -31,6 +31,7 @@ _LONG_SECONDS, _SPARE_SECONDS = 4, 1
 
 class Checker:
     def __init__(self, backend: Backend, watch: Watch, folder: Path, job: Check) -> None:
+        job = job.model_copy(update={"task": job.source.narrowed(job.task)})
         self._backend, self._watch, self._folder, self._job, self._task = backend, watch, folder, job, job.task
         self._rng = random.Random(f"{job.seed} {job.stage}")
         self._trials = Trials(backend, watch, folder, job, self._rng)
@@ -39,7 +40,10 @@ class Checker:
         """Raises `Rejected` at the first fault."""
         if self._job.only == "workspace":
             return self._workspace()
-        stages = {"small": self._small, "timed": self._timed, "audit": self._audit, "timed shapes": self._timed_shapes}
+        if (entry := self._job.source.entry) and entry.fixed:
+            self._trials.note(f"the module is made for {describe(entry.fixed)}, so no other value was tried")
+        stages = {"small": self._small, "timed": self._timed, "audit": self._audit}
+        stages |= {"timed shapes": self._timed_shapes, "shapes": self._named_shapes}
         stages[self._job.only or self._job.stage]()
         if self._trials.kernel.unsupported:
             raise Unchecked(f"the CPU cannot run {', '.join(self._trials.kernel.unsupported)}")
@@ -108,6 +112,8 @@ class Checker:
         """A CPU tries stand-ins for those that are too large for it."""
         task, rng, on_gpu = self._task, self._rng, self._backend.device.is_gpu
         timed = list(task.shapes.values()) if on_gpu else shapes.stand_ins(task)
+        if not on_gpu and self._job.source.entry:  # Triton's interpreter takes milliseconds for each program
+            timed = shapes.valid(task, (shapes.shorten(task, sizes, 128) for sizes in timed))
         if not timed:
             return
         # A small shape tells cheaply which scalars will do, and from which inputs a NaN reaches an output.
@@ -124,6 +130,10 @@ class Checker:
             self._trials.run(setting, itertools.chain(variety.varied_cases(setting, rng, both_ways=False), spoiled))
             for scalars in others:
                 self._try_scalars(setting, scalars)
+
+    def _named_shapes(self) -> None:
+        for sizes in self._job.shapes:
+            self._trials.run_untimed(sizes)
 
     def _workspace(self) -> Sized:
         return Sized(workspace_bytes={name: self._workspace_bytes(sizes) for name, sizes in self._task.shapes.items()})
@@ -163,7 +173,8 @@ class Checker:
             start = time.process_time()
             if sizes in self._task.shapes.values():  # here a fault of the reference is the task's, as on a GPU
                 setting = Setting(self._task, self._folder, sizes)
-                self._trials.run(setting, variety.long_cases(setting, self._rng), slow=True)
+                with contextlib.suppress(TooLong):
+                    self._trials.run(setting, variety.long_cases(setting, self._rng), slow=True)
             else:
                 self._trials.run_untimed(sizes, variety.long_cases, slow=True)
             before, spent = spent, time.process_time() - start

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from kforge_toolchain.backends.base import Backend, Watch
+from kforge_toolchain.backends.loading import load_kernel
 from kforge_toolchain.check import shapes, variety
 from kforge_toolchain.check.case import Case, Setting
 from kforge_toolchain.check.cost import reference_cost
@@ -16,7 +17,7 @@ from kforge_toolchain.check.harness import POISONS, Harness, WorkspaceTooLarge
 from kforge_toolchain.check.settings import choose_setting
 from kforge_toolchain.errors import MachineError
 from kforge_toolchain.jobs import Check
-from kforge_toolchain.outcomes import HIDES, Checked, Rejected, Unchecked
+from kforge_toolchain.outcomes import HIDES, Checked, Rejected, TooLong, Unchecked
 from kforge_toolchain.task import Sizes, Tensor
 from kforge_toolchain.task.reference import ReferenceFailed
 
@@ -40,7 +41,7 @@ class Trials:
         self.unrunnable: Unchecked | None = None
         self.passed: list[Sizes] = []
         self._hides = False
-        self.kernel = backend.load(job.task, job.source, watch)
+        self.kernel = load_kernel(backend, job.task, job.source, watch)
 
     def run_untimed(self, sizes: Sizes, cases: Cases = variety.usual_cases, slow: bool = False) -> float:
         """As `run`, but 0 for a shape that is left out."""
@@ -77,6 +78,8 @@ class Trials:
             if max(setting.sizes.values()) <= GRID_LIMIT and self._task.nbytes(setting.sizes) < 2**31:
                 raise
             self.note(f"{setting} was left out, since the kernel's workspace does not fit")
+        except TooLong as reason:
+            self.note(f"some shapes were left out, since {reason}")
         except Unchecked as error:
             self.unrunnable = error  # other shapes may still show a fault
 
@@ -91,6 +94,7 @@ class Trials:
         if not self._backend.device.is_gpu:  # the emulator runs a whole tile for each matrix, however small that is
             patience *= 1 + int(reference_cost(self._task, self._folder, setting.sizes).batch // _EMULATED_BATCH)
         harness = Harness(self._backend, self._watch, setting, [self.kernel], self.placement(setting), patience)
+        self.result += Checked(notes=harness.graphs[0].notes)
         for case in cases:
             approved, repeats = None, True
             for order, poison in enumerate(POISONS[1:] if case.data.spoiled else poisons):

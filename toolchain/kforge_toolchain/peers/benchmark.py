@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.metadata
-import itertools
 import random
 import sys
 from collections.abc import Iterator, Mapping
@@ -10,11 +9,12 @@ from pathlib import Path
 
 import cupy
 
-from kforge_toolchain.backends.base import Watch
+from kforge_toolchain.backends.base import Kernel, Watch
 from kforge_toolchain.backends.gpu.backend import GpuBackend, GpuKernel, runtime
 from kforge_toolchain.backends.gpu.interleaved import Sampler
 from kforge_toolchain.backends.gpu.nvml import Monitor
 from kforge_toolchain.backends.gpu.timer import Timer
+from kforge_toolchain.backends.loading import load_kernel
 from kforge_toolchain.check.case import Setting
 from kforge_toolchain.check.harness import POISONS, Harness
 from kforge_toolchain.check.settings import choose_setting
@@ -28,6 +28,7 @@ from kforge_toolchain.peers.settings import load_pytorch
 from kforge_toolchain.peers.step import BACKWARD, Step
 from kforge_toolchain.pools.card import Use, turn
 from kforge_toolchain.process import excerpt
+from kforge_toolchain.source import Source
 from kforge_toolchain.task import Task
 from kforge_toolchain.task.draw import Arrays, Data
 from kforge_toolchain.task.reference import contained
@@ -64,15 +65,20 @@ def time_peers(backend: GpuBackend, watch: Watch, folder: Path, job: TimePeers) 
     return PeerTimings(entries=entries, clock_mhz=monitor.clock_mhz, notes=monitor.notes, versions=_versions(peers))
 
 
-def _loaded(backend: GpuBackend, watch: Watch, job: TimePeers) -> tuple[Task, list[GpuKernel]]:
+def _loaded(backend: GpuBackend, watch: Watch, job: TimePeers) -> tuple[Task, list[Kernel]]:
     """The task that is timed, and its kernels. Those of a pair run both passes."""
     sources = list(job.sources.values())
     if not job.task.backward:
-        return job.task, [backend.load(job.task, source, watch) for source in sources]
+        return job.task, [load_kernel(backend, job.task, source, watch, timed=True) for source in sources]
     step = Step(job.task)
-    passes = [backend.load(task, source, watch).library for task, source in zip(itertools.cycle(step.passes), sources)]
-    joined = map(step.library, passes[::2], passes[1::2])
-    return step.task, [GpuKernel(library, "libraries" in job.task.allow) for library in joined]
+
+    def joined(*own: Source) -> Kernel:
+        if own[0].entry:
+            return load_kernel(backend, step.task, own[0], watch, timed=True)
+        passes = (backend.load(task, source, watch).library for task, source in zip(step.passes, own, strict=True))
+        return GpuKernel(step.library(*passes), "libraries" in job.task.allow)
+
+    return step.task, list(map(joined, sources[::2], sources[1::2]))
 
 
 def _by_protocol(harness: Harness, watch: Watch) -> PeerTimings:

@@ -23,6 +23,7 @@ from kforge_toolchain.jobs import (
     Precompile,
     Result,
     Sanitize,
+    Time,
     TimePeers,
     Weigh,
     failure_of,
@@ -54,6 +55,11 @@ def build(job: Build, device: Device) -> Library | Failure:
         if failure := failure_of(error, job.stage):
             return failure
         raise
+
+
+def _has_python(job: Job[Result]) -> bool:
+    sources = job.sources if isinstance(job, Time) else [job.source] if isinstance(job, Check) else []
+    return any(each.entry for each in sources)
 
 
 class _Slot:
@@ -88,7 +94,7 @@ class LocalPool:
     """Safe to use from several threads. `folder` is where the task's data files are found.
 
     If it `overlaps`, the small checks and the sanitizers run beside the other checks. PyTorch has a worker of its own,
-    in which no other cuBLAS is loaded.
+    in which no other cuBLAS is loaded. Kernels in Python run there too.
     """
 
     def __init__(self, device: Device, folder: Path) -> None:
@@ -125,6 +131,8 @@ class LocalPool:
         if isinstance(job, Build):
             for slot in (self._main, self._small):
                 slot.started()  # it loads its libraries meanwhile
+            if self.device.is_gpu and job.source.entry:
+                self.with_pytorch()
             with self._builders:
                 made = build(job, self.device)
             return made if isinstance(made, Failure) else made.built
@@ -152,6 +160,9 @@ class LocalPool:
     def _place(self, job: Job[Result]) -> tuple[_Slot, Use | None]:
         if isinstance(job, TimePeers | Precompile):
             return self._peers, Use.ALONE if isinstance(job, TimePeers) else None
+        if self.device.is_gpu and _has_python(job):
+            # An autotuner measures at its first call, and what it chooses for a timed shape is kept.
+            return self._peers, Use.LIGHT if job.stage == "small" else Use.BULK if job.stage == "audit" else Use.ALONE
         if isinstance(job, Check) and job.stage == "small":
             return self._small, Use.LIGHT
         return self._main, Use.BULK if isinstance(job, Check | Weigh) else Use.ALONE

@@ -66,14 +66,14 @@ class CardInfo:
 def build(job: Build, device: Device, edition: str) -> tuple[tuple[Built | Failure, str | None], Artifact | None]:
     """For the driver the outcome and the artifact's name, and for the cards the artifact.
 
-    A library that links to NVIDIA's own has this node's paths in it, and is not sent on.
+    A library that links to NVIDIA's own has this node's paths in it, and is not sent on. Nor is a PyTorch extension.
     """
     if edition != own_edition():
         reason = f"a node that has joined has {own_edition()}, and the driver {edition}"
         return (Failure(kind="machine", stage=job.stage, reason=reason), None), None
     if isinstance(made := local.build(job, device), Failure):
         return (made, None), None
-    if "libraries" in job.task.allow:
+    if "libraries" in job.task.allow or job.source.entry:
         return (made.built, None), None
     folder = made.path.parent
     files = {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}

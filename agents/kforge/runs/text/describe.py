@@ -117,8 +117,9 @@ def _outcome(result: Result) -> str:
         return f"The run {'is waiting' if result.status == 'waiting' else result.status} after {done}: {result.message}"
     stopped, winner = f"Stopped after {done}, as {STOP_REASONS[result.stop_reason]}.", label(result.winner)
     if result.speedup is None or result.speedup_interval is None:
+        leads = "The leader is" if result.winner == BASELINE else "best.cu is"  # one in Python leaves no best.cu
         return (
-            f"{stopped} Nothing was timed, so no kernel is known to be faster. best.cu is {winner}, "
+            f"{stopped} Nothing was timed, so no kernel is known to be faster. {leads} {winner}, "
             f"{'the last to pass the checks' if result.verdict == 'correct' else 'which could not be checked'} on the "
             "CPU. Resumed on a machine with a GPU, the run times the candidates and goes on."
         )
@@ -163,6 +164,11 @@ def _group_outcome(result: GroupResult) -> str:
     if result.speedup is None or result.speedup_interval is None:
         return f"The winners are {kernels}, each checked and timed afresh. {done}"
     low, high = result.speedup_interval
+    if result.speedup_over == label(BASELINE) and low <= 1:  # as one that could not lead may stay ahead
+        return (
+            f"Nothing beat baseline on the {result.device}. The fastest CUDA kernels are {kernels}: together "
+            f"{result.speedup:.2f}x [{low:.2f}, {high:.2f}] over it.{_over_eager(result, 'Their step is')} {done}"
+        )
     return (
         f"The winners are {kernels}: together {result.speedup:.2f}x [{low:.2f}, {high:.2f}] over "
         f"{result.speedup_over} on the {result.device}, checked and timed afresh."

@@ -1,6 +1,7 @@
 """`transcript.md`: the result and why, and then the log, told briefly and in order."""
 
 import difflib
+import functools
 import itertools
 from collections.abc import Iterable, Iterator
 
@@ -84,7 +85,7 @@ class Story:
         elif isinstance(event, ev.Advised):
             self._foretold.add(event.attempt)
         elif isinstance(event, ev.Diagnosed):
-            whose = f", on {_link(event.candidate)}" * (event.candidate in self._contrasted)
+            whose = f", on {_link(history, event.candidate)}" * (event.candidate in self._contrasted)
             text = [f"**Profiler{whose}.** {figures}"] if (figures := inline(_figures(event.diagnosis))) else []
             if text:
                 self._diagnosed[event.candidate] = self._stage
@@ -112,7 +113,7 @@ class Story:
         if not (outcome := outcome_text(attempt.advice[-1].expect, report, diagnosis)):
             return []
         self._foretold.remove(number)
-        return [f"**Forecast** for {_link(number)}. {inline(outcome)}."]
+        return [f"**Forecast** for {_link(history, number)}. {inline(outcome)}."]
 
     def _attempt_of(self, event: ev.Event, history: History) -> int | None:
         match event:
@@ -136,7 +137,7 @@ def _archive(history: History) -> Iterator[str]:
     if history.replies and (entries := archive(measured(history), history.leader)):
         yield "## Archive\n\nThe fastest of each kind of design, with the times of its own benchmark."
         for entry in entries[:_MOST_ARCHIVED]:
-            line = ", from ".join(map(_link, [entry.id, *ancestors(history, entry.id)]))
+            line = ", from ".join(map(functools.partial(_link, history), [entry.id, *ancestors(history, entry.id)]))
             yield f"- {inline(entry.kind)}: {inline(times_text(entry.times))}. It is {line}."
 
 
@@ -182,7 +183,7 @@ def _tell(event: ev.Event, history: History) -> Iterator[str]:
             if event.width == 1 or not before or before.round != event.round:
                 yield f"## {stage_name(event).capitalize()}"
             yield f"### Attempt {event.attempt}" * (event.width > 1)
-            yield f"{aim_text(event, _link).capitalize()}."
+            yield f"{aim_text(event, functools.partial(_link, history)).capitalize()}."
         case ev.Recalled(lessons=lessons) if lessons:
             yield "**Lessons** of other runs:"
             yield _bullets(map(str, lessons))
@@ -210,15 +211,16 @@ def _tell(event: ev.Event, history: History) -> Iterator[str]:
             yield f"**Coder** wrote no kernel: {inline(opening(reason))}"
         case ev.Proposed(candidate=candidate) if candidate.id != BASELINE and candidate.author != SUBMITTED:
             origin = " and ".join(map(label, candidate.parents)) or "the reference"
-            yield f"**Coder** ({inline(candidate.author)}) wrote {_link(candidate.id)} from {origin}."
+            yield f"**Coder** ({inline(candidate.author)}) wrote {_link(history, candidate.id)} from {origin}."
             changes = short_changes(candidate, history.task.shapes)
             more = [f"and {len(changes) - _MOST_LINES} more"] * (len(changes) > _MOST_LINES + 1)
             yield _bullets([*changes[:_MOST_LINES], *more] if more else changes)
             yield _diff(history, candidate.id)
         case ev.Evaluated() | ev.Audited():
-            yield from _verdict(event)
+            yield from _verdict(event, history)
         case ev.Promoted(candidate=promoted):
-            yield f"**{label(promoted).capitalize()} is now best.cu.**"
+            what = "leads" if history.candidates[promoted].entry else "is now best.cu"
+            yield f"**{label(promoted).capitalize()} {what}.**"
         case ev.Concluded(reason=reason):
             yield f"## Final audit\n\nThe search stops, as {STOP_REASONS[reason]}."
         case ev.Benchmarked():
@@ -241,10 +243,10 @@ def _diff(history: History, number: int) -> str:
     return fenced("\n".join([*lines[:_DIFF_LINES], *more]), "diff") if old and lines else ""
 
 
-def _verdict(event: ev.Evaluated | ev.Audited) -> Iterator[str]:
+def _verdict(event: ev.Evaluated | ev.Audited, history: History) -> Iterator[str]:
     report = event.report
     seed = f" (seed {report.seed})" * bool(report.reason)
-    yield f"**Verdict** on {_link(event.candidate)}{seed}: {inline(verdict_line(report, event.rival))}."
+    yield f"**Verdict** on {_link(history, event.candidate)}{seed}: {inline(verdict_line(report, event.rival))}."
     if report.reason:
         yield fenced(excerpt(report.reason, 1200))
     if isinstance(event, ev.Audited) and report.verdict == "correct":
@@ -253,5 +255,5 @@ def _verdict(event: ev.Evaluated | ev.Audited) -> Iterator[str]:
         yield f"It passed {report.checked.launches} checked launches. Its results {repeats} bit for bit.{clock}"
 
 
-def _link(candidate: int) -> str:
-    return f"[{label(candidate)}]({source_path(candidate)})"
+def _link(history: History, candidate: int) -> str:
+    return f"[{label(candidate)}]({history.candidates[candidate].path})"

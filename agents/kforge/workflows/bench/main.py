@@ -107,7 +107,7 @@ def bench(
                 if isinstance(member, Unreadable):
                     raise member.error
                 run = member.path if member.is_run else optimizing.run_of(member, key, store, fleet, told.event)
-                figures = timing.of(run, member.shapes)
+                figures = timing.of(run, member.shapes, member.own if member.is_run else ())
                 figures = figures.model_copy(update={"notes": (*figures.notes, *edit_notes(run))})
             except Exception as error:  # even a fault of kforge's own is no reason to give the others up
                 if fleet.fault:
@@ -160,6 +160,8 @@ class _Optimizing:
         else:
             run = optimize(
                 member.path,
+                baseline=next(iter(member.own), None),
+                backward_baseline=next(iter(member.own[1:]), None),
                 model=self.model,
                 base_url=self.base_url,
                 max_rounds=self.max_rounds,

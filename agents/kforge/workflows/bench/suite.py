@@ -2,23 +2,27 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kforge.runs.folder import LOG, is_run, read_history
 from kforge.runs.group.pair import read_pair
-from kforge.runs.kernel_files import read_kernel
+from kforge.runs.kernel_files import KernelFile, read_kernel
 from kforge.workflows.inputs import problems
 from kforge.workflows.inputs.tasks import PathLike, find_task, shipped_tasks
 from kforge_toolchain.device import Device
 from kforge_toolchain.errors import InputError
+from kforge_toolchain.python.files import MODULE, NATIVE
 from kforge_toolchain.task import Task
 from kforge_toolchain.text import suggest
 
 
 @dataclass(frozen=True)
 class Member:
-    """A task file or a run, with the shapes to time. `folder` has the task's data files."""
+    """A task file or a run, with the shapes to time. `folder` has the task's data files.
+
+    `own` is the kernel that was named after it, or a pair's two. It takes the place of its `baselines`.
+    """
 
     path: Path
     task: Task
@@ -26,6 +30,7 @@ class Member:
     is_run: bool
     shapes: tuple[str, ...]
     baselines: tuple[Path, ...] = ()
+    own: tuple[Path, ...] = ()
 
     @property
     def is_problem(self) -> bool:
@@ -45,7 +50,7 @@ class Member:
             if self.is_run:
                 logs = [self.path / LOG, *sorted(self.path.glob(f"*/{LOG}"))]  # a pair's runs have their own
                 facts += [str(self.path.resolve()), *(log.stat().st_size for log in logs)]
-            facts += [read_kernel(each).digest for each in self.baselines]
+            facts += [read_kernel(each, self.task).digest for each in self.own or self.baselines]
         return facts
 
 
@@ -72,9 +77,16 @@ class Unreadable:
 def gather(
     targets: Sequence[PathLike], shapes: Sequence[str] | None, step: Callable[[str], None] = lambda what: None
 ) -> list[Member | Unreadable]:
-    """With no target, the shipped tasks. A task that has none of `shapes` is left out. Every problem counts."""
+    """With no target, the shipped tasks. A task that has none of `shapes` is left out. Every problem counts.
+
+    A kernel file belongs to the task or run before it.
+    """
     found: list[Member | Unreadable] = []
+    is_folder = False
     for target in map(Path, targets or list(shipped_tasks().values())):
+        if _is_kernel(target) and (found or not _is_problem(target)):
+            found[-1:] = [_with_kernel(found[-1] if found and not is_folder else None, target)]
+            continue
         is_folder = target.is_dir() and not is_run(target)
         for path in _within(target) if is_folder else [target]:
             if is_problem := _is_problem(path):
@@ -92,6 +104,31 @@ def traceable(suite: Sequence[Member | Unreadable], device: Device) -> list[Memb
     from kforge.codegen import obstacle
 
     return [each for each in suite if isinstance(each, Unreadable) or not obstacle(each.task, device)]
+
+
+def _is_kernel(path: Path) -> bool:
+    file, call = KernelFile.of(path)
+    if call or file.suffix.lower() != ".py":
+        return bool(call) or file.suffix.lower() in NATIVE
+    with contextlib.suppress(InputError):
+        text = problems.read_source(file)
+        return problems.defines(text, MODULE) or not (problems.is_problem(text) or problems.defines(text, "Model"))
+    return False
+
+
+def _with_kernel(member: Member | Unreadable | None, path: Path) -> Member:
+    if isinstance(member, Unreadable):
+        raise member.error
+    if not member:
+        raise InputError(f"{path}: a kernel comes right after its task or run, as in: kforge bench TASK {path}")
+    is_python = KernelFile.of(path).is_python
+    if member.own and (
+        is_python or not member.task.backward or member.own[1:] or KernelFile.of(member.own[0]).is_python
+    ):
+        raise InputError(f"{path}: a bench takes one kernel of yours for a task; `kforge compare` takes several")
+    if is_python or not member.task.backward:
+        read_kernel(path, member.task)  # so that a bad one is refused before any search
+    return replace(member, own=(*member.own, path))
 
 
 def _is_problem(path: Path) -> bool:

@@ -10,7 +10,9 @@ from kforge.bench.result import ShapeBench, TaskBench
 from kforge.runs.folder import read_history, read_source
 from kforge.runs.group.pair import read_pair
 from kforge.runs.history import History
+from kforge.runs.kernel_files import KernelFile, read_kernel
 from kforge.runs.types import BASELINE, PASSES
+from kforge_toolchain.build.remedies import for_its_author
 from kforge_toolchain.errors import InputError, KforgeError, MachineError
 from kforge_toolchain.evaluator import Evaluator, Pool
 from kforge_toolchain.floor import under_floor
@@ -46,6 +48,26 @@ class _Searched:
         return read_source(self.folder, self.history.candidates[candidate])
 
 
+def _read_own(paths: Sequence[Path], task: Task) -> list[tuple[Task, Source]]:
+    """Each pass's source, with the task to check it against. A kernel in Python is checked as a whole step."""
+    if not task.backward:
+        return [(task, read_kernel(paths[0], task))]
+    if KernelFile.of(paths[0]).is_python:
+        return [(Step(task).task, read_kernel(paths[0], task))] * 2
+    if not paths[1:]:
+        raise InputError(f"{task.name} is a pair, so {paths[0]} needs a second file: that of the backward pass")
+    return [(own, read_kernel(path, own)) for path, own in zip(paths, Step(task).passes, strict=True)]
+
+
+def _checked(evaluator: Evaluator, source: Source, path: Path) -> list[str]:
+    """Gives notes. As for a run's baseline, one that is wrong at a timed shape is bad input."""
+    report = evaluator.second_look(source, evaluator.challenge(source))
+    if not report.times:
+        reason = for_its_author(report.reason or "", source, KernelFile.of(path).path.name)
+        raise InputError(f"{path}: it is {report.verdict} in stage {report.stage}: {reason}")
+    return [f"the baseline {report.shortfall}"] * report.partial
+
+
 class Timing:
     """It keeps to one card. `versions` are afterwards those of the libraries that took part."""
 
@@ -56,7 +78,8 @@ class Timing:
         self._step = step
         self.versions: dict[str, str] = {}
 
-    def of(self, run: Path, names: Sequence[str]) -> TaskBench:
+    def of(self, run: Path, names: Sequence[str], own: Sequence[Path] = ()) -> TaskBench:
+        """`own` is a user's kernel, or a pair's two, to time in place of the run's baseline."""
         pair = read_pair(run)
         runs = [_Searched.of(folder) for folder in (map(pair.run_of, PASSES) if pair else [run])]
         timed = Step.of(pair.task, pair.passes).pair if pair else runs[0].history.task
@@ -66,6 +89,9 @@ class Timing:
         has_baseline &= any(each.leader != BASELINE for each in runs)
         baseline = [each.source(BASELINE) for each in runs] if has_baseline else None
         labels = [f"{name}: " for name in PASSES] if pair else [""]
+        mine = _read_own(own, timed) if own else []
+        if mine:
+            baseline, has_baseline = [source for _, source in mine], False
         notes = [
             label + note for label, each in zip(labels, runs, strict=True) for note in self._notes(each, has_baseline)
         ]
@@ -79,6 +105,9 @@ class Timing:
         with self._fleet.alone(run, notes.append) as pool:
             self._step(f"{task.name}: measuring the device")
             floors = Evaluator(pool, task.model_copy(update={"shapes": {s: task.shapes[s] for s in names}})).floors
+            for path, (part, source) in zip(own, mine, strict=False):
+                self._step(f"{task.name}: checking {path}")
+                notes += _checked(Evaluator(pool, part), source, path)
             for name in names:
                 self._step(f"{task.name}: compiling and timing at {name}")
                 sizes, floor_us = task.shapes[name], floors[name].us

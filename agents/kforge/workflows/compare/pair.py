@@ -14,11 +14,15 @@ from kforge_toolchain.timing import geometric_mean
 
 
 class Compared(NamedTuple):
-    """`times` go with the comparison's kernels. `doubted` names those whose times are not believed."""
+    """`times` go with the comparison's kernels. `doubted` names those whose times are not believed.
+
+    `causes` say for each kernel what holds it back at a shape.
+    """
 
     comparison: Comparison
     times: list[Times | None]
     doubted: list[str]
+    causes: Sequence[Callable[[str], str]]
 
 
 Compare = Callable[[Task, Mapping[str, Path]], Compared]  # from a pass's task, and its kernels by name
@@ -32,6 +36,7 @@ class _Step(NamedTuple):
     times: list[Times]
     floors_us: dict[str, float] | None
     is_doubted: bool
+    causes: dict[Pass, Callable[[str], str]]
 
 
 def compare_pairs(pair: Task, entries: Sequence[Kernels], compare: Compare) -> PairComparison:
@@ -56,9 +61,13 @@ def compare_pairs(pair: Task, entries: Sequence[Kernels], compare: Compare) -> P
                 times if len(times) == len(PASSES) else [],
                 added(*(each.comparison.floors_us for each in compared.values())),
                 any(name in each.doubted for each in compared.values()),
+                {which: each.causes[at] for which, each in compared.items()},
             )
     timed = {name: found[name] for name in named if found[name].times}
     kernels = tuple(_contender(name, found[name], timed) for name in named)
+    fastest = _fastest([each for each in kernels if each.verdict == "correct" and not found[each.name].is_doubted])
+    whys = {name: _why(step, found[fastest[0]], fastest[0]) for name, step in timed.items() if fastest}
+    kernels = tuple(each.model_copy(update={"why": whys.get(each.name)}) for each in kernels)
     floors = [step.floors_us for step in found.values() if step.floors_us]
     apart = ["kernels that save different tensors were timed one after the other, and not in turns"]
     return PairComparison(
@@ -67,7 +76,7 @@ def compare_pairs(pair: Task, entries: Sequence[Kernels], compare: Compare) -> P
         arch=parts[0].arch,
         kernels=kernels,
         speedup_over=next(iter(timed), None),
-        fastest=_fastest([each for each in kernels if each.verdict == "correct" and not found[each.name].is_doubted]),
+        fastest=fastest,
         floors_us={shape: min(each[shape] for each in floors) for shape in floors[0]} if floors else None,
         notes=(
             *(note for split in splits for note in split.warnings),
@@ -104,6 +113,20 @@ def _contender(name: str, step: _Step, timed: Mapping[str, _Step]) -> Contender:
         notes=tuple(merged_notes({which: each.notes for which, each in step.passes.items()})),
         **figures,
     )
+
+
+def _why(step: _Step, fastest: _Step, name: str) -> str | None:
+    """For a slower step, from the pass and the shape in which it loses most."""
+    if not step_speedup(fastest.times, step.times).is_gain:
+        return None
+    times = {
+        (which, shape): (time, best.medians[shape])
+        for which, own, best in zip(PASSES, step.times, fastest.times, strict=True)
+        for shape, time in own.medians.items()
+    }
+    (which, shape), (slow, fast) = max(times.items(), key=lambda each: each[1][0] - each[1][1])
+    causes = step.causes[which](shape)
+    return f"At {shape} its {which} pass takes {slow / fast:.2f} times as long as that of {name}. {causes}"
 
 
 def _ties(one: _Step, other: _Step) -> bool:

@@ -25,16 +25,16 @@ def read_source(path: Path) -> str:
 
 def is_problem(text: str) -> bool:
     """By its words alone, and by any two of the three names, so that a problem with a fault still counts as one."""
-    return sum(_defines(text, name) for name in _NAMES) >= 2
+    return sum(defines(text, name) for name in _NAMES) >= 2
 
 
-def _defines(text: str, name: str) -> bool:
+def defines(text: str, name: str) -> bool:
     return bool(re.search(rf"^((class|def) +{name}\b|{name} *=)", text, re.MULTILINE))
 
 
 def load_problem(path: Path) -> TaskFile:
     text = read_source(path)
-    if not (is_problem(text) and _defines(text, "Model")):
+    if not (is_problem(text) and defines(text, "Model")):
         raise InputError(
             f"{path}: a Python file is a task only in KernelBench's format, with `Model`, `get_inputs` and "
             f"`get_init_inputs`. For another module: kforge init --from {path.name}:CLASS --input x=8192x64 --out TASK"

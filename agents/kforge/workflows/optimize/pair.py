@@ -6,12 +6,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from kforge import __version__
-from kforge.compiler.frontend.passes import choices, split_pair
 from kforge.roles.planning import Starts
 from kforge.runs.group.pair import Chosen, Pair, Paired, Screened, read_pair
+from kforge.runs.kernel_files import KernelFile
 from kforge.runs.result import Result
 from kforge.runs.text.describe import saved_text, times_text
 from kforge.runs.types import PASSES, Settings
+from kforge.workflows.inputs.pair_kernels import splits_for
 from kforge.workflows.inputs.tasks import PathLike
 from kforge.workflows.optimize import saved_tensors
 from kforge.workflows.optimize.eager import EagerBenchmark
@@ -38,7 +39,9 @@ def optimize_pair(
     eager: EagerBenchmark,
 ) -> Result:
     """`baselines` has a place for each pass. With either, nothing is saved but what the task says."""
-    splits = [split_pair(loaded.task, loaded.folder)] if any(baselines) else choices(loaded.task, loaded.folder)
+    splits, baselines = splits_for(loaded, baselines)
+    if options.max_rounds == 0 and baselines[0] and KernelFile.of(baselines[0]).is_python:
+        raise InputError("a step in Python is only the time to beat, so it needs rounds; `kforge check` times it alone")
     played = read_pair(Path(replay)) if replay else None
     if replay and not played:
         raise InputError(f"{replay}: this is no run of a pair, so a pair cannot replay it")
@@ -49,7 +52,7 @@ def optimize_pair(
     starts: dict[str, Start] = {}
     for name, baseline in zip(PASSES, baselines, strict=True):
         own = TaskFile(getattr(order[0].halves, name), loaded.folder, None)
-        starts[name] = Start.of(own, baseline, played.run_of(name) if played else None)
+        starts[name] = Start.of(own, baseline, played.run_of(name) if played else None, loaded.task)
     settings, warnings = first_shares(starts, options, device, Pair.noun), [*review_task(loaded), *splits[0].warnings]
     warnings += (
         f"saving {saved_text(each.saved)} is not tried, as this card could not hold its check in float64"

@@ -11,7 +11,7 @@ from kforge.llm.replay import Recording
 from kforge.loop.promotion import BadBaseline
 from kforge.runs import events as ev
 from kforge.runs.folder import Listener, Run, new_folder
-from kforge.runs.kernel_files import read_kernel
+from kforge.runs.kernel_files import KernelFile, read_kernel
 from kforge.runs.types import BASELINE, Settings
 from kforge.workflows.inputs.tasks import PathLike
 from kforge.workflows.optimize.agent_factory import AgentFactory
@@ -20,7 +20,7 @@ from kforge_toolchain.build.remedies import for_its_author
 from kforge_toolchain.device import Device
 from kforge_toolchain.errors import InputError
 from kforge_toolchain.source import Source
-from kforge_toolchain.task import TaskFile, store_task
+from kforge_toolchain.task import Task, TaskFile, store_task
 
 ALONE = "."  # the name of a run that is in no group: its folder is the new folder itself
 
@@ -34,9 +34,16 @@ class Start(NamedTuple):
     recording: Recording | None = None
 
     @classmethod
-    def of(cls, loaded: TaskFile, baseline: PathLike | None = None, replay: PathLike | None = None) -> Self:
-        path = Path(baseline) if baseline else None
-        source = read_kernel(path) if path else None
+    def of(
+        cls,
+        loaded: TaskFile,
+        baseline: PathLike | None = None,
+        replay: PathLike | None = None,
+        pair: Task | None = None,
+    ) -> Self:
+        """For a pass, `pair` is its training step."""
+        path = KernelFile.of(baseline).path if baseline else None
+        source = read_kernel(Path(baseline), loaded.task, pair) if baseline else None
         return cls(loaded, path, source, Recording.of(Path(replay), loaded.task) if replay else None)
 
 

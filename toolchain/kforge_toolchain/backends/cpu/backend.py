@@ -8,6 +8,7 @@ import numpy as np
 
 from kforge_toolchain.backends.base import GUARD, Watch
 from kforge_toolchain.backends.cpu import emulator
+from kforge_toolchain.build.reach import reachable
 from kforge_toolchain.device import Device
 from kforge_toolchain.outcomes import Rejected, Unchecked
 from kforge_toolchain.process import memory_limit
@@ -40,6 +41,8 @@ class CpuBuffer:
 
 
 class CpuGraph:
+    buffers, notes = (), ()
+
     def __init__(self, graph: emulator.Graph) -> None:
         self._graph, self.size = graph, graph.size
 
@@ -53,6 +56,8 @@ class CpuGraph:
 
 
 class CpuKernel:
+    runs_ahead = False
+
     def __init__(self, loaded: emulator.Emulator, unsupported: tuple[str, ...]) -> None:
         self._loaded, self.unsupported = loaded, unsupported
         self.library, self.stream = loaded.library, loaded.stream
@@ -70,7 +75,7 @@ class CpuBackend:
 
     def load(self, task: Task, source: Source, watch: Watch) -> CpuKernel:
         with _as_verdicts():
-            built = emulator.build_emulated(source, Signature(task).header, self.device)
+            built = emulator.build_emulated(reachable(source), Signature(task).header, self.device)
             with watch("while it was loaded"):
                 return CpuKernel(emulator.Emulator(built.library, self.device), built.unsupported)
 

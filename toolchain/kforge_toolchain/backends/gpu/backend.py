@@ -2,13 +2,13 @@
 
 import contextlib
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import cupy
 import numpy as np
 
-from kforge_toolchain.backends.base import GUARD, Watch
+from kforge_toolchain.backends.base import GUARD, Buffer, Watch
 from kforge_toolchain.backends.gpu.driver import driver, vet_graph
 from kforge_toolchain.build.library import build_library
 from kforge_toolchain.device import Device
@@ -56,17 +56,34 @@ def as_rejection() -> Iterator[None]:
 
 
 class GpuGraph:
+    """What `launch` enqueues is timed and profiled. What `ready` does before it and `deliver` after it is not."""
+
+    buffers: Sequence[tuple[str, Buffer]] = ()
+    notes: tuple[str, ...] = ()
+
     def __init__(self, graph: Any) -> None:
         self._graph = graph
         self.size, self.kernels = vet_graph(graph.graph)
 
+    def ready(self) -> None:
+        pass
+
     def launch(self) -> None:
         self._graph.launch(STREAM)
 
-    def run(self, order: int = 0) -> None:
+    def deliver(self) -> None:
+        pass
+
+    def finish(self) -> None:
+        """Launches it, and waits."""
         with as_rejection():
             self.launch()
             runtime.deviceSynchronize()
+
+    def run(self, order: int = 0) -> None:
+        self.ready()
+        self.finish()
+        self.deliver()
 
     def begin(self) -> None:
         self.run()
@@ -75,6 +92,7 @@ class GpuGraph:
 class GpuKernel:
     stream: int = STREAM.ptr
     unsupported: tuple[str, ...] = ()
+    runs_ahead = False
 
     def __init__(self, library: ctypes.CDLL, uses_libraries: bool) -> None:
         self.library, self._uses_libraries = library, uses_libraries

@@ -10,6 +10,7 @@ from kforge_toolchain.backends.base import Watch
 from kforge_toolchain.backends.gpu.backend import GpuBackend, GpuGraph, as_rejection
 from kforge_toolchain.backends.gpu.nvml import Monitor
 from kforge_toolchain.backends.gpu.timer import Timer
+from kforge_toolchain.backends.loading import load_kernel
 from kforge_toolchain.check.case import Case
 from kforge_toolchain.check.harness import POISONS, Harness
 from kforge_toolchain.check.settings import choose_setting
@@ -22,7 +23,7 @@ _STEADY, _WARM_UP_SECONDS = 0.02, 0.5
 
 
 def benchmark(backend: GpuBackend, watch: Watch, folder: Path, job: Time) -> Timings:
-    kernels = [backend.load(job.task, source, watch) for source in job.sources]
+    kernels = [load_kernel(backend, job.task, source, watch, timed=True) for source in job.sources]
     timer, monitor, rng = Timer(backend.device), Monitor(backend.device.uuid), random.Random(job.seed)
     samples = {}
     for shape, sizes in job.task.shapes.items():
@@ -70,7 +71,9 @@ class Sampler:
         assert isinstance(graph, GpuGraph)
         harness.prepare(case.inputs, poison)
         with harness.running(case.data.name), as_rejection():
+            graph.ready()
             time_us = self._timer.measure(graph.launch)
+            graph.deliver()
         self._approved[index, turn], _ = harness.check_outputs(case, poison, self._approved.get((index, turn)))
         return round(time_us, 3)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from kforge_toolchain.backends.base import Watch
 from kforge_toolchain.backends.gpu.backend import GpuBackend, GpuGraph, runtime
 from kforge_toolchain.backends.gpu.tools import POLL_SECONDS, READY, SoloRun
+from kforge_toolchain.backends.loading import load_kernel
 from kforge_toolchain.check.case import Setting
 from kforge_toolchain.check.harness import POISONS, Harness
 from kforge_toolchain.check.quick_data import draw_quickly
@@ -19,24 +20,27 @@ from kforge_toolchain.task.draw import Data
 
 def main(order: SoloRun) -> None:
     backend, watch = GpuBackend(order.device, guarded=False), Watch()
-    kernel = backend.load(order.task, order.source, watch)
+    kernel = load_kernel(backend, order.task, order.source, watch, timed=order.profiled)
     for sizes in order.shapes:
         # Under a sanitizer the data comes from the host, so that every kernel it sees is the file's own.
         setting = Setting(order.task, order.folder, sizes)
         if order.profiled:
             setting = choose_setting(backend, order.task, order.folder, sizes)
-        harness = Harness(backend, watch, setting, [kernel])
+        inputs = setting.draw(Data(order.seed, real=True)) if order.profiled else draw_quickly(setting, order.seed)
+        if kernel.runs_ahead:
+            print(f"kforge: first calls at {setting}", flush=True)
+        harness = Harness(backend, watch, setting, [kernel], inputs=inputs if kernel.runs_ahead else None)
         graph = harness.graphs[0]
         assert isinstance(graph, GpuGraph)
-        inputs = setting.draw(Data(order.seed, real=True)) if order.profiled else draw_quickly(setting, order.seed)
         harness.prepare(inputs, POISONS[0])
         del inputs
+        graph.ready()
         runtime.deviceSynchronize()
         backend.release()  # ncu saves and restores all memory for each pass
         print(f"kforge: {graph.kernels} kernels at {setting}", flush=True)
         runtime.profilerStart()
         try:
-            graph.run()
+            graph.finish()
         except Rejected as fault:
             sys.exit(str(fault))
         runtime.profilerStop()

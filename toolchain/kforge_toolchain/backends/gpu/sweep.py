@@ -42,7 +42,7 @@ class _Choice:
 
     def __init__(self, kernel: GpuKernel, number: int, blame: _Blame) -> None:
         self._kernel, self._number, self._blame = kernel, number, blame
-        self.stream, self.unsupported = kernel.stream, kernel.unsupported
+        self.stream, self.unsupported, self.runs_ahead = kernel.stream, kernel.unsupported, kernel.runs_ahead
 
     @property
     def library(self) -> ctypes.CDLL:

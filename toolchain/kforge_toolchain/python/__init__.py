@@ -1,0 +1,1 @@
+"""Kernels that are called from Python: Triton, PyTorch extensions, CuPy, modules and libraries' operators."""
