@@ -110,12 +110,11 @@ class PythonKernel:
 
     def _load(self) -> Function:
         PythonKernel._loaded = self
-        with self._runner.around():
-            names = run_file(self._source, self._backend.device)
-        if "tf32" in self._task.allow:
-            torch.set_float32_matmul_precision("high")
-            torch.backends.cudnn.allow_tf32 = True
         with self._blame():
+            names = run_file(self._source, self._backend.device)
+            if "tf32" in self._task.allow:
+                torch.set_float32_matmul_precision("high")
+                torch.backends.cudnn.allow_tf32 = True
             return function_of(names, self._entry.function, self._whole, self._runner.device)
 
     @contextlib.contextmanager

@@ -28,6 +28,17 @@ def _side_stream() -> Any:
     return cupy.cuda.Stream(non_blocking=False)
 
 
+@contextlib.contextmanager
+def _in_cupy(stream: Any, pool: Any) -> Iterator[None]:
+    """`with stream` alone would go back to the default stream, and not to the one that the back end `use`s."""
+    before = cupy.cuda.get_current_stream()
+    try:
+        with stream, cupy.cuda.using_allocator(pool.malloc):
+            yield
+    finally:
+        before.use()
+
+
 class GpuRunner:
     """Extensions are built for the per-thread stream. All else gets another, since DLPack refuses that one."""
 
@@ -48,14 +59,13 @@ class GpuRunner:
     def around(self) -> Iterator[None]:
         """Nothing orders its stream with the harness's, so the card is idle on both sides."""
         runtime.deviceSynchronize()
-        same = torch.cuda.ExternalStream(self._stream.ptr)
-        with self._stream, torch.cuda.stream(same), cupy.cuda.using_allocator(self._pool.malloc):
+        with _in_cupy(self._stream, self._pool), torch.cuda.stream(torch.cuda.ExternalStream(self._stream.ptr)):
             yield
         torch.cuda.synchronize()
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
-        with STREAM, cupy.cuda.using_allocator(cupy.get_default_memory_pool().malloc):
+        with _in_cupy(STREAM, cupy.get_default_memory_pool()):
             yield
         STREAM.synchronize()
 

@@ -110,7 +110,7 @@ def _compared(
         step(f"checking {each.name}")
         evaluate = evaluator.challenge if each.audited else evaluator.audit
         each.report = evaluator.second_look(each.source, evaluate(each.source))
-        if each.report.built and each.report.is_workable:
+        if each.report.built and each.report.is_workable and not each.source.entry:
             each.workspace_bytes = evaluator.workspace_bytes(each.source)
     notes = _time_all(evaluator, kernels, step)
     timed, floors = [each for each in kernels if each.times], evaluator.floors
