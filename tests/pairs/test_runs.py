@@ -92,6 +92,14 @@ def test_what_is_saved_is_measured_and_only_that_is_searched(measured):
     assert list(pair.folders.values()) == ["forward", "backward"] and read_pair(pair.run_of("forward")) is None
 
 
+def test_the_estimate_chooses_where_measuring_would_outlast_the_minutes(tmp_path):
+    pool = Sweeping()
+    result = optimize(write_layer(tmp_path, "rmsnorm_linear", **NORM), pool, max_minutes=1e-6)
+    assert result.status == "finished" and result.saved == result.choices[0].saved
+    assert not any(isinstance(job, jobs.Sweep) for job in pool.jobs)
+    assert "by estimate and not by measurement" in Path(result.run, "transcript.md").read_text()
+
+
 def test_a_choice_that_fails_its_sweep_is_left_out(tmp_path):
     result = optimize(write_layer(tmp_path, "rmsnorm_linear", **NORM), Sweeping(wrong={"rstd"}))
     assert result.status == "finished" and result.saved == ("n",)  # of two that tie, the smaller

@@ -3,9 +3,11 @@
 import math
 import os
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable
 from datetime import UTC, datetime
+from typing import Protocol
 
 from kforge.runs.events import StopReason
 from kforge.runs.history import History
@@ -83,6 +85,28 @@ class Budget:
         return max((cost for attempt, cost in costs if attempt == costs[-1][0]), default=0)
 
 
+class Clock(Protocol):
+    def allows(self) -> bool: ...
+
+
+class Deadline:
+    """For work outside any run. As there, the time for which others have the card does not count."""
+
+    def __init__(self, pool: Pool, minutes: float) -> None:
+        self._pool, self._minutes = pool, minutes
+        self._start = self._now()
+
+    @property
+    def minutes_spent(self) -> float:
+        return max(self._now() - self._start, 0) / 60
+
+    def allows(self) -> bool:
+        return self.minutes_spent < self._minutes
+
+    def _now(self) -> float:
+        return time.monotonic() - getattr(self._pool, "waited_seconds", 0)
+
+
 class TimedPool:
     """For the tuner's trials: once time is up, those that have not begun are left out.
 
@@ -90,7 +114,7 @@ class TimedPool:
     and a benchmark only to the run's own.
     """
 
-    def __init__(self, pool: Pool, budget: Budget) -> None:
+    def __init__(self, pool: Pool, budget: Clock) -> None:
         self.device, self._pool, self._budget = pool.device, pool, budget
         self._under_way, self._ended = Counter[type](), threading.Condition()
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -118,10 +119,8 @@ class PairSearch(GroupSearch):
     def _measure(self, pool: Pool, settings: Settings) -> None:
         pair, numbers = self.group, saved_tensors.shortlist(self.group.choices)
         self._say(f"Measuring {len(numbers)} choices of what to save")
-        waited = getattr(pool, "waited_seconds", 0)
-        screened, notes = saved_tensors.measure(pair.choices, numbers, pool)
-        spent = max(screened.minutes - (getattr(pool, "waited_seconds", 0) - waited) / 60, 0)
-        screened = screened.model_copy(update={"minutes": spent})
+        minutes = settings.minutes.amount if settings.minutes else math.inf
+        screened, notes = saved_tensors.measure(pair.choices, numbers, pool, minutes)
         for number, times in screened.times_us.items():
             both = "; ".join(f"{name} {times_text(each)}" for name, each in times.items())
             self._say(f"  {saved_text(pair.choices[number].halves.saved)}: {both}")
@@ -130,7 +129,7 @@ class PairSearch(GroupSearch):
         if pair.chosen and pair.chosen.choice == best:
             self.writer.log(screened)
         else:
-            left = settings.less(minutes=spent if run_side_by_side(settings.model, pool.device) else spent / 2)
+            left = settings.less(minutes=screened.minutes / (1 if run_side_by_side(settings.model, pool.device) else 2))
             self.choose(best, dict.fromkeys(PASSES, left), {}, screened)
 
     def _starts(self, name: str, device: Device) -> Starts | None:

@@ -1,6 +1,6 @@
 """Chooses what a pair saves, for far less than a search: by the cost model, and then by one sweep for each pass."""
 
-import time
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 from kforge.codegen import Planner, Untraceable
 from kforge.codegen.tuning import Trial
 from kforge.coder import tuner
+from kforge.loop.budget import Deadline, TimedPool
 from kforge.loop.prebuild import Prebuilder
 from kforge.roles.planning import Planning
 from kforge.runs.group.pair import Choice, Screened
@@ -64,9 +65,15 @@ def shortlist(choices: Sequence[Choice]) -> list[int]:
     return close if close[1:] else []
 
 
-def measure(choices: Sequence[Choice], numbers: Sequence[int], pool: Pool) -> tuple[Screened, list[str]]:
-    """Each pass's fastest design at each shape, and a note for each choice that had to be left out."""
-    began, prebuilder = time.monotonic(), Prebuilder(pool)
+def measure(
+    choices: Sequence[Choice], numbers: Sequence[int], pool: Pool, minutes: float = math.inf
+) -> tuple[Screened, list[str]]:
+    """Each pass's fastest design at each shape, and a note for each choice that had to be left out.
+
+    No sweep begins after half of the search's `minutes`. Only some of the times would favour the quickest to build.
+    """
+    deadline, prebuilder = Deadline(pool, minutes / 2), Prebuilder(pool)
+    timed = TimedPool(pool, deadline) if minutes < math.inf else pool
     device = Evaluator(pool, choices[0].halves.forward).device  # with its rates, as the search plans
     plannings = {
         (number, direction): Planning(getattr(choices[number].halves, direction), device, recalls=True)
@@ -83,12 +90,15 @@ def measure(choices: Sequence[Choice], numbers: Sequence[int], pool: Pool) -> tu
 
     def sweep(file: tuple[tuple[int, Pass], Trial, Source]) -> Swept | Failure:
         key, trial, source = file
-        return Evaluator(pool, plannings[key].planner.task).sweep(source, trial.shape, len(trial.schedules))
+        return Evaluator(timed, plannings[key].planner.task).sweep(source, trial.shape, len(trial.schedules))
 
     try:
         outcomes = side_by_side(sweep, files)
     finally:
         prebuilder.cancel()
+    if not deadline.allows() and any(isinstance(each, Failure) for each in outcomes):
+        unmeasured = Screened(device=device.name, minutes=deadline.minutes_spent, times_us={}, schedules={})
+        return unmeasured, ["the choices of what to save were not all measured in half of the minutes"]
     times: Measured = {number: {direction: {} for direction in PASSES} for number in numbers}
     schedules: dict[int, dict[Pass, dict[str, Any]]] = {
         number: {direction: {} for direction in PASSES} for number in numbers
@@ -108,9 +118,7 @@ def measure(choices: Sequence[Choice], numbers: Sequence[int], pool: Pool) -> tu
             )
     for number in failures:
         del times[number], schedules[number]
-    screened = Screened(
-        device=device.name, minutes=(time.monotonic() - began) / 60, times_us=times, schedules=schedules
-    )
+    screened = Screened(device=device.name, minutes=deadline.minutes_spent, times_us=times, schedules=schedules)
     return screened, [*failures.values()]
 
 
