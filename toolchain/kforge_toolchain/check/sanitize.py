@@ -1,25 +1,33 @@
 """Runs memcheck and racecheck, which see faults that leave the outputs right."""
 
+import contextlib
 import random
 import re
+import threading
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from kforge_toolchain.backends.gpu.tools import SoloRun, find_tool
+from kforge_toolchain.backends.gpu.tools import SoloProcess, SoloRun, find_tool
 from kforge_toolchain.check import shapes
 from kforge_toolchain.device import Device
 from kforge_toolchain.jobs import Sanitize
 from kforge_toolchain.outcomes import Checked, Rejected
 from kforge_toolchain.process import Finished, excerpt
-from kforge_toolchain.source import MAIN, Source
+from kforge_toolchain.source import Source
 
 MISSING = "compute-sanitizer is missing, so memcheck and racecheck did not run: pip install nvidia-cuda-sanitizer-api"
+_FLAGS = {"memcheck": ("--padding=256", "--report-api-errors=no"), "racecheck": ()}
 _SECONDS, _FEW = 90, 10
 # A timed shape past either of these meets memcheck only with its rows cut. The data is drawn on the host.
 _MEMCHECK_US, _MEMCHECK_BYTES = 5000, 1 << 30
 _RACECHECK_WORK, _RACECHECK_BYTES = 1 << 27, 1 << 23
 _NAMED_BARRIER = re.compile(r"\bbar(rier)?(\.cta)?\.(sync|arrive)(\.aligned)? +[^,;\"]+,|__barrier_sync_count")
 _BARRIER, _PTX_BARRIER = re.compile(r"__syncthreads\(\)"), re.compile(r"\bbar(rier)?(\.cta)?\.sync(\.aligned)? +0 *;")
+# A kernel of Triton's, whose name has no parameters, or one of PyTorch's or a vendor's.
+_NOT_ITS_OWN = re.compile(
+    r"access at \w+\+0x\w+ in \S+\.py:|access at (void )?(at::|at_cuda|cutlass|cublas|cudnn|nvjet|sm\d+_|pytorch_)"
+)
 _FINDING = re.compile(
     # Racecheck only warns of a hazard within a warp, whose threads need not run in step.
     r"^=+ (Invalid |(?i:Error|Warning): (\(Warp Level Programming\) )?(Race|Potential)|Misaligned|Illegal"
@@ -28,24 +36,60 @@ _FINDING = re.compile(
 )
 
 
-def sanitize(device: Device, folder: Path, job: Sanitize) -> Checked:
+class Standby:
+    """A process under each sanitizer that has started up ahead of its job. Threads may share it."""
+
+    def __init__(self, device: Device) -> None:
+        self._device, self._lock = device, threading.Lock()
+        self._processes: dict[str, SoloProcess] = {}
+
+    def start(self) -> None:
+        with self._lock:
+            if not self._processes and (sanitizer := find_tool("compute-sanitizer")):
+                self._processes = {tool: SoloProcess(_command(sanitizer, tool), self._device) for tool in _FLAGS}
+
+    @contextlib.contextmanager
+    def taken(self) -> Iterator[dict[str, SoloProcess]]:
+        """Those that are ready, by tool. Each serves once: only its end shows that all findings are printed."""
+        self.start()
+        with self._lock:
+            processes, self._processes = self._processes, {}
+        try:
+            ready = {tool: each for tool, each in processes.items() if each.is_ready(_SECONDS)}
+            for tool in processes.keys() - ready.keys():
+                processes[tool].close()
+            yield ready
+        finally:
+            for each in processes.values():
+                each.close()
+
+    def close(self) -> None:
+        with self._lock:
+            while self._processes:
+                self._processes.popitem()[1].close()
+
+
+def _command(sanitizer: Path, tool: str) -> list[str]:
+    return [str(sanitizer), f"--tool={tool}", *_FLAGS[tool], "--print-limit=3", "--show-backtrace=device"]
+
+
+def sanitize(device: Device, folder: Path, job: Sanitize, ready: Mapping[str, SoloProcess] = {}) -> Checked:
     """Raises `Rejected` for a finding. A sanitizer that cannot run is a note."""
     sanitizer = find_tool("compute-sanitizer")
     if not sanitizer:
         return Checked(notes=(MISSING,))
-    task, rng = job.task, random.Random(job.seed)
-    plans = {
-        "memcheck": (["--padding=256", "--report-api-errors=no"], _memcheck_shapes(job, rng)),
-        "racecheck": ([], _racecheck_shapes(job, rng)),
-    }
+    job = job.model_copy(update={"task": job.source.narrowed(job.task)})
+    task, rng, unused = job.task, random.Random(job.seed), dict(ready)
+    plans = {"memcheck": _memcheck_shapes(job, rng), "racecheck": _racecheck_shapes(job, rng)}
     if job.only_timed:
         del plans["racecheck"]
 
     def launch(tool: str, source: Source) -> Finished:
-        flags, sizes = plans[tool]
-        solo = SoloRun(device=device, task=task, folder=folder, source=source, shapes=tuple(sizes), seed=job.seed)
-        command = [str(sanitizer), f"--tool={tool}", *flags, "--print-limit=3", "--show-backtrace=device"]
-        return solo.under(command, _SECONDS)
+        solo = SoloRun(device=device, task=task, folder=folder, source=source, shapes=tuple(plans[tool]), seed=job.seed)
+        if not (process := unused.pop(tool, None)):
+            return solo.under(_command(sanitizer, tool), _SECONDS)
+        process.give(solo)
+        return process.finish(_SECONDS)
 
     def run(tool: str) -> Checked:
         done = launch(tool, job.source)
@@ -67,7 +111,7 @@ def _with_barriers_doubled(source: Source) -> Source | None:
     did not, so every true race is still found.
     """
     texts = [source.text, *source.headers.values()]
-    if not any(map(_NAMED_BARRIER.search, texts)):
+    if source.entry or not any(map(_NAMED_BARRIER.search, texts)):
         return None
     text, *headers = (_PTX_BARRIER.sub(r"\g<0> \g<0>", _BARRIER.sub(r"(\g<0>, \g<0>)", each)) for each in texts)
     doubled = source.model_copy(update={"text": text, "headers": dict(zip(source.headers, headers, strict=True))})
@@ -110,11 +154,15 @@ def read_findings(tool: str, done: Finished, source: Source) -> Checked:
         lines = re.split(r"^=+ *$", done.output[finding.start() :], maxsplit=1, flags=re.MULTILINE)[0].splitlines()
         report = "\n".join(line.lstrip("= ") for line in lines[:8] if line.startswith("="))
         report = re.sub(r"\S*/src/(\./)?", "", report)
-        text = source.text.split("\n")
-        numbers = dict.fromkeys(int(number) for number in re.findall(rf"{re.escape(MAIN)}:(\d+)", report))
-        quoted = "".join(f"\nline {n}: {text[n - 1].strip()}" for n in numbers if 0 < n <= len(text))
+        if source.entry and tool == "racecheck" and _NOT_ITS_OWN.search(report):
+            first = " ".join(report.split())[:300]
+            return Checked(notes=(f"racecheck reports on shared memory that Triton or a library manages: {first}",))
+        numbers = dict.fromkeys(int(number) for number in re.findall(rf"{re.escape(source.main)}:(\d+)", report))
+        quoted = "".join(f"\nline {n}: {text}" for n in numbers if (text := source.line(source.main, n)))
         # Racecheck reports when a kernel ends and memcheck when it faults: before the next shape starts, either way.
-        where = re.findall(r"^kforge: \d+ kernels( at .*)$", done.output[: finding.start()], re.MULTILINE)
+        where = re.findall(
+            r"^kforge: (?:\d+ kernels|first calls)( at .*)$", done.output[: finding.start()], re.MULTILINE
+        )
         raise Rejected(excerpt(f"{tool} finds a fault{where[-1] if where else ''}:\n{report}{quoted}"))
     if "kforge: done" in done.output:
         return Checked(launches=len(started))

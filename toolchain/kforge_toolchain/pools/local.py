@@ -10,7 +10,7 @@ from typing import Self, cast
 
 from kforge_toolchain.backends.gpu.driver import find_gpu
 from kforge_toolchain.build.library import Library, build_library, prepare_builds
-from kforge_toolchain.check.sanitize import sanitize
+from kforge_toolchain.check.sanitize import Standby, sanitize
 from kforge_toolchain.device import DEFAULT_ARCH, Device, emulated
 from kforge_toolchain.errors import InputError
 from kforge_toolchain.frozen import Frozen
@@ -23,6 +23,7 @@ from kforge_toolchain.jobs import (
     Precompile,
     Result,
     Sanitize,
+    Time,
     TimePeers,
     Weigh,
     failure_of,
@@ -54,6 +55,11 @@ def build(job: Build, device: Device) -> Library | Failure:
         if failure := failure_of(error, job.stage):
             return failure
         raise
+
+
+def _has_python(job: Job[Result]) -> bool:
+    sources = job.sources if isinstance(job, Time) else [job.source] if isinstance(job, Check) else []
+    return any(each.entry for each in sources)
 
 
 class _Slot:
@@ -88,7 +94,7 @@ class LocalPool:
     """Safe to use from several threads. `folder` is where the task's data files are found.
 
     If it `overlaps`, the small checks and the sanitizers run beside the other checks. PyTorch has a worker of its own,
-    in which no other cuBLAS is loaded.
+    in which no other cuBLAS is loaded. Kernels in Python run there too.
     """
 
     def __init__(self, device: Device, folder: Path) -> None:
@@ -96,6 +102,7 @@ class LocalPool:
         self._builders, self._waits = threading.Semaphore(len(os.sched_getaffinity(0))), Waits()
         self._main, self._peers = _Slot(device, self._folder), _Slot(device, self._folder)
         self._small = _Slot(device, self._folder) if self.overlaps else self._main
+        self._standby = Standby(device)
 
     @property
     def waited_seconds(self) -> float:
@@ -106,6 +113,11 @@ class LocalPool:
         """Starts PyTorch's worker now."""
         self._peers.started(pytorch=True)
         return self
+
+    def start_sanitizers(self) -> None:
+        """For a caller that will soon need them."""
+        if self.overlaps:
+            self._standby.start()
 
     def run(self, job: Job[Result]) -> Result | Failure:
         try:
@@ -119,12 +131,17 @@ class LocalPool:
         if isinstance(job, Build):
             for slot in (self._main, self._small):
                 slot.started()  # it loads its libraries meanwhile
+            if self.device.is_gpu and job.source.entry:
+                self.with_pytorch()
             with self._builders:
                 made = build(job, self.device)
             return made if isinstance(made, Failure) else made.built
         if isinstance(job, Sanitize):
-            with self._turn(Use.LIGHT):
-                return sanitize(self.device, self._folder, job)
+            with contextlib.ExitStack() as held:
+                with self._waits.waiting():
+                    ready = held.enter_context(self._standby.taken()) if self.overlaps else {}
+                held.enter_context(self._turn(Use.LIGHT))
+                return sanitize(self.device, self._folder, job, ready)
         if isinstance(job, Inspect):
             with self._turn(Use.ALONE):
                 return inspect(self.device, self._folder, job)
@@ -143,6 +160,9 @@ class LocalPool:
     def _place(self, job: Job[Result]) -> tuple[_Slot, Use | None]:
         if isinstance(job, TimePeers | Precompile):
             return self._peers, Use.ALONE if isinstance(job, TimePeers) else None
+        if self.device.is_gpu and _has_python(job):
+            # An autotuner measures at its first call, and what it chooses for a timed shape is kept.
+            return self._peers, Use.LIGHT if job.stage == "small" else Use.BULK if job.stage == "audit" else Use.ALONE
         if isinstance(job, Check) and job.stage == "small":
             return self._small, Use.LIGHT
         return self._main, Use.BULK if isinstance(job, Check | Weigh) else Use.ALONE
@@ -164,8 +184,8 @@ class LocalPool:
                 slot.close()
 
     def close(self) -> None:
-        for slot in (self._main, self._small, self._peers):
-            slot.close()
+        for each in (self._main, self._small, self._peers, self._standby):
+            each.close()
 
     def __enter__(self) -> Self:
         return self

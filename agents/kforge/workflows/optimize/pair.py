@@ -2,16 +2,18 @@
 
 import contextlib
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from kforge import __version__
-from kforge.compiler.frontend.passes import choices, split_pair
 from kforge.roles.planning import Starts
 from kforge.runs.group.pair import Chosen, Pair, Paired, Screened, read_pair
+from kforge.runs.kernel_files import KernelFile
 from kforge.runs.result import Result
 from kforge.runs.text.describe import saved_text, times_text
 from kforge.runs.types import PASSES, Settings
+from kforge.workflows.inputs.pair_kernels import splits_for
 from kforge.workflows.inputs.tasks import PathLike
 from kforge.workflows.optimize import saved_tensors
 from kforge.workflows.optimize.eager import EagerBenchmark
@@ -38,7 +40,9 @@ def optimize_pair(
     eager: EagerBenchmark,
 ) -> Result:
     """`baselines` has a place for each pass. With either, nothing is saved but what the task says."""
-    splits = [split_pair(loaded.task, loaded.folder)] if any(baselines) else choices(loaded.task, loaded.folder)
+    splits, baselines = splits_for(loaded, baselines)
+    if options.max_rounds == 0 and baselines[0] and KernelFile.of(baselines[0]).is_python:
+        raise InputError("a step in Python is only the time to beat, so it needs rounds; `kforge check` times it alone")
     played = read_pair(Path(replay)) if replay else None
     if replay and not played:
         raise InputError(f"{replay}: this is no run of a pair, so a pair cannot replay it")
@@ -49,7 +53,7 @@ def optimize_pair(
     starts: dict[str, Start] = {}
     for name, baseline in zip(PASSES, baselines, strict=True):
         own = TaskFile(getattr(order[0].halves, name), loaded.folder, None)
-        starts[name] = Start.of(own, baseline, played.run_of(name) if played else None)
+        starts[name] = Start.of(own, baseline, played.run_of(name) if played else None, loaded.task)
     settings, warnings = first_shares(starts, options, device, Pair.noun), [*review_task(loaded), *splits[0].warnings]
     warnings += (
         f"saving {saved_text(each.saved)} is not tried, as this card could not hold its check in float64"
@@ -115,10 +119,8 @@ class PairSearch(GroupSearch):
     def _measure(self, pool: Pool, settings: Settings) -> None:
         pair, numbers = self.group, saved_tensors.shortlist(self.group.choices)
         self._say(f"Measuring {len(numbers)} choices of what to save")
-        waited = getattr(pool, "waited_seconds", 0)
-        screened, notes = saved_tensors.measure(pair.choices, numbers, pool)
-        spent = max(screened.minutes - (getattr(pool, "waited_seconds", 0) - waited) / 60, 0)
-        screened = screened.model_copy(update={"minutes": spent})
+        minutes = settings.minutes.amount if settings.minutes else math.inf
+        screened, notes = saved_tensors.measure(pair.choices, numbers, pool, minutes)
         for number, times in screened.times_us.items():
             both = "; ".join(f"{name} {times_text(each)}" for name, each in times.items())
             self._say(f"  {saved_text(pair.choices[number].halves.saved)}: {both}")
@@ -127,7 +129,7 @@ class PairSearch(GroupSearch):
         if pair.chosen and pair.chosen.choice == best:
             self.writer.log(screened)
         else:
-            left = settings.less(minutes=spent if run_side_by_side(settings.model, pool.device) else spent / 2)
+            left = settings.less(minutes=screened.minutes / (1 if run_side_by_side(settings.model, pool.device) else 2))
             self.choose(best, dict.fromkeys(PASSES, left), {}, screened)
 
     def _starts(self, name: str, device: Device) -> Starts | None:
