@@ -21,9 +21,15 @@ def searched(tmp_path_factory, worker_id):
         if not folder.exists():
             folder.mkdir()
             paths = os.pathsep.join(str(Path(each).absolute()) for each in sys.path)
-            env = {name: value for name, value in os.environ.items() if not name.startswith(("OPENAI_", "KFORGE_MODEL"))}
+            env = {
+                name: value for name, value in os.environ.items() if not name.startswith(("OPENAI_", "KFORGE_MODEL"))
+            }
             env |= {"PYTHONPATH": paths, "KFORGE_WINNERS": str(folder / "winners"), "GLOO_SOCKET_IFNAME": "lo"}
-            env |= {"XDG_DATA_HOME": str(folder / "data"), "KFORGE_LESSONS": str(folder / "lessons"), "OMP_NUM_THREADS": "1"}
+            env |= {
+                "XDG_DATA_HOME": str(folder / "data"),
+                "KFORGE_LESSONS": str(folder / "lessons"),
+                "OMP_NUM_THREADS": "1",
+            }
             ranks = []
             for rank in range(2):
                 with (folder / f"{rank}.log").open("w") as log:

@@ -6,13 +6,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from model.models import LanguageModel, tokens
 from torch import nn
 
 from kforge.compiler.frontend.passes import choices
 from kforge.pytorch import graphs, reading, survey
 from kforge.pytorch.steps import obstacle_in
 from kforge_toolchain.task import load_task
+from model.models import LanguageModel, tokens
 
 
 def stand_in(outline):
@@ -176,7 +176,14 @@ def test_a_regions_task_has_the_models_types_and_leaves_batch_and_length_free(tm
     task = loaded.task
     assert (task.dtype, task.dynamic) == ("bfloat16", ("B", "T"))
     types = {each.name: each.dtype for each in task.inputs}
-    assert types == {"x0": "float32", "x1": "bfloat16", "w2": "float32", "w3": "float32", "w4": "bfloat16", "x5": "int64"}
+    assert types == {
+        "x0": "float32",
+        "x1": "bfloat16",
+        "w2": "float32",
+        "w3": "float32",
+        "w4": "bfloat16",
+        "x5": "int64",
+    }
     assert task.backward.gradients == ("x0", "x1", "w4")
     assert task.inputs[2].ignore_index == -100
     assert choices(task, loaded.folder)

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from model.models import stack
-from model.scripted import scripted
 from torch.nn.parallel import DistributedDataParallel
 
 import kforge
+from model.models import stack
+from model.scripted import scripted
 
 TIMEOUT = 12  # seconds, which is less than the search takes
 

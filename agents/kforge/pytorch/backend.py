@@ -115,9 +115,14 @@ def _tuned(session: Session, compilers: Compilers, module: Any, inputs: Sequence
                 return compilers.tuned(tuning.recalled(verdict), inputs)
             if not any(each.found and each.found.entry.package for each in tuning.regions):
                 return compilers.plain(module, inputs)
-        lower = functools.partial(compilers.trial or compilers.tuned, inputs=inputs)
+
+        def lower(graph: Any) -> Function:
+            return (compilers.trial or compilers.tuned)(graph, inputs)
+
         is_run = machine.can_time or is_small(module)
-        used, function = tuning.settled(seconds * searches, lower if is_run else None, not compilers.patches.get(GRAPHS))
+        used, function = tuning.settled(
+            seconds * searches, lower if is_run else None, not compilers.patches.get(GRAPHS)
+        )
         try:
             tuning.conclude(used, session.minutes * (have_met or not is_new), is_new)
         except (KforgeError, OSError) as error:
@@ -153,7 +158,8 @@ def _swap_before_buckets(compile_fn: Callable[..., Function]) -> Callable[..., F
             return functools.partial(compile_fn, optimizer)
 
         keywords: dict[str, Any] = getattr(wrapper, "kwargs", {})
-        return backend(module, inputs, **keywords, _split=split)
+        function: Function = backend(module, inputs, **keywords, _split=split)
+        return function
 
     return first
 

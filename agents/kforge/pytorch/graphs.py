@@ -7,6 +7,7 @@ from operator import getitem
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 
 from kforge.pytorch.kernels import Kernel
 from kforge.pytorch.operators import Node, is_size, value_of
@@ -96,7 +97,7 @@ def swap(site: Site, outline: Outline, kernel: Kernel) -> None:
     def call(target: Any, *args: Any) -> Node:
         node = graph.call_method(target, args) if isinstance(target, str) else graph.call_function(target, args)
         first, *rest = torch.fx.map_arg(args, value_of)
-        with torch.set_grad_enabled(outline.trains):
+        with torch.set_grad_enabled(outline.trains), enable_python_dispatcher():  # or sizes would be fixed
             value = getattr(first, target)(*rest) if isinstance(target, str) else target(first, *rest)
         node.meta = site.steps[-1].meta | {"example_value": value}
         return node

@@ -1,11 +1,12 @@
 """A stored winner as an op of PyTorch's, with autograd. It is the export's own runtime that loads and launches it."""
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
 
 from kforge.exporter.package.pytorch.custom_op import unpacked
 from kforge.exporter.package.pytorch.export import Export
@@ -14,6 +15,7 @@ from kforge.exporter.package.pytorch.layout import value_of
 from kforge.pytorch.outline import Outline
 from kforge.workflows.model.store import EXPORT, Found
 
+_EQUATION = re.compile(r"[^%]*==[^%]*")
 _loaded: dict[tuple[str, str], Export] = {}  # an op can be defined only once
 
 
@@ -33,7 +35,7 @@ class Kernel:
     def refusal(self, shapes: Sequence[Sequence[Any]]) -> str | None:
         """Why it does not take inputs of these shapes. A bound on a symbolic size becomes a guard of the graph.
 
-        An equation must hold already, or the graph would be compiled again at every size.
+        No guard fixes a size, or the graph would be compiled again at every other.
         """
         forward = self._export.forward
         given = dict(zip(forward.inputs, (shapes[at] for at in self.places), strict=True))
@@ -42,19 +44,18 @@ class Kernel:
         dimensions = forward.layout.read_off(given, {})
         for name, shape in given.items():
             wanted = forward.layout.extent(name, dimensions)
-            if len(shape) != len(wanted) or not all(
-                statically_known_true(a == b) for a, b in zip(shape, wanted, strict=True)
-            ):
+            if len(shape) != len(wanted) or not all(map(_are_equal, shape, wanted)):
                 return f"its kernels take `{name}` only as [{', '.join(forward.spec['tensors'][name]['shape'])}]"
         for condition in dict.fromkeys(each for launcher in self.launchers for each in launcher.spec["conditions"]):
-            holds = value_of(condition, forward.layout.flat(dimensions))
-            if not (
-                statically_known_true(bool(holds) if isinstance(holds, int) else holds)
-                if "==" in condition and "%" not in condition
-                else holds
-            ):
+            holds, is_equation = value_of(condition, forward.layout.flat(dimensions)), _EQUATION.fullmatch(condition)
+            if not (statically_known_true(holds) if is_equation and not isinstance(holds, int) else holds):
                 return f"its kernels need {condition}"
         return None
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    both_vary = not (is_concrete_int(first) or is_concrete_int(second))
+    return bool(first == second if both_vary else statically_known_true(first == second))
 
 
 def _load(package: Path, launcher: Callable[..., Launcher]) -> Export:

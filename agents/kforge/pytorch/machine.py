@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from kforge.pytorch.kernels import Kernel
 from kforge.pytorch.outline import Outline
 from kforge.pytorch.steps import Feed
 from kforge.workflows.model.store import Found
-from kforge_toolchain.backends.gpu.driver import find_gpus
+from kforge_toolchain.backends.gpu.driver import find_gpus, usable
 from kforge_toolchain.device import Device
 from kforge_toolchain.pools.card import turn
 
@@ -68,7 +68,7 @@ class Gpu(Machine):
     can_time = True
 
     def __init__(self, index: int) -> None:
-        super().__init__(find_gpus()[index])
+        super().__init__(usable(find_gpus()[index]))
         self._index, self._rates = index, dict[Any, float]()
 
     def kernel(self, found: Found, outline: Outline) -> Kernel:

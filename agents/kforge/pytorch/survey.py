@@ -135,7 +135,9 @@ def profile(region: Region, machine: Machine) -> None:
     """Times it alone under Inductor, outside the trace that is under way."""
     feed = region.calls[0]
     with torch._guards.tracing(None), torch._C._DisableAutocast(), torch.set_grad_enabled(region.outline.trains):
-        region.peer = inductor.lowering({}, both_passes=True)(torch.fx.symbolic_trace(region.outline.function()), feed.inputs)
+        region.peer = inductor.lowering({}, both_passes=True)(
+            torch.fx.symbolic_trace(region.outline.function()), feed.inputs
+        )
         region.pytorch_us = statistics.median(machine.times(feed, [region.peer], with_host=False)[0])
 
 

@@ -44,15 +44,19 @@ class Tuning:
         self._setting = graphs.digest_of(self._module), torch.__version__, setting, session.extra_memory
         self._step: StepTimes | None = None
         self._faults = 0
+        self._look_up()
 
     @functools.cached_property
     def _feed(self) -> Feed:
         return Feed(*stand_ins(self._module, self._inputs))
 
-    def _key(self) -> str:
-        """A new winner makes it another, and so is tried at the next start."""
+    def _look_up(self) -> None:
         for region in self.regions:
             region.found = next(iter(self._store.entries(region.outline.key, region.outline.shapes)), region.found)
+
+    def _key(self) -> str:
+        """A new winner makes it another, and so is tried at the next start."""
+        self._look_up()
         return digest(self._setting, [x.found and x.found.entry.package and x.found.folder.name for x in self.regions])
 
     def verdict(self) -> Verdict | None:
@@ -111,7 +115,7 @@ class Tuning:
                     searches.run({each: tasks[each] for each in wanted})
             self._session.seconds_left -= seconds - max(searches.end - time.monotonic(), 0)
             self._faults += searches.faults
-            self._key()
+            self._look_up()
             self._hold([each for each in chosen if self._is_promising(each)])
             ready = [each for each in chosen if each.kernel and not each.reason]
             return self._tried(ready, lower) or ([], plain) if lower and plain else ([], None)
