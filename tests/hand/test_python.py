@@ -162,7 +162,12 @@ def test_a_triton_step_is_right_in_one_pass_and_wrong_in_the_other(tmp_path):
     [
         ("result, at < C)", "result, at <= C)", "rejected", "past the end of `y`"),
         ("values = tl.load(x + row * C + at, at < C, 0.0)", "values = tl.load(x + at)", "rejected", "in_triton.py:14"),
-        ("BLOCK = 1024", "BLOCK = 1024\nfrom triton.language.extra.libdevice import sqrt", "unchecked", "libdevice"),
+        (
+            "BLOCK = 1024",
+            "BLOCK = 1024\nfrom triton.language.extra.libdevice import cbrt as sqrt",
+            "unchecked",
+            "libdevice",
+        ),
     ],
 )
 def test_tritons_interpreter_finds_stray_accesses_and_knows_its_limits(tmp_path, old, new, verdict, said):
@@ -174,9 +179,10 @@ def test_tritons_interpreter_finds_stray_accesses_and_knows_its_limits(tmp_path,
 
 
 @needs_triton
-def test_the_tutorials_kernel_passes_with_an_autotuner_too(tmp_path):
+def test_the_tutorials_kernel_passes_with_an_autotuner_and_libdevice_too(tmp_path):
     tuner = '@triton.autotune([triton.Config({"BLOCK": n}) for n in (4096, 512)], ["C"])\n@triton.jit'
     code = (ROOT / "docs/tutorial/mine.py").read_text().replace("@triton.jit", tuner).replace(", BLOCK=128", "")
+    code = "from triton.language.extra.libdevice import rsqrt\n" + code.replace("1 / tl.sqrt", "rsqrt")
     task = (ROOT / "docs/tutorial/unit_rows.yaml").read_text().replace("R: 16384", "R: 3") + FEW_ROWS
     (tmp_path / "task.yaml").write_text(task)
     result = checked(tmp_path, code, tmp_path / "task.yaml", "mine.py:unit_rows")

@@ -1,5 +1,7 @@
 """How a kernel is named, which files go with it, and what of a program is left out."""
 
+import ast
+
 import pytest
 
 import kforge
@@ -12,6 +14,7 @@ from kforge_toolchain.check.sanitize import read_findings
 from kforge_toolchain.errors import InputError
 from kforge_toolchain.outcomes import Rejected
 from kforge_toolchain.process import Finished
+from kforge_toolchain.python.trials import without_trials
 from kforge_toolchain.source import Source
 from kforge_toolchain.task import is_valid, load_task
 from kforge_toolchain.task.fields import describe
@@ -161,12 +164,21 @@ def test_a_python_file_takes_along_what_it_needs_and_no_more(tmp_path):
         Source.model_validate(source.model_dump() | {"entry": {"file": "../main.py", "function": "f"}})
 
 
+def test_a_scripts_own_trials_are_left_out():
+    needed = ["import sys", "sys.path.append('x')", "TABLE = {}", "TABLE[1] = 2", "def f(x):\n    return TABLE[x]"]
+    needed += ["def back(g):\n    return f(g)", "f.register_autograd(back)", "def bench():\n    f(1)", "data = 1"]
+    trials = ["got = f(data)", "assert got", "if got:\n    print(got)", "bench.run(show_plots=True)", "print(f(2))"]
+    tree = without_trials(ast.parse("\n".join(needed + trials)), "f")
+    assert list(map(ast.unparse, tree.body)) == needed
+
+
 @pytest.mark.parametrize(
     ("passes", "offer"),
     [
         (lambda R, C: R % 16 == 0 and C % 8 == 0, ["R % 16 == 0", "C % 8 == 0"]),
         (lambda R, C: R * C % 4 == 0, ["C % 4 == 0"]),
         (lambda R, C: C % 2 == 0 and C <= 2048, ["C % 2 == 0", "C <= 2048"]),
+        (lambda R, C: R * C < 2**31, ["R * C < 2147483648"]),
         (lambda R, C: R != 3, []),
         (lambda R, C: False, []),
     ],
@@ -176,7 +188,7 @@ def test_only_constraints_that_pass_are_offered(passes, offer):
         return next((f"at {describe(each)}: wrong" for each in shapes if not passes(**each)), None)
 
     def fault(task):
-        tried = [{"R": rows, "C": columns} for columns in (1, 2, 6, 8, 24, 4504) for rows in (1, 3, 16, 48)]
+        tried = [{"R": rows, "C": columns} for columns in (1, 2, 6, 8, 24, 4504) for rows in (1, 3, 16, 48, 2**20)]
         return probe(task, [each for each in tried if is_valid(task, each)])
 
     assert constraints_to_offer(NORM, fault(NORM), probe, fault) == offer

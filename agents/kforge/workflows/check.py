@@ -11,7 +11,7 @@ from kforge.workflows.inputs.tasks import PathLike, find_task
 from kforge_toolchain.build.remedies import for_its_author
 from kforge_toolchain.check.limits import constraints_to_offer
 from kforge_toolchain.device import Device
-from kforge_toolchain.errors import InputError
+from kforge_toolchain.errors import InputError, KforgeError
 from kforge_toolchain.evaluator import Evaluator, Pool, Report, Verdict
 from kforge_toolchain.frozen import Frozen
 from kforge_toolchain.jobs import Check
@@ -109,7 +109,10 @@ def _with_offer(pool: Pool, task: Task, source: Source, report: Report) -> Repor
         return outcome.reason if isinstance(outcome := pool.run(job), Failure) else None
 
     def fault(narrow: Task) -> str | None:
-        again = Evaluator(pool, narrow).audit(source, seed=report.seed)
+        try:
+            again = Evaluator(pool, narrow).audit(source, seed=report.seed)
+        except KforgeError:  # the verdict stands without an offer
+            return ""
         return None if again.verdict == "correct" else again.reason or ""
 
     if not (found := constraints_to_offer(source.narrowed(task), report.reason, probe, fault)):

@@ -58,7 +58,14 @@ def _multiples(task: Task, probe: Probe) -> dict[str, int] | None:
 
 
 def _upper_bounds(task: Task, failed: Shape, probe: Probe) -> list[str]:
-    """For the dimension that has outgrown the timed ones most: the last power of two that passes."""
+    """For the dimension that has outgrown the timed ones most: the last power of two that passes.
+
+    Where offsets overflow, no bound on one dimension would be enough.
+    """
+    if huge := [each for each in task.tensors if each.count(failed) >= 2**31]:
+        products = (" * ".join(axis if axis.isalnum() else f"({axis})" for axis in each.shape) for each in huge)
+        bounds = [f"{product} < {2**31}" for product in dict.fromkeys(products)]
+        return [] if any(each.count(sizes) >= 2**31 for each in huge for sizes in task.shapes.values()) else bounds
     most = {name: max(sizes[name] for sizes in task.shapes.values()) for name in task.dimensions}
     name = max(most, key=lambda each: failed[each] / most[each])
     if failed[name] <= most[name]:

@@ -1,5 +1,6 @@
 """Runs a kernel's file, and finds its function. As a program, it only builds the file's extensions."""
 
+import ast
 import contextlib
 import importlib
 import importlib.util
@@ -15,6 +16,7 @@ from kforge_toolchain.outcomes import Rejected, Unchecked
 from kforge_toolchain.python.building import builds_extensions, laid_out
 from kforge_toolchain.python.extensions import NotCompiled, building, load_file
 from kforge_toolchain.python.faults import blaming
+from kforge_toolchain.python.trials import without_trials
 from kforge_toolchain.source import Source
 
 _NAME, _SEED = "kforge_kernel", 42
@@ -30,7 +32,7 @@ def run_file(source: Source, device: Device) -> dict[str, Any]:
     extensions = building(source, folder, device) if builds_extensions(source) else contextlib.nullcontext()
     try:
         with blaming(source, device), contextlib.chdir(file.parent), extensions:
-            names = _import(file, folder) if file.suffix.lower() == ".py" else load_file(source, file)
+            names = _import(source, folder) if file.suffix.lower() == ".py" else load_file(source, file)
     finally:
         _PATHS[:] = [each for each in sys.path if each not in before]
     _KEPT.append(names)
@@ -54,8 +56,10 @@ def _start_afresh(folder: Path) -> None:
     torch.manual_seed(_SEED)
 
 
-def _import(file: Path, folder: Path) -> dict[str, Any]:
+def _import(source: Source, folder: Path) -> dict[str, Any]:
     """As a module of its package, if it has one. So its `__main__` part does not run."""
+    assert source.entry
+    file = folder / source.main
     root = file.parent
     while (root / "__init__.py").is_file() and root != folder:
         root = root.parent
@@ -67,7 +71,8 @@ def _import(file: Path, folder: Path) -> dict[str, Any]:
     spec = importlib.util.spec_from_loader(name, loader)
     assert spec
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    loader.exec_module(module)
+    tree = without_trials(ast.parse(source.text), source.entry.function)
+    exec(compile(tree, str(file), "exec", dont_inherit=True), vars(module))
     return vars(module)
 
 

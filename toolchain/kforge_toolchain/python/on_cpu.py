@@ -3,11 +3,7 @@
 import contextlib
 import ctypes
 import faulthandler
-import functools
-import math
-import os
 import re
-import types
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -15,14 +11,12 @@ from unittest import mock
 import torch
 from torch.overrides import TorchFunctionMode
 
-from kforge_toolchain.outcomes import TooLong, Unchecked
 from kforge_toolchain.peers.functions import Tensor
+from kforge_toolchain.python.interpreter import ready_interpreter
 from kforge_toolchain.python.kernel import Launch
 from kforge_toolchain.source import Source
 from kforge_toolchain.task import DType, Task
 
-_TRITON = re.compile(r"^\s*(import|from)\s+triton\b", re.MULTILINE)
-_MOST_PROGRAMS = 600
 _UNTRIED = "the CPU ran it uncaptured, so whether a GPU can capture it as a graph is not known"
 _INTERPRETED = "Triton's interpreter ran it, with the first config of each autotuner and without TF32"
 
@@ -31,15 +25,12 @@ class CpuRunner:
     device = "cpu"
 
     def __init__(self, task: Task, source: Source) -> None:
-        self._uses_triton = any(map(_TRITON.search, source.files.values()))
-        if self._uses_triton and any(each.dtype is DType.BFLOAT16 for each in task.tensors):
-            raise Unchecked("the CPU cannot run it: Triton's interpreter has no arithmetic in bfloat16")
-        os.environ["TRITON_INTERPRET"] = "1"
+        self._interpreter = ready_interpreter()
+        self._interpreter.has_bfloat16 = any(each.dtype is DType.BFLOAT16 for each in task.tensors)
+        self._interpreter.has_run = False
+        self._compiles = any("torch.compile" in text for text in source.files.values())  # it would trace the disguise
         faulthandler.enable()  # for the line that runs into a guard page
         torch.set_num_threads(1)
-        if self._uses_triton:
-            with contextlib.suppress(ImportError):  # the file's own import says so
-                _ready_the_interpreter()
 
     def bytes_at(self, address: int, nbytes: int, owner: object) -> Tensor:
         memory = (ctypes.c_ubyte * nbytes).from_address(address)
@@ -49,7 +40,7 @@ class CpuRunner:
     @contextlib.contextmanager
     def around(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            if self._uses_triton:
+            if not self._compiles:
                 stack.enter_context(mock.patch("torch.cuda.device", lambda device: contextlib.nullcontext()))
                 stack.enter_context(_AsIfCuda())
             yield
@@ -58,7 +49,9 @@ class CpuRunner:
         return contextlib.nullcontext()
 
     def graph(self, launch: Launch) -> "Repeated":
-        return Repeated(launch, (_UNTRIED, *[_INTERPRETED] * self._uses_triton))
+        graph = Repeated(launch)
+        graph.notes += (_UNTRIED, *[_INTERPRETED] * self._interpreter.has_run)
+        return graph
 
 
 class Repeated:
@@ -66,10 +59,9 @@ class Repeated:
 
     size = 1
 
-    def __init__(self, launch: Launch, notes: tuple[str, ...]) -> None:
+    def __init__(self, launch: Launch) -> None:
         self._launch = launch
-        self.buffers, own = launch.rehearse()
-        self.notes = own + notes
+        self.buffers, self.notes = launch.rehearse()
 
     def run(self, order: int) -> None:
         launch = self._launch
@@ -83,7 +75,7 @@ class Repeated:
 
 
 class _AsIfCuda(TorchFunctionMode):  # type: ignore[misc]
-    """A launcher for Triton asserts `is_cuda`, and allocates on "cuda"."""
+    """A launcher asserts `is_cuda`, and allocates on "cuda"."""
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         if getattr(function, "__self__", None) is torch.Tensor.is_cuda:
@@ -95,37 +87,3 @@ class _AsIfCuda(TorchFunctionMode):  # type: ignore[misc]
 
 def _on_cpu(value: Any) -> Any:
     return "cpu" if isinstance(value, str | torch.device) and re.fullmatch(r"cuda(:\d+)?", str(value)) else value
-
-
-@functools.cache
-def _ready_the_interpreter() -> None:
-    from triton.language.extra import libdevice
-    from triton.runtime import autotuner, driver, interpreter
-
-    for name, stub in vars(libdevice).copy().items():  # only the compiler replaces these, and they give None
-        if isinstance(stub, types.FunctionType):
-            setattr(libdevice, name, _in_libdevice)
-    autotuner.Autotuner._bench = lambda *arguments, **keywords: [0.0]
-    driver.set_active(_NoDriver(get_active_torch_device=lambda: torch.device("cpu")))
-    patch_tensor, set_any_grid = interpreter._patch_lang_tensor, interpreter.interpreter_builder.set_grid_dim
-
-    def with_index(tensor: Any, *scope: Any) -> None:
-        """Its own takes `int` of an array with one element, which NumPy 2.4 refuses. A loop's bound needs this."""
-        patch_tensor(tensor, *scope)
-        tensor.__index__ = lambda self: int(self.handle.data.item())
-
-    def set_grid(*grid: int) -> None:
-        if math.prod(grid) > _MOST_PROGRAMS:
-            raise TooLong(f"Triton's interpreter is too slow for over {_MOST_PROGRAMS} programs")
-        set_any_grid(*grid)
-
-    interpreter._patch_lang_tensor, interpreter.interpreter_builder.set_grid_dim = with_index, set_grid
-
-
-def _in_libdevice(*arguments: Any, **keywords: Any) -> None:
-    raise NotImplementedError("Triton's interpreter has no libdevice")
-
-
-class _NoDriver(types.SimpleNamespace):
-    def __getattr__(self, name: str) -> Any:
-        raise RuntimeError(f"Triton's driver has no `{name}` without a GPU")
