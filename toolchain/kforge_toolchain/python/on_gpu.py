@@ -81,6 +81,8 @@ class Captured(GpuGraph):
         self._launch, self._pool, call = launch, pool, launch.call
         with launch.blame():
             launch.whole()  # it compiles and tunes, with memory that it will not need again
+        launch.results = {}
+        torch.cuda.empty_cache()
         self.buffers, self.notes = launch.rehearse()
         torch.cuda.empty_cache()
 
