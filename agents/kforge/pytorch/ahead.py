@@ -17,9 +17,9 @@ from kforge.pytorch.operators import value_of
 from kforge.pytorch.outline import hint
 from kforge.pytorch.session import Session
 from kforge.pytorch.steps import is_small
-from kforge.runs import events as ev
 from kforge.runs.group.model import ModelResult
 from kforge.workflows.inputs.problems import naming, read_source
+from kforge.workflows.model.winners import ending
 from kforge_toolchain.errors import InputError, KforgeError
 from kforge_toolchain.text import suggest
 
@@ -46,7 +46,6 @@ def optimize_model(
     with naming(file):
         module, args, kwargs = _example(file, expression, device)
     session.name = name_of(module)
-    run = session.begun(machine)
     say(
         f"Device: {machine.device.name}"
         if on_gpu
@@ -56,7 +55,7 @@ def optimize_model(
     fast = torch.compile(module, backend=functools.partial(compiled, session, compilers))
     casting = torch.autocast(device.type, _AUTOCAST[autocast.lower()]) if autocast else contextlib.nullcontext()
     try:
-        with naming(file), blaming("its step", file), torch.set_grad_enabled(not forward):
+        with blaming(f"{file}: its step", file), torch.set_grad_enabled(not forward):
             try:
                 with casting:
                     result = fast(*args, **kwargs)
@@ -67,8 +66,8 @@ def optimize_model(
     except KforgeError as error:
         session.stopped(str(error))
         raise
-    if run.result.status == "running":  # Dynamo made no graph
-        run.log(ev.Ended(status="finished"))
+    with (run := session.begun(machine)).opened() as writer:
+        writer.log(ending(writer))
     return run.result
 
 

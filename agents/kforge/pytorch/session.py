@@ -1,5 +1,6 @@
 """What the graphs of one model share: the options, the budget, the run's folder and the lines that are shown."""
 
+import contextlib
 import dataclasses
 import math
 import os
@@ -16,9 +17,9 @@ from kforge.runs.group.model import TEXT_COLUMNS, ModelResult, Tried, model_summ
 from kforge.runs.text.markdown import printable
 from kforge.workflows.model.search import ModelRun
 from kforge.workflows.model.winners import ending
-from kforge.workflows.optimize.settings import Options, chosen_model
+from kforge.workflows.optimize.settings import Options, chosen_model, first_settings
 from kforge_toolchain.device import DEFAULT_ARCH, emulated
-from kforge_toolchain.errors import InputError
+from kforge_toolchain.errors import InputError, KforgeError
 from kforge_toolchain.pools.choice import Where
 from kforge_toolchain.text import suggest
 
@@ -53,7 +54,9 @@ class Session:
         for word, value in (("minutes", self.minutes), ("extra_memory", self.extra_memory)):
             if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf:
                 raise InputError(f"`{word}` must be a number of 0 or more, not {value!r}")
-        self.seconds_left, self.run = 60.0 * self.minutes, None  # type: float, ModelRun | None
+        first_settings(self.options, emulated(), None)  # it refuses options that do not go together
+        self.seconds_left = 60.0 * self.minutes
+        self.run: ModelRun | None = None
         self._machines: dict[Any, Machine] = {}
         self._unlogged: list[Tried] = []
         self._names: set[str] = set()
@@ -120,5 +123,6 @@ class Session:
             self.say(f"Transcript: {self.run.folder}/transcript.md")
 
     def stopped(self, message: str) -> None:
-        if self.run:
-            self.run.log(ev.Ended(status="stopped", message=message))
+        with contextlib.suppress(KforgeError):  # its folder may be what is at fault
+            if self.run and self.run.result.status == "running":
+                self.run.log(ev.Ended(status="stopped", message=message))
