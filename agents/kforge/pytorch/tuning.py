@@ -40,7 +40,7 @@ class Tuning:
     ) -> None:
         self._session, self._machine, self._device, self._inputs = session, machine, device, inputs
         self._given, self._module, self._began = module, graphs.tidied(module), time.monotonic()
-        self.regions, self._store = survey.regions_in(self._module), Store(machine.device)
+        self.regions = survey.regions_in(self._module)
         self._setting = graphs.digest_of(self._module), torch.__version__, setting, session.extra_memory
         self._step: StepTimes | None = None
         self._faults = 0
@@ -49,6 +49,10 @@ class Tuning:
     @functools.cached_property
     def _feed(self) -> Feed:
         return Feed(*stand_ins(self._module, self._inputs))
+
+    @functools.cached_property
+    def _store(self) -> Store:
+        return Store(self._machine.device)
 
     def _look_up(self) -> None:
         for region in self.regions:
@@ -66,7 +70,8 @@ class Tuning:
         """Those that this Coder has not searched at such sizes. Ahead of time, a search that failed is made again."""
 
         def is_due(region: Region) -> bool:
-            entries = (each.entry for each in self._store.entries(region.outline.key, region.outline.shapes))
+            shapes = region.outline.shapes
+            entries = (x.entry for x in self._store.entries(region.outline.key, shapes) if x.entry.is_near(shapes))
             coders = {each.coder for each in entries if each.package or not self._session.ahead}
             return not coders or self._session.coder not in (BUILTIN, *coders)
 

@@ -49,6 +49,10 @@ class Entry(Frozen):
     time_us: float | None = None
     emulated: dict[str, tuple[Task, Source]] = {}
 
+    def is_near(self, shapes: Shapes) -> bool:
+        """Whether its search stands for one at these sizes."""
+        return _distance(self.shapes, shapes) <= _NEAR
+
 
 class Found(NamedTuple):
     entry: Entry
@@ -84,13 +88,11 @@ class Store:
         self.folder = store_root() / re.sub(r"[^\w.]+", "-", f"{device.name} {device.arch} {nvcc} {__version__}")
 
     def entries(self, key: str, shapes: Shapes) -> list[Found]:
-        """Those for sizes near these: winners first, and of those the nearest, and then the fastest."""
+        """Every winner, the nearest in size first and then the fastest. After them come failures at such sizes."""
         folders = sorted(path.parent for path in self.folder.glob(f"regions/{key}/[!.]*/{_ENTRY}"))
         found = [Found(entry, folder) for folder in folders if (entry := _read(Entry, folder / _ENTRY))]
-        near = [each for each in found if _distance(each.entry.shapes, shapes) <= _NEAR]
-        return sorted(
-            near, key=lambda x: (not x.entry.package, _distance(x.entry.shapes, shapes), x.entry.time_us or 0)
-        )
+        found.sort(key=lambda x: (not x.entry.package, _distance(x.entry.shapes, shapes), x.entry.time_us or 0))
+        return [each for each in found if each.entry.package or each.entry.is_near(shapes)]
 
     @contextlib.contextmanager
     def draft(self, key: str) -> Iterator[Path]:
