@@ -8,7 +8,8 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd.utils import make_boxed_func
 
 from kforge.pytorch import emulated, inductor, session
-from kforge.pytorch.machine import Machine, Memory
+from kforge.pytorch.machine import Machine
+from kforge.workflows.model.memory import Memory
 
 
 class Scripted(Machine):

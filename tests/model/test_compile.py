@@ -62,6 +62,16 @@ def test_one_rank_searches_and_both_train_with_its_kernels(searched):
     assert len(list((searched / "runs").iterdir())) == 1
 
 
+def test_a_rank_does_not_search_while_another_is_in_a_collective(searched):
+    assert json.loads((searched / "0.json").read_text())["alone"] is False
+
+
+def test_stored_winners_serve_under_fsdp(searched):
+    for rank in range(2):
+        launches, error = json.loads((searched / f"{rank}.json").read_text())["sharded"]
+        assert (launches, error) == (4, pytest.approx(0, abs=1e-4))
+
+
 def test_the_run_has_the_contracts_result_a_transcript_and_a_report(searched, tmp_path):
     (run,) = (searched / "runs").iterdir()
     result = json.loads((run / "result.json").read_text())
@@ -122,6 +132,18 @@ def test_batches_may_vary_and_modes_hooks_and_state_are_torch_compiles(store):
             each.mlps[0][1].register_forward_hook(lambda module, given, result: 2 * result)
         assert_as_pytorch(fast, model, plain, inputs)
         assert launches_of_a_step(machine, fast, model, plain, inputs) == ["forward", "backward"]
+
+
+def test_symbolic_sizes_from_the_start_and_inference_mode(store):
+    with scripted() as machine:
+        step = started(minutes=0, dynamic=True, mode="reduce-overhead")
+        assert_as_pytorch(*step)
+        assert launches_of_a_step(machine, *step) == SWAPPED
+        with mock.patch.object(searches, "read", side_effect=kforge.InputError("no")) as read, torch.inference_mode():
+            fast, model, plain, inputs = started()
+            torch.testing.assert_close(fast.eval()(**inputs), plain.eval()(**inputs))
+            torch.testing.assert_close(model.state_dict(), plain.state_dict())
+        assert not read.call_args.args[0].trains
 
 
 @pytest.mark.parametrize(

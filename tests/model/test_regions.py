@@ -172,7 +172,7 @@ def test_a_regions_task_has_the_models_types_and_leaves_batch_and_length_free(tm
     fast, found = with_swaps(model)
     step(fast, tokens(), autocast=True)
     region = found[0][-1]
-    loaded = load_task(reading.read(region.outline, survey.scales(region), tmp_path / "loss"))
+    loaded = load_task(reading.read(region.outline, survey.scales(region), tmp_path / "loss").task)
     task = loaded.task
     assert (task.dtype, task.dynamic) == ("bfloat16", ("B", "T"))
     types = {each.name: each.dtype for each in task.inputs}

@@ -1,5 +1,6 @@
 """The back end that torch.compile finds under the name `kforge`."""
 
+import contextlib
 import copy
 import functools
 import re
@@ -10,14 +11,13 @@ import torch
 from torch._dynamo.backends.distributed import DDPOptimizer
 from torch._dynamo.exc import RestartAnalysis
 
-from kforge.pytorch import graphs, inductor, ranks
+from kforge.pytorch import inductor, ranks
 from kforge.pytorch.inductor import GRAPHS, Function, Lower
 from kforge.pytorch.searches import cause_of
 from kforge.pytorch.session import KEYWORDS, Session
-from kforge.pytorch.steps import is_small, obstacle_in
+from kforge.pytorch.steps import obstacle_in
 from kforge.pytorch.tuning import Tuning
 from kforge.roles.conversation import INTERRUPTED
-from kforge_toolchain.errors import KforgeError
 
 _sessions: dict[str, Session] = {}
 
@@ -100,34 +100,28 @@ def _tuned(session: Session, compilers: Compilers, module: Any, inputs: Sequence
     if obstacle := obstacle_in(module, inputs):
         session.say(f"This graph is left to PyTorch, as it cannot be tried: {obstacle}")
         return None
-    compile_id = torch._guards.CompileContext.current_compile_id()
-    is_new = not (compile_id and compile_id.frame_compile_id)
-    # A rank may compile again alone, while the others wait for it in a collective.
+    is_new = tuning.structure not in session.structures or not tuning.regions
+    # At other sizes a rank may compile alone, while the others wait for it in a collective.
     seconds = session.seconds_left if is_new or not ranks.are_several() else 0
     if getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", False):
         seconds /= 2  # more graphs follow
-    verdict = None if session.ahead else tuning.verdict()
-    has_work = seconds > 0 and (not verdict or verdict.leaves_work(session.coder, session.minutes))
-    with ranks.meeting(graphs.structure_of(module) if is_new else None, has_work, seconds) as have_met:
+    verdict, is_forced = tuning.verdict(), session.ahead and is_new
+    has_work = seconds > 0 and (is_forced or not verdict or verdict.leaves_work(session.coder, session.minutes))
+    meeting = ranks.meeting(tuning.structure if is_new else None, has_work, seconds)
+    with contextlib.closing(tuning), meeting as have_met:
         searches = have_met and ranks.is_first()
-        if not (searches or session.ahead):
-            if verdict := tuning.verdict():
-                return compilers.tuned(tuning.recalled(verdict), inputs)
-            if not any(each.found and each.found.entry.package for each in tuning.regions):
-                return compilers.plain(module, inputs)
-
-        def lower(graph: Any) -> Function:
-            return (compilers.trial or compilers.tuned)(graph, inputs)
-
-        is_run = machine.can_time or is_small(module)
-        used, function = tuning.settled(
-            seconds * searches, lower if is_run else None, not compilers.patches.get(GRAPHS)
-        )
-        try:
+        if not (searches or is_forced) and (verdict := tuning.verdict()):
+            function = compilers.tuned(tuning.recalled(verdict), inputs)
+        elif not (searches or is_forced or any(x.found and x.found.entry.package for x in tuning.regions)):
+            function = compilers.plain(module, inputs)
+        else:
+            used, tried = tuning.settled(
+                seconds * searches, compilers.trial or compilers.tuned, with_host=not compilers.patches.get(GRAPHS)
+            )
             tuning.conclude(used, session.minutes * (have_met or not is_new), is_new)
-        except (KforgeError, OSError) as error:
-            session.say(f"The outcome is not stored: {cause_of(error)}")
-        return function if function and not compilers.trial else compilers.tuned(tuning.swapped(used), inputs)
+            function = tried if tried and not compilers.trial else compilers.tuned(tuning.swapped(used), inputs)
+    session.structures.add(tuning.structure)
+    return function
 
 
 def _device_of(inputs: Sequence[Any]) -> Any:

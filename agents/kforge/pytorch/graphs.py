@@ -73,12 +73,6 @@ def digest_of(module: Any) -> str:
     return hashlib.sha256(re.sub(r"0x[0-9a-f]+", "", "\n".join(lines)).encode()).hexdigest()
 
 
-def structure_of(module: Any) -> str:
-    """Of its operators alone, which ranks agree on even where their batches differ."""
-    names = (getattr(node.target, "__name__", node.op) for graph in graphs_in(module) for node in graph.nodes)
-    return hashlib.sha256(" ".join(names).encode()).hexdigest()[:16]
-
-
 def watch(site: Site, outline: Outline, watcher: Callable[[Sequence[Any], Sequence[Any]], None]) -> None:
     """After the site, `watcher` is given its inputs as a kernel would be, and its outputs as it would give them."""
     graph = site.steps[0].graph

@@ -3,7 +3,7 @@
 import functools
 import time
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -13,6 +13,7 @@ from kforge.pytorch.inductor import Function
 from kforge.pytorch.kernels import Kernel
 from kforge.pytorch.outline import Outline
 from kforge.pytorch.steps import Feed
+from kforge.workflows.model.memory import Memory
 from kforge.workflows.model.store import Found
 from kforge_toolchain.backends.gpu.driver import find_gpus, usable
 from kforge_toolchain.device import Device
@@ -22,13 +23,6 @@ _SAMPLE_SECONDS, _BENCHMARK_SECONDS = 0.004, 2.0
 _MOST_REPEATS, _LEAST_SAMPLES, _MOST_SAMPLES = 16, 9, 31
 _CYCLES_A_SECOND = 3e9  # more than any GPU's, so that it sleeps long enough
 _EMULATED_FLOPS, _EMULATED_ELEMENTS = 2e8, 1 << 21
-
-
-class Memory(NamedTuple):
-    """Bytes beyond the inputs: at the most, and between the forward and the backward pass."""
-
-    peak: int
-    kept: int
 
 
 class Machine:

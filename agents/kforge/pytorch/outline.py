@@ -58,6 +58,7 @@ class Outline:
     outputs: tuple[Operand, ...]
     dtype: Any
     tf32: bool
+    deterministic: bool
     flops: float
     stored_bytes: float
 
@@ -68,7 +69,8 @@ class Outline:
             (each.shape if each.is_parameter else [size == 1 for size in each.shape], str(each.dtype), each.learns)
             for each in self.inputs
         ]
-        return hashlib.sha256(json.dumps([self.source, forms, self.tf32]).encode()).hexdigest()[:16]
+        facts = [self.source, forms, self.tf32, *["deterministic"] * self.deterministic]
+        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
 
     @property
     def shapes(self) -> tuple[tuple[int, ...], ...]:
@@ -106,6 +108,7 @@ def outline(site: Site) -> Outline:
         outputs=outputs,
         dtype=dtype,
         tf32=bool(gemms) and dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32",
+        deterministic=torch.are_deterministic_algorithms_enabled(),
         flops=sum(map(_flops, gemms)),
         stored_bytes=sum(_count(value_of(node)) * dtype.itemsize for node in stored & {*site.steps} - {*site.outputs}),
     )

@@ -8,24 +8,33 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from pydantic import TypeAdapter
 
 from kforge.compiler.frontend.torch.convert import convert
 from kforge.compiler.frontend.torch.example import Example, Given, stored_type
 from kforge.compiler.frontend.torch.threads import one_thread
 from kforge.pytorch.outline import Outline, function_of
+from kforge.workflows.model.memory import Saving, savings_of
+from kforge_toolchain.device import Device
 from kforge_toolchain.errors import InputError, MachineError
 from kforge_toolchain.process import run_bounded
 
-_SOURCE, _TENSORS = "region.py", "region.json"
+_SOURCE, _TENSORS, _SAVINGS = "region.py", "region.json", "savings.json"
+_SAVINGS_FILE = TypeAdapter(list[Saving])
 _SECONDS = 300
 _LEAST_WIDTH = 8  # no model calls its kernels at other widths than its own, and a norm of one value is all rounding
 
 
-def read(outline: Outline, scales: Sequence[float], folder: Path) -> Path:
-    """The task file, in that new folder. `scales` are the sizes of the inputs' real values.
+class Read(NamedTuple):
+    task: Path
+    savings: list[Saving]
+
+
+def read(outline: Outline, scales: Sequence[float], folder: Path, device: Device | None = None) -> Read:
+    """Writes into that new folder. `scales` are the sizes of the inputs' real values, and `savings` are for `device`.
 
     Raises `InputError` where the built-in Coder could not take it.
     """
@@ -33,7 +42,14 @@ def read(outline: Outline, scales: Sequence[float], folder: Path) -> Path:
         each._asdict() | {"dtype": _word(each.dtype), "scale": scale}
         for each, scale in zip(outline.inputs, scales, strict=True)
     ]
-    facts = {"dtype": _word(outline.dtype), "trains": outline.trains, "tf32": outline.tf32, "inputs": inputs}
+    keys = "allow: [tf32]\n" * outline.tf32 + "deterministic: true\n" * outline.deterministic
+    facts: dict[str, Any] = {
+        "dtype": _word(outline.dtype),
+        "trains": outline.trains,
+        "keys": keys,
+        "inputs": inputs,
+    }
+    facts["device"] = device and device.model_dump(mode="json")
     folder.mkdir(parents=True)
     (folder / _SOURCE).write_text(outline.source, encoding="utf-8")
     (folder / _TENSORS).write_text(json.dumps(facts) + "\n", encoding="utf-8")
@@ -44,7 +60,7 @@ def read(outline: Outline, scales: Sequence[float], folder: Path) -> Path:
     if done.limit or done.status:
         cause = done.limit or (done.output.strip().splitlines() or [f"it ended with status {done.status}"])[-1]
         raise (InputError if done.status == InputError.exit_status else MachineError)(cause)
-    return task
+    return Read(task, _SAVINGS_FILE.validate_json((folder / _SAVINGS).read_bytes()))
 
 
 def _word(dtype: Any) -> str:
@@ -93,7 +109,9 @@ def write_task(task: Path) -> None:
     for note in converted.notes:
         if (cause := note.removesuffix(". So it needs a model: give --model")) != note:
             raise InputError(cause)
-    task.write_text(converted.text + "allow: [tf32]\n" * facts["tf32"], encoding="utf-8")
+    task.write_text(converted.text + facts["keys"], encoding="utf-8")
+    savings = savings_of(task, Device.model_validate(facts["device"])) if facts["device"] else []
+    task.with_name(_SAVINGS).write_bytes(_SAVINGS_FILE.dump_json(savings))
 
 
 if __name__ == "__main__":

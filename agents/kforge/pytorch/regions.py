@@ -5,7 +5,7 @@ before its last node, so its call can stand there.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from kforge.pytorch import operators as ops
 from kforge.pytorch.operators import Node, Role, learns, name_of, role_of, tensors_of, value_of
 
 _MOST_GEMMS = 10  # or its inputs would be more than a task has
+_DEEPEST, _ON_CHIP_BYTES = 4, 96 << 10  # GEMMs one after the other; their weights
 _COMPUTING = (Role.GEMM, Role.REDUCTION, Role.POINTWISE)
 _OUTSIDE = (Role.KEPT, Role.OTHER)
 
@@ -26,6 +27,7 @@ class Site:
     outputs: tuple[Node, ...]
     views: tuple[Node, ...]
     roles: dict[Node, Role]
+    place: int = 0  # among the sites of its module
 
     @property
     def inputs(self) -> list[Node]:
@@ -61,7 +63,7 @@ def sites_in(module: Any) -> list[Site]:
         roles = {node: role_of(node) for node in graph.nodes}
         sites = (_site(group, roles) for group in _groups(roles))
         found += [site for site in sites if site.of_role(Role.GEMM) or site.of_role(Role.REDUCTION)]
-    return found
+    return [replace(site, place=at) for at, site in enumerate(found)]
 
 
 def _groups(roles: dict[Node, Role]) -> list[list[Node]]:
@@ -97,7 +99,19 @@ def _must_part(group: list[Node], node: Node, roles: dict[Node, Role]) -> bool:
     gemms = [each for each in group if roles[each] is Role.GEMM]
     if roles[node] is not Role.GEMM or not gemms:
         return False
-    return len(gemms) >= _MOST_GEMMS or value_of(gemms[0]).dtype != value_of(node).dtype
+    return len(gemms) >= _MOST_GEMMS or value_of(gemms[0]).dtype != value_of(node).dtype or _is_deep(group, roles)
+
+
+def _is_deep(group: list[Node], roles: dict[Node, Role]) -> bool:
+    """One call frees nothing that it has saved until it ends. So a long chain is cut, unless it could stay on chip."""
+    depths, weights = dict[Node, int](), 0
+    for node in group:
+        depths[node] = max((depths.get(each, 0) for each in node.all_input_nodes), default=0)
+        if roles[node] is Role.GEMM:
+            depths[node] += 1
+            count = ops.factors_of(node)[1].numel()
+            weights += count * value_of(node).element_size() if isinstance(count, int) else 0
+    return max(depths.values()) >= _DEEPEST and weights > _ON_CHIP_BYTES
 
 
 def _ends(roles: dict[Node, Role]) -> set[Node]:

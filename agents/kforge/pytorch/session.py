@@ -5,13 +5,14 @@ import dataclasses
 import math
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from kforge.bench.table import aligned, one_line
 from kforge.pytorch import ranks
 from kforge.pytorch.machine import Gpu, Machine
+from kforge.pytorch.outline import Outline
 from kforge.runs import events as ev
 from kforge.runs.group.model import TEXT_COLUMNS, ModelResult, Tried, model_summary, region_rows, together
 from kforge.runs.text.markdown import printable
@@ -59,7 +60,8 @@ class Session:
         self.run: ModelRun | None = None
         self._machines: dict[Any, Machine] = {}
         self._unlogged: list[Tried] = []
-        self._names: set[str] = set()
+        self._names: dict[tuple[str, int], str] = {}
+        self.structures: set[str] = set()  # of the graphs that have been compiled
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> Self:
@@ -92,11 +94,15 @@ class Session:
         is_default = (self.where.gpus, self.where.ray, self.where.card) == (None, None, None)
         return Where(gpus=device.index) if is_default and device.index else self.where
 
-    def fresh(self, name: str) -> str:
-        """A region's name, which no other of this model has."""
-        count = sum(each.partition("-")[0] == name for each in self._names)
-        self._names.add(name := f"{name}-{count + 1}" if count else name)
-        return name
+    def names_for(self, outlines: Sequence[Outline]) -> list[str]:
+        """Of one graph's regions. A region keeps its name in a later graph, and no other has it."""
+        found = []
+        for at, outline in enumerate(outlines):
+            if (key := (outline.key, [each.key for each in outlines[:at]].count(outline.key))) not in self._names:
+                count = sum(each.partition("-")[0] == outline.name for each in self._names.values())
+                self._names[key] = f"{outline.name}-{count + 1}" if count else outline.name
+            found.append(self._names[key])
+        return found
 
     def begun(self, machine: Machine) -> ModelRun:
         """The folder is made by the first search, so a start that finds all in the store leaves none."""
@@ -106,7 +112,7 @@ class Session:
         return self.run
 
     def report(self, tried: Tried, is_new: bool) -> None:
-        """A graph that is not `new` stands for one that is logged, at other sizes or in another mode."""
+        """A graph that is not `new` stands for one that is logged, at other sizes."""
         if is_new and self.run:
             with self.run.opened() as writer:
                 writer.log(tried)

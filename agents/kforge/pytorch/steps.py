@@ -53,7 +53,7 @@ def stand_ins(module: Any, inputs: Sequence[Any]) -> tuple[list[Any], list[tuple
         if is_exposed(node):
             own = torch._prims_common.clone_preserve_strides(own)
             counters += [] if own.is_floating_point() else [(own, given)]
-        made.append(own.requires_grad_() if given.requires_grad else own)
+        made.append(own.requires_grad_() if given.requires_grad and not own.is_inference() else own)
     return made, counters
 
 

@@ -19,6 +19,7 @@ from kforge.pytorch.outline import Outline, Unfit, outline
 from kforge.pytorch.regions import Site, sites_in
 from kforge.pytorch.steps import Feed, Tensor, same_modes
 from kforge.runs.group.model import RegionResult, RegionStatus
+from kforge.workflows.model.memory import Memory
 from kforge.workflows.model.store import Found, digest
 
 _SCALE_SAMPLE = 1 << 20  # elements
@@ -39,6 +40,7 @@ class Region:
     kernel: Kernel | None = None
     peer: Callable[..., Any] | None = None
     pytorch_us: float | None = None
+    pytorch_memory: Memory | None = None
     kforge_us: float | None = None
     gain_us: float = 0
     run: str | None = None
@@ -47,8 +49,8 @@ class Region:
 
     @property
     def identity(self) -> str:
-        """Within its graph, also at another batch size."""
-        return f"{self.outline.key}-{self.sites[0].steps[0].name}"
+        """Within its graph."""
+        return f"{self.outline.key}-{self.sites[0].place}"
 
     def result(self, step_us: float | None) -> RegionResult:
         share = self.pytorch_us and step_us and min(len(self.sites) * self.pytorch_us / step_us, 1)
@@ -139,11 +141,12 @@ def profile(region: Region, machine: Machine) -> None:
             torch.fx.symbolic_trace(region.outline.function()), feed.inputs
         )
         region.pytorch_us = statistics.median(machine.times(feed, [region.peer], with_host=False)[0])
+        region.pytorch_memory = machine.memory(feed, region.peer)
 
 
 def _layer(site: Site) -> str:
     """The submodule of its first GEMM or reduction, such as `blocks.0.up`."""
     node = [*site.of_role(Role.GEMM), *site.of_role(Role.REDUCTION)][0]
     path = [("", None), *node.meta.get("nn_module_stack", {}).values()][-1][0]
-    words = re.findall(r"\w+", path)[2:]
+    words = re.findall(r"\w+", re.sub(r"^\w+\['\w+'\](\[\d+\])?", "", path))
     return ".".join(word for word in words if word != "_modules")

@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from kforge.pytorch.inductor import Function
-from kforge.pytorch.machine import Machine, Memory
+from kforge.pytorch.machine import Machine
 from kforge.pytorch.steps import Feed
 from kforge.pytorch.survey import Region
 from kforge.runs.group.model import StepTimes
+from kforge.workflows.model.memory import Memory
 from kforge_toolchain.outcomes import Times
 from kforge_toolchain.timing import Ratio, speedup
 
@@ -35,8 +36,8 @@ class Trials:
         self._machine, self._feed, self._plain = machine, feed, plain
         self._with_host, self._extra, self._is_part = with_host, extra, is_part
         time = statistics.median(machine.times(feed, [plain], with_host)[0])
-        self._memory = machine.memory(feed, plain)
-        self.plain_step = self._step(time, time, Ratio(value=1, low=1, high=1), self._memory)
+        self.plain_memory = machine.memory(feed, plain)
+        self.plain_step = self._step(time, time, Ratio(value=1, low=1, high=1), self.plain_memory)
 
     def of(self, swapped: Function) -> Trial:
         before, after = self._machine.times(self._feed, [self._plain, swapped], self._with_host)
@@ -45,7 +46,7 @@ class Trials:
         step = self._step(statistics.median(before), statistics.median(after), ratio, memory)
         if ratio.low <= 1 or ratio.value < _LEAST_GAIN:
             return Trial(step, f"with it the step was {ratio}")
-        for own, plain in list(zip(memory, self._memory, strict=True))[: 2 if self._is_part else 1]:
+        for own, plain in list(zip(memory, self.plain_memory, strict=True))[: 2 if self._is_part else 1]:
             if own > (1 + self._extra) * plain + _SLACK_BYTES:
                 cause = (
                     f"with it the step was {ratio.value:.2f}x, and took {own / 2**20:.0f} MiB for {plain / 2**20:.0f}"
@@ -58,7 +59,7 @@ class Trials:
             pytorch_us=round(before, 3),
             kforge_us=round(after, 3),
             speedup=ratio,
-            pytorch_peak_bytes=self._memory.peak,
+            pytorch_peak_bytes=self.plain_memory.peak,
             kforge_peak_bytes=memory.peak,
         )
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,17 +12,18 @@ from torch._dynamo.exc import RestartAnalysis
 
 from kforge.pytorch import graphs, survey
 from kforge.pytorch.hold import fault_of
-from kforge.pytorch.inductor import Function
+from kforge.pytorch.inductor import Function, Lower
 from kforge.pytorch.machine import Machine
 from kforge.pytorch.operators import value_of
 from kforge.pytorch.searches import NO_TIME, Searches, being_read, cause_of
 from kforge.pytorch.session import Session
-from kforge.pytorch.steps import Feed, stand_ins, untraced
+from kforge.pytorch.steps import Feed, is_small, stand_ins, untraced
 from kforge.pytorch.survey import Region
 from kforge.pytorch.trials import Trial, Trials, subsets
 from kforge.runs.group.model import StepTimes, Tried
 from kforge.runs.types import BUILTIN
 from kforge.workflows.model.store import Store, Verdict, digest
+from kforge_toolchain.errors import KforgeError
 from kforge_toolchain.threads import side_by_side
 
 _MOST_REGIONS = 8  # are profiled, each of which Inductor must compile
@@ -33,7 +34,7 @@ _BUILDS_AT_ONCE = 4
 
 
 class Tuning:
-    """`lower` compiles a graph with Inductor, for a trial. `setting` is whatever else decides what is fastest."""
+    """`setting` is whatever beside the graph decides what is fastest."""
 
     def __init__(
         self, session: Session, machine: Machine, device: Any, module: Any, inputs: Sequence[Any], setting: Any
@@ -44,6 +45,9 @@ class Tuning:
         self._setting = graphs.digest_of(self._module), torch.__version__, setting, session.extra_memory
         self._step: StepTimes | None = None
         self._faults = 0
+        self.structure = digest([each.outline.key for each in self.regions])  # the same at any batch size
+        for region, name in zip(self.regions, session.names_for([x.outline for x in self.regions]), strict=True):
+            region.name = name
         self._look_up()
 
     @functools.cached_property
@@ -66,7 +70,7 @@ class Tuning:
     def verdict(self) -> Verdict | None:
         return self._store.verdict(self._key())
 
-    def due(self) -> list[Region]:
+    def _due(self) -> list[Region]:
         """Those that this Coder has not searched at such sizes. Ahead of time, a search that failed is made again."""
 
         def is_due(region: Region) -> bool:
@@ -82,8 +86,6 @@ class Tuning:
     def recalled(self, verdict: Verdict) -> Any:
         """The graph with the verdict's swaps, as far as they hold on today's tensors."""
         used = [each for each in self.regions if each.identity in verdict.used]
-        for region in used:
-            region.name = region.outline.name
         if used:
             with untraced(self._device):
                 survey.record(self._module, self.regions, used, self._feed, self._device.type)
@@ -97,33 +99,36 @@ class Tuning:
 
     # ---- Afresh
 
-    def settled(
-        self, seconds: float, lower: Callable[[Any], Function] | None, with_host: bool
-    ) -> tuple[list[Region], Function | None]:
-        """The regions to swap, and their graph as it was tried. Without `lower`, the graph is too large to run here."""
-        machine, self._trials = self._machine, None  # type: Machine, Trials | None
-        plain = lower(self.swapped([])) if lower and machine.can_time else None
+    def settled(self, seconds: float, lower: Lower, with_host: bool) -> tuple[list[Region], Function | None]:
+        """The regions to swap, and their graph as `lower` has compiled it for its trial, if it had one."""
+        plain = lower(self.swapped([]), self._inputs) if self._machine.can_time else None
         with untraced(self._device):
-            if plain:
-                self._trials = Trials(
-                    machine, self._feed, plain, with_host, self._session.extra_memory, self._is_part()
-                )
-                self._step = self._trials.plain_step
-            searches = Searches(self._session, machine, self._session.place(self._device), seconds)
-            due = self.due() if seconds > 0 else []
-            chosen = self._shortlist(due)
-            if lower and chosen:
-                survey.record(self._module, self.regions, chosen, self._feed, self._device.type)
-            with being_read([each for each in chosen if each in due and not each.reason]) as tasks:
-                self._profile(chosen, searches.end - (1 - _PROFILING_SHARE) * seconds, due)
-                if wanted := sorted((each for each in tasks if not each.reason), key=lambda each: -each.gain_us):
-                    searches.run({each: tasks[each] for each in wanted})
-            self._session.seconds_left -= seconds - max(searches.end - time.monotonic(), 0)
-            self._faults += searches.faults
-            self._look_up()
+            extra = self._session.extra_memory
+            trials = Trials(self._machine, self._feed, plain, with_host, extra, self._is_part()) if plain else None
+            self._step = trials.plain_step if trials else None
+            chosen = self._searched(seconds, trials, is_run=bool(trials) or is_small(self._module))
             self._hold([each for each in chosen if self._is_promising(each)])
-            ready = [each for each in chosen if each.kernel and not each.reason]
-            return self._tried(ready, lower) or ([], plain) if lower and plain else ([], None)
+            if not trials:
+                return [], None
+            return self._tried([x for x in chosen if x.kernel and not x.reason], trials, lower) or ([], plain)
+
+    def _searched(self, seconds: float, trials: Trials | None, is_run: bool) -> list[Region]:
+        """The regions that were looked at. Each has a `reason`, or what was `found` for it."""
+        searches = Searches(self._session, self._machine, self._session.place(self._device), seconds)
+        chosen = self._shortlist(due := self._due() if seconds > 0 else [])
+        if is_run and chosen:
+            survey.record(self._module, self.regions, chosen, self._feed, self._device.type)
+        unread = [each for each in chosen if each in due and not each.reason]
+        with being_read(unread, self._machine.device if trials else None) as tasks:
+            self._profile(chosen, searches.end - (1 - _PROFILING_SHARE) * seconds, due)
+            if wanted := {x: tasks[x] for x in sorted(tasks, key=lambda x: -x.gain_us) if not x.reason}:
+                if trials:
+                    searches.keep_memory(wanted, trials.plain_memory)
+                searches.run(wanted)
+        self._session.seconds_left -= seconds - max(searches.end - time.monotonic(), 0)
+        self._faults += searches.faults
+        self._look_up()
+        return chosen
 
     def _is_part(self) -> bool:
         """Whether it gives no loss, so that more of the step follows it."""
@@ -134,7 +139,6 @@ class Tuning:
         """Those that have a winner or may get one, by estimate."""
         machine = self._machine
         for region in self.regions:
-            region.name = self._session.fresh(region.outline.name)
             region.gain_us = len(region.sites) * survey.spare_us(region.outline, machine)
             if region not in due and not (region.found and region.found.entry.package):
                 region.reason = region.found.entry.reason if region.found else self._unsearched()
@@ -213,9 +217,8 @@ class Tuning:
                 elif not self._machine.can_time:
                     region.status = "untimed"
 
-    def _tried(self, ready: Sequence[Region], lower: Callable[[Any], Function]) -> tuple[list[Region], Function] | None:
-        trials, last = self._trials, list[Trial]()
-        assert trials
+    def _tried(self, ready: Sequence[Region], trials: Trials, lower: Lower) -> tuple[list[Region], Function] | None:
+        last = list[Trial]()
         for region in ready:
             with self._costing_only(region), self._alone(region) as (feed, functions):
                 region.pytorch_us, region.kforge_us = map(
@@ -226,7 +229,7 @@ class Tuning:
         for chosen in subsets(faster, self._is_lean, lambda: bool(last and last[-1].is_too_large)):
             self._session.say(f"Trying the step with {', '.join(each.name for each in chosen)}")
             try:
-                trial = trials.of(function := lower(self.swapped(chosen)))
+                trial = trials.of(function := lower(self.swapped(chosen), self._inputs))
             except RestartAnalysis:
                 raise
             except Exception as error:  # without a swap the graph compiles and runs
@@ -243,9 +246,9 @@ class Tuning:
         return None
 
     def _is_lean(self, region: Region) -> bool:
-        with self._alone(region) as (feed, functions):
-            plain, own = (self._machine.memory(feed, each) for each in functions)
-        return own.kept <= plain.kept
+        assert region.pytorch_memory
+        with self._alone(region) as (feed, (_, kernel)):
+            return self._machine.memory(feed, kernel).kept <= region.pytorch_memory.kept
 
     @contextlib.contextmanager
     def _alone(self, region: Region) -> Iterator[tuple[Feed, list[Function]]]:
@@ -275,13 +278,29 @@ class Tuning:
             regions=tuple(each.result(step.pytorch_us if step else None) for each in self.regions),
             step=step,
         )
-        self._session.report(tried, is_new or any(each.run for each in self.regions))
-        if not self._faults or any(each.status != "left" for each in self.regions):
-            is_whole = not self._faults and all(each.reason != self._unsearched() for each in self.regions)
-            names, coder = tuple(each.identity for each in used), self._session.coder if minutes else BUILTIN
-            self._store.settle(
-                self._key(), Verdict(tried=tried, used=names, coder=coder, minutes=minutes, is_whole=is_whole)
-            )
+        is_whole = not self._faults and all(each.reason != self._unsearched() for each in self.regions)
+        names, coder = tuple(each.identity for each in used), self._session.coder if minutes else BUILTIN
+        verdict = Verdict(tried=tried, used=names, coder=coder, minutes=minutes, is_whole=is_whole)
+        with self._storing():
+            self._session.report(tried, is_new or any(each.run for each in self.regions))
+        with self._storing():
+            if not self._faults or any(each.status != "left" for each in self.regions):
+                self._store.settle(self._key(), verdict)
+
+    def close(self) -> None:
+        """Frees the tensors now: the copies of the graph that refer to them wait for the collector."""
+        if any(each.calls for each in self.regions) or "_feed" in vars(self):
+            vars(self).pop("_feed", None)
+            for region in self.regions:
+                region.calls, region.peer = [], None
+            self._machine.release()
+
+    @contextlib.contextmanager
+    def _storing(self) -> Iterator[None]:
+        try:
+            yield
+        except (KforgeError, OSError) as error:
+            self._session.say(f"The outcome is not stored: {cause_of(error)}")
 
     @contextlib.contextmanager
     def _costing_only(self, region: Region) -> Iterator[None]:

@@ -103,12 +103,11 @@ class Model(Group):
         """Each search has its own writer, and a pair names its two runs only once it has chosen what to save."""
         self.folders = {}
         vars(self).pop("histories", None)
-        for each in self.searches:
-            pair = read_pair(self.folder / each.run)
-            passes = (
-                {f"{each.region}-{name}": f"{each.run}/{own}" for name, own in pair.folders.items()} if pair else {}
-            )
-            self.folders |= passes if pair else {each.region: each.run}
+        for at, each in enumerate(self.searches):
+            again = [earlier.region for earlier in self.searches[:at]].count(each.region)
+            name, pair = each.region + f"-again{again}" * bool(again), read_pair(self.folder / each.run)
+            passes = {f"{name}-{side}": f"{each.run}/{own}" for side, own in pair.folders.items()} if pair else {}
+            self.folders |= passes if pair else {name: each.run}
 
     def extended(self, result: GroupResult) -> ModelResult:
         own = dict.fromkeys(("speedup", "speedup_interval", "shape_speedups", "times_us", "baseline_times_us"))

@@ -145,12 +145,7 @@ class Pair(Group):
         return f"{opening}, by estimate and not by measurement." if self.choices[1:] else f"{opening}."
 
     def fixing_key(self) -> str:
-        """The lines of a task file that ask for kernels with this run's arguments."""
-        key = self.passes.as_key(self.task)
-        lists = {"gradients": key.gradients, "inputs": key.inputs or ()}
-        lines = ["backward:", *(f"  {name}: [{', '.join(items)}]" for name, items in lists.items())]
-        saved = [f"    {t.name}: {{shape: [{', '.join(t.shape)}], dtype: {t.dtype}}}" for t in key.saved or ()]
-        return "\n".join([*lines, *["  saved:"] * bool(saved), *saved])
+        return fixing_key(self.passes, self.task)
 
     # ---- best.cu
 
@@ -173,6 +168,15 @@ class Pair(Group):
             texts = ((self.run_of(name) / BEST).read_text(encoding="utf-8") for name in PASSES)
             return bool(self.chosen) and re.sub(r"\A(//.*\n)*", "", text) == _joined(*texts)
         return False
+
+
+def fixing_key(passes: Passes, task: Task) -> str:
+    """The lines of a task file that ask for kernels with the arguments of these passes."""
+    key = passes.as_key(task)
+    lists = {"gradients": key.gradients, "inputs": key.inputs or ()}
+    lines = ["backward:", *(f"  {name}: [{', '.join(items)}]" for name, items in lists.items())]
+    saved = [f"    {t.name}: {{shape: [{', '.join(t.shape)}], dtype: {t.dtype}}}" for t in key.saved or ()]
+    return "\n".join([*lines, *["  saved:"] * bool(saved), *saved])
 
 
 def _joined(forward: str, backward: str) -> str:
