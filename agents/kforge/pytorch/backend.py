@@ -12,8 +12,8 @@ from torch._dynamo.backends.distributed import DDPOptimizer
 from torch._dynamo.exc import RestartAnalysis
 
 from kforge.pytorch import inductor, ranks
+from kforge.pytorch.faults import cause_of
 from kforge.pytorch.inductor import GRAPHS, Function, Lower
-from kforge.pytorch.searches import cause_of
 from kforge.pytorch.session import KEYWORDS, Session
 from kforge.pytorch.steps import obstacle_in
 from kforge.pytorch.tuning import Tuning

@@ -9,10 +9,11 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
+from kforge.pytorch.faults import cause_of, costing_only, leave
 from kforge.pytorch.machine import Machine
 from kforge.pytorch.reading import Read, read
 from kforge.pytorch.session import Session
-from kforge.pytorch.survey import Region, scales
+from kforge.pytorch.survey import NO_TIME, Region, scales
 from kforge.runs import events as ev
 from kforge.runs.group.folder import GroupWriter
 from kforge.runs.group.model import Model
@@ -26,11 +27,8 @@ from kforge_toolchain.pools.choice import Where, open_fleet
 from kforge_toolchain.pools.fleet import Fleet
 from kforge_toolchain.threads import side_by_side
 
-NO_TIME = "the budget of minutes was spent"
-_LEAST_SECONDS, _LEAST_SHARE = (
-    20,
-    0.25,
-)  # of the budget. With less than both, a search would end before its first kernel.
+# With less than both, a search would end before its first kernel.
+_LEAST_SECONDS, _LEAST_SHARE = 20, 0.25  # of the budget
 
 
 @contextlib.contextmanager
@@ -48,12 +46,11 @@ def being_read(regions: Sequence[Region], device: Device | None) -> Iterator[dic
 
 
 class Searches:
-    """`end` is when the budget of `seconds` is spent. `faults` counts searches that a later start may finish."""
+    """`end` is when the budget of `seconds` is spent."""
 
     def __init__(self, session: Session, machine: Machine, where: Where, seconds: float) -> None:
         self._session, self._machine, self._where = session, machine, where
         self._least, self.end = min(_LEAST_SECONDS, _LEAST_SHARE * seconds), time.monotonic() + seconds
-        self.faults = 0
 
     def keep_memory(self, tasks: dict[Region, Future[Read]], step: Memory) -> None:
         """Fixes what regions save, where their fastest choices would raise the `step`'s memory."""
@@ -76,23 +73,22 @@ class Searches:
                 writer.log(ev.Ended(status="running"))
                 writer.note(*fleet.notes)
                 passes = 2 if any(each.outline.trains for each in tasks) else 1
-                at_once = (
-                    max(fleet.concurrency // passes, 1) if run_side_by_side(self._session.coder, fleet.device) else 0
-                )
+                is_free = run_side_by_side(self._session.coder, fleet.device)
                 order = list(tasks)
 
                 def search(region: Region) -> None:
                     share = region.gain_us / (sum(each.gain_us for each in order[order.index(region) :]) or 1)
-                    self._search(region, tasks[region], writer, fleet, share or 1, bool(at_once))
+                    self._search(region, tasks[region], writer, fleet, share or 1, is_free)
 
-                if at_once > 1:
+                if is_free and (at_once := fleet.concurrency // passes) > 1:
                     side_by_side(search, order, at_once)
                 else:
                     for region in order:
                         search(region)
         except (KforgeError, OSError) as error:
             for region in (each for each in tasks if not (each.found or each.reason)):
-                self._failed(region, error)
+                region.has_failed = True
+                leave(region, cause_of(error), self._session.say)
 
     def _search(
         self, region: Region, task: Future[Read], writer: GroupWriter, fleet: Fleet, share: float, is_free: bool
@@ -100,10 +96,10 @@ class Searches:
         """A search that `is_free` ends by itself, and may take all the time. One that is paid gets its `share`."""
         session, outline = self._session, region.outline
         assert session.run and isinstance(writer.group, Model)
-        try:
-            if self.end - time.monotonic() < self._least:
-                region.reason = None if region.found else NO_TIME
-                return
+        if self.end - time.monotonic() < self._least:
+            region.reason = None if region.found else NO_TIME
+            return
+        with costing_only(region, session.say):
             try:
                 path = task.result().task
             except InputError as error:
@@ -111,29 +107,17 @@ class Searches:
                 region.found = refuse(Store(fleet.device), outline.key, entry)
                 return
             left = max(self.end - time.monotonic(), self._least)
-            seconds = left if is_free else max(share * left, self._least)
             if (cost := session.options.max_cost) and not is_free:
                 cost = share * max(cost - (writer.result.cost_usd or 0), 0)
+            seconds = left if is_free else max(share * left, self._least)
             options = dataclasses.replace(session.options, max_minutes=seconds / 60, max_cost=cost)
-            session.say(f"Searching {region.name}, with {self.end - time.monotonic():.0f} s left")
-            region.found = session.run.search(writer, region.name, outline.key, outline.shapes, path, options, fleet)
-        except Unfinished as error:
-            if error.had_no_time:
+            session.say(f"Searching {region.name}, for up to {seconds:.0f} s")
+            try:
+                region.found = session.run.search(
+                    writer, region.name, outline.key, outline.shapes, path, options, fleet
+                )
+            except Unfinished as error:
+                if not error.had_no_time:
+                    raise
                 region.reason = NO_TIME
-            else:
-                self._failed(region, error)
-        except Exception as error:  # whatever it is, it costs only this region's gain
-            self._failed(region, error)
-        finally:
-            region.run = next((each.run for each in writer.group.searches[::-1] if each.region == region.name), None)
-
-    def _failed(self, region: Region, error: Exception) -> None:
-        self.faults += 1
-        region.reason = cause_of(error)
-        self._session.say(f"{region.name} is left to PyTorch: {region.reason}")
-
-
-def cause_of(error: BaseException) -> str:
-    """In one line."""
-    text = " ".join(str(error).strip().split("\n\n")[0].split())[:300]
-    return text if isinstance(error, KforgeError) else f"{type(error).__name__}: {text}"
+        region.run = next((each.run for each in writer.group.searches[::-1] if each.region == region.name), None)

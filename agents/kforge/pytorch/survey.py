@@ -1,19 +1,17 @@
 """A graph's distinct regions, the tensors that the model gives each, and the time that each could save."""
 
+import contextlib
 import functools
-import math
 import re
-import statistics
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from kforge.pytorch import graphs, inductor
+from kforge.pytorch import graphs
 from kforge.pytorch.hold import misread
 from kforge.pytorch.kernels import Kernel
-from kforge.pytorch.machine import Machine
 from kforge.pytorch.operators import Role
 from kforge.pytorch.outline import Outline, Unfit, outline
 from kforge.pytorch.regions import Site, sites_in
@@ -21,6 +19,8 @@ from kforge.pytorch.steps import Feed, Tensor, same_modes
 from kforge.runs.group.model import RegionResult, RegionStatus
 from kforge.workflows.model.memory import Memory
 from kforge.workflows.model.store import Found, digest
+
+NO_TIME = "the budget of minutes was spent"
 
 _SCALE_SAMPLE = 1 << 20  # elements
 
@@ -46,11 +46,18 @@ class Region:
     run: str | None = None
     reason: str | None = None
     status: RegionStatus = "left"
+    has_failed: bool = False  # by a fault that another start may not meet
 
     @property
     def identity(self) -> str:
         """Within its graph."""
         return f"{self.outline.key}-{self.sites[0].place}"
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[Feed]:
+        """Its first call's inputs, and the modes in which its function and its kernels take them."""
+        with torch._C._DisableAutocast(), torch.set_grad_enabled(self.outline.trains):
+            yield self.calls[0]
 
     def result(self, step_us: float | None) -> RegionResult:
         share = self.pytorch_us and step_us and min(len(self.sites) * self.pytorch_us / step_us, 1)
@@ -116,37 +123,9 @@ def scales(region: Region) -> list[float]:
     return [float(each.nan_to_num(0, 0, 0).square().mean().sqrt()) for each in samples]
 
 
-def floor_us(outline: Outline, machine: Machine) -> float:
-    """Each pass does its GEMMs at cuBLAS's rate, or moves its inputs and outputs at a copy's."""
-    computing = outline.flops and outline.flops / machine.flops_per_us(outline.dtype)
-    sizes = [(math.prod(x.shape) * x.dtype.itemsize, x.learns) for x in (*outline.inputs, *outline.outputs)]
-    forward = max(computing, sum(size for size, _ in sizes) / machine.bytes_per_us())
-    if not outline.trains:
-        return forward
-    is_frozen = not any(each.learns and each.is_parameter for each in outline.inputs)
-    moving = sum(size for size, learns in sizes if learns) / machine.bytes_per_us()
-    return forward + max(computing * (1 if is_frozen else 2), moving)
-
-
-def spare_us(outline: Outline, machine: Machine) -> float:
-    """An estimate of what fusion could save: each stored value is written and read, and so is its gradient."""
-    return outline.stored_bytes * (5 if outline.trains else 2) / machine.bytes_per_us()
-
-
-def profile(region: Region, machine: Machine) -> None:
-    """Times it alone under Inductor, outside the trace that is under way."""
-    feed = region.calls[0]
-    with torch._guards.tracing(None), torch._C._DisableAutocast(), torch.set_grad_enabled(region.outline.trains):
-        region.peer = inductor.lowering({}, both_passes=True)(
-            torch.fx.symbolic_trace(region.outline.function()), feed.inputs
-        )
-        region.pytorch_us = statistics.median(machine.times(feed, [region.peer], with_host=False)[0])
-        region.pytorch_memory = machine.memory(feed, region.peer)
-
-
 def _layer(site: Site) -> str:
     """The submodule of its first GEMM or reduction, such as `blocks.0.up`."""
     node = [*site.of_role(Role.GEMM), *site.of_role(Role.REDUCTION)][0]
     path = [("", None), *node.meta.get("nn_module_stack", {}).values()][-1][0]
     words = re.findall(r"\w+", re.sub(r"^\w+\['\w+'\](\[\d+\])?", "", path))
-    return ".".join(word for word in words if word != "_modules")
+    return ".".join([word for word in words if word not in ("_modules", "__dict__")][-5:])

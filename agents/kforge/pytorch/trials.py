@@ -4,12 +4,16 @@ import statistics
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from torch._dynamo.exc import RestartAnalysis
+
+from kforge.pytorch.faults import cause_of, costing_only
 from kforge.pytorch.inductor import Function
 from kforge.pytorch.machine import Machine
 from kforge.pytorch.steps import Feed
 from kforge.pytorch.survey import Region
-from kforge.runs.group.model import StepTimes
+from kforge.runs.group.model import RegionStatus, StepTimes
 from kforge.workflows.model.memory import Memory
+from kforge.workflows.model.search import Say
 from kforge_toolchain.outcomes import Times
 from kforge_toolchain.timing import Ratio, speedup
 
@@ -19,10 +23,9 @@ _MOST_TRIALS = 3
 
 
 class Trial(NamedTuple):
-    """`refusal` is None if its swaps are kept."""
-
     step: StepTimes
-    refusal: str | None
+    status: RegionStatus
+    refusal: str | None = None
     is_too_large: bool = False
 
 
@@ -39,20 +42,53 @@ class Trials:
         self.plain_memory = machine.memory(feed, plain)
         self.plain_step = self._step(time, time, Ratio(value=1, low=1, high=1), self.plain_memory)
 
-    def of(self, swapped: Function) -> Trial:
+    def best(
+        self, regions: Sequence[Region], compiled: Callable[[Sequence[Region]], Function], say: Say
+    ) -> tuple[list[Region], Function, StepTimes]:
+        """The swaps that are kept, their graph as it was `compiled`, and its step. Each region gets its status."""
+        for region in regions:
+            assert region.peer and region.kernel
+            with costing_only(region, say), region.alone() as feed:
+                times = self._machine.times(feed, [region.peer, region.kernel], with_host=False)
+                region.pytorch_us, region.kforge_us = map(statistics.median, times)
+                region.status = "slower"
+        faster = [x for x in regions if not x.reason and (x.kforge_us or 0) < (x.pytorch_us or 0)]
+        made = list[Trial]()
+        for chosen in subsets(faster, self._is_lean, lambda: made[-1].is_too_large):
+            say(f"Trying the step with {', '.join(each.name for each in chosen)}")
+            try:
+                trial = self._trial(function := compiled(chosen))
+            except RestartAnalysis:
+                raise
+            except Exception as error:  # without a swap the graph compiles and runs
+                trial = Trial(self.plain_step, "left", f"the graph fails with it: {cause_of(error)}")
+            made.append(trial)
+            for region in chosen:
+                region.status, region.reason = trial.status, trial.refusal
+            if trial.status == "used":
+                return chosen, function, trial.step
+            say(f"  Not kept: {trial.refusal}")
+        return [], self._plain, self.plain_step
+
+    def _is_lean(self, region: Region) -> bool:
+        assert region.pytorch_memory and region.kernel
+        with region.alone() as feed:
+            return self._machine.memory(feed, region.kernel).kept <= region.pytorch_memory.kept
+
+    def _trial(self, swapped: Function) -> Trial:
         before, after = self._machine.times(self._feed, [self._plain, swapped], self._with_host)
         ratio = speedup(Times(samples={"step": tuple(after)}), Times(samples={"step": tuple(before)}))
         memory = self._machine.memory(self._feed, swapped)
         step = self._step(statistics.median(before), statistics.median(after), ratio, memory)
         if ratio.low <= 1 or ratio.value < _LEAST_GAIN:
-            return Trial(step, f"with it the step was {ratio}")
+            return Trial(step, "slower", f"with it the step was {ratio}")
         for own, plain in list(zip(memory, self.plain_memory, strict=True))[: 2 if self._is_part else 1]:
             if own > (1 + self._extra) * plain + _SLACK_BYTES:
                 cause = (
                     f"with it the step was {ratio.value:.2f}x, and took {own / 2**20:.0f} MiB for {plain / 2**20:.0f}"
                 )
-                return Trial(step, f"{cause}; `extra_memory` allows more", is_too_large=True)
-        return Trial(step, None)
+                return Trial(step, "left", f"{cause}; `extra_memory` allows more", is_too_large=True)
+        return Trial(step, "used")
 
     def _step(self, before: float, after: float, ratio: Ratio, memory: Memory) -> StepTimes:
         return StepTimes(

@@ -80,7 +80,7 @@ class Tried(ev.BaseEvent):
 
 
 class Model(Group):
-    noun, _first = "search", ModelStarted
+    noun, has_many, _first = "search", True, ModelStarted
     _events = TypeAdapter(Began | Tried | ev.Noted | ev.Ended)
 
     def __init__(self, folder: Path, started: ModelStarted) -> None:
@@ -184,5 +184,6 @@ def model_summary(result: ModelResult) -> str:
     low, high = result.speedup_interval
     return (
         f"With {counts['used']} {of_all} swapped, the step is {result.speedup:.2f}x [{low:.2f}, {high:.2f}] over "
-        f"{PEER} on the {result.device}: {after:.0f} µs for {before:.0f}, with a peak of {peaks[1]} for {peaks[0]}."
+        f"{PEER} on the {result.device}: {after:.0f} µs against {before:.0f}, and a peak of {peaks[1]} against "
+        f"{peaks[0]}."
     )

@@ -61,6 +61,7 @@ class Group:
     """
 
     noun: ClassVar[str] = "run"
+    has_many: ClassVar[bool] = False  # runs, so that its own sections come before any word on those
     _first: ClassVar[type[GroupStarted]] = Grouped
     _events: ClassVar[TypeAdapter[Any]] = TypeAdapter(Added | ev.Noted | ev.Benchmarked | ev.Ended)
 

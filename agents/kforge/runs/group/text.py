@@ -30,13 +30,16 @@ def outcome_rows(result: Result) -> list[list[str]]:
 
 def group_transcript(group: Group, result: GroupResult) -> str:
     parts = [f"# {inline(group.name)}", inline(outcome(result)), text_table(outcome_rows(result))]
+    whys = []
     for name, history in group.histories.items():
         lead, *rest = why_parts(reasons := why(history))
-        parts += [f"**{inline(group.title(name))}.** {lead}".strip(), *rest] if reasons != Why() else []
+        whys += [f"**{inline(group.title(name))}.** {lead}".strip(), *rest] if reasons != Why() else []
+    parts += [] if group.has_many else whys
     parts += ["## Task", inline(group.description)] if group.description else []
     for section in group.sections():
         parts += [f"## {section.title}", inline(section.text), text_table(section.rows)]
         parts += [section.caption, fenced(section.yaml, "yaml")] if section.yaml else []
+    parts += whys if group.has_many else []
     for name, history in group.histories.items():
         parts += [f"## {inline(group.title(name))}", *_run(history, result.runs[name])]
     parts += [f"> Note: {inline(note)}" for note in result.notes]
