@@ -12,10 +12,11 @@ from typing import Any
 import torch
 
 _LOOK_SECONDS = 0.05
-_MOST_PATIENCE, _PATIENCE_SHARE = 120, 0.25  # seconds; of the time after which a collective gives up
+_MOST_PATIENCE, _PATIENCE_SHARE = 60, 0.25  # seconds; of the time after which a collective gives up
 _OVERTIME = 3600  # seconds beyond its budget, after which the first rank is taken for dead
 
 _meetings = Counter[str]()
+_missed: list[str] = []  # since the last meeting. A rank that runs many graphs alone waits less at each.
 
 
 def is_first() -> bool:
@@ -44,10 +45,12 @@ def meeting(graph: str | None, has_work: bool, seconds: float) -> Iterator[bool]
     key = f"kforge/{graph}/{_meetings[graph]}"
     has_all = has_work and store.add(f"{key}/here", 1) == size
     if has_work and not has_all:
-        _wait(lambda: store.check([f"{key}/met"]), _patience())
+        _wait(lambda: store.check([f"{key}/met"]), _patience() / 4 ** len(_missed))
     if store.compare_set(f"{key}/met", "", "yes" if has_all else "no") != b"yes":
+        _missed.extend([key] * has_work)
         yield False
         return
+    _missed.clear()
     if not is_first():
         _wait(lambda: store.add(f"{key}/through", 0) > 0, seconds + _OVERTIME)
     try:
