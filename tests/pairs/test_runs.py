@@ -14,6 +14,7 @@ import kforge
 from kforge.bench.comparison_table import comparison_lines
 from kforge.runs.folder import read_history
 from kforge.runs.group.pair import read_pair
+from kforge.workflows.optimize import saved_tensors
 from kforge.workflows.report import report
 from kforge.workflows.show import show
 from kforge_toolchain import jobs, outcomes
@@ -211,6 +212,27 @@ def test_a_choice_made_without_a_gpu_is_measured_on_the_first_one(tmp_path):
     assert Path(result.run, "forward/best.cu").exists()
     other = kforge.resume(untimed.run, max_rounds=0, _pool=Sweeping("Simulated B"))
     assert (other.device, other.times_us, len(events(other.run, "screened"))) == ("Simulated B", {"main": 80}, 1)
+
+
+def test_measuring_counts_against_the_minutes_where_the_choice_stands(tmp_path):
+    untimed = optimize(write_layer(tmp_path, "rmsnorm_linear", **NORM), Sweeping("cpu"))
+    result = kforge.resume(untimed.run, max_rounds=1, max_minutes=10, _pool=PlannedPool(fault=_unless_all_is_saved))
+    (screened,) = events(result.run, "screened")
+    assert result.saved == untimed.saved
+    for name in ("forward", "backward"):
+        left = events(Path(result.run, name), "configured")[-1]["settings"]["minutes"]["amount"]
+        assert left == pytest.approx(10 - screened["minutes"], abs=1e-9) and left < 10
+
+
+def _unless_all_is_saved(job):
+    return isinstance(job, jobs.Sweep) and not {"rstd", "n"} <= {each.name for each in job.task.tensors} and "wrong"
+
+
+def test_passes_that_take_turns_measure_for_half_of_the_minutes_of_both(tmp_path, monkeypatch):
+    given, measure = [], saved_tensors.measure
+    monkeypatch.setattr(saved_tensors, "measure", lambda *each: given.append(each[-1]) or measure(*each))
+    optimize(write_layer(tmp_path, "rmsnorm_linear", **NORM), model="manual", no_builtin=True, max_minutes=10)
+    assert given == [10]
 
 
 def test_a_wrong_backward_baseline_is_refused_before_any_search(tmp_path):

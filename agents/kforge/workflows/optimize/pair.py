@@ -8,6 +8,7 @@ from pathlib import Path
 
 from kforge import __version__
 from kforge.roles.planning import Starts
+from kforge.runs import events as ev
 from kforge.runs.group.pair import Chosen, Pair, Paired, Screened, read_pair
 from kforge.runs.kernel_files import KernelFile
 from kforge.runs.result import Result
@@ -119,7 +120,8 @@ class PairSearch(GroupSearch):
     def _measure(self, pool: Pool, settings: Settings) -> None:
         pair, numbers = self.group, saved_tensors.shortlist(self.group.choices)
         self._say(f"Measuring {len(numbers)} choices of what to save")
-        minutes = settings.minutes.amount if settings.minutes else math.inf
+        shares = 1 if run_side_by_side(settings.model, pool.device) else len(PASSES)  # of the pair's minutes
+        minutes = settings.minutes.amount * shares if settings.minutes else math.inf
         screened, notes = saved_tensors.measure(pair.choices, numbers, pool, minutes)
         for number, times in screened.times_us.items():
             both = "; ".join(f"{name} {times_text(each)}" for name, each in times.items())
@@ -127,10 +129,19 @@ class PairSearch(GroupSearch):
         self.writer.note(*notes)
         best = saved_tensors.fastest(pair.choices, screened.times_us)
         if pair.chosen and pair.chosen.choice == best:
+            self._charge(screened.minutes / shares)
             self.writer.log(screened)
         else:
-            left = settings.less(minutes=screened.minutes / (1 if run_side_by_side(settings.model, pool.device) else 2))
+            left = settings.less(minutes=screened.minutes / shares)
             self.choose(best, dict.fromkeys(PASSES, left), {}, screened)
+
+    def _charge(self, minutes: float) -> None:
+        """Takes them off each run's budget, as a run's own clock stands still while the choices are measured."""
+        for run in self._runs.values():
+            settings = run.history.settings
+            if settings.minutes and not run.history.end:
+                left = settings.minutes.model_copy(update={"amount": max(settings.minutes.amount - minutes, 0)})
+                run.log(ev.Configured(settings=settings.model_copy(update={"minutes": left})))
 
     def _starts(self, name: str, device: Device) -> Starts | None:
         screened, chosen = self.group.screened, self.group.chosen
