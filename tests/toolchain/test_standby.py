@@ -2,6 +2,7 @@
 
 import json
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -15,16 +16,23 @@ from kforge_toolchain.check.sanitize import Standby, sanitize
 from kforge_toolchain.device import emulated
 from kforge_toolchain.jobs import Sanitize
 from kforge_toolchain.outcomes import Rejected
+from kforge_toolchain.pools.card import Waits
+from kforge_toolchain.pools.local import LocalPool
 from kforge_toolchain.source import Source
 from kforge_toolchain.task import load_task
+from support import write_task
 
 TASKS = Path(__file__).parents[2] / "tasks"
+CARD = emulated().model_copy(update={"name": "H100", "uuid": "GPU-7", "memory_bytes": 80 << 30})
 WAITS = f"""#!{sys.executable}
 import os, pathlib, sys, time
 order, here = pathlib.Path(sys.argv[-1]), pathlib.Path(sys.argv[0]).parent
 ahead = not order.exists()
 if ahead and (here / "dies").exists():
     sys.exit(1)
+if (here / "slow").exists():
+    order.with_name((here / "slow").read_text()).touch()
+    time.sleep(0.5)
 order.with_name("ready").touch()
 while not order.exists():
     time.sleep(0.01)
@@ -38,7 +46,7 @@ def standby(tmp_path, monkeypatch):
     (tmp_path / "compute-sanitizer").write_text(WAITS)
     (tmp_path / "compute-sanitizer").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:/usr/bin:/bin")
-    made = Standby(emulated())
+    made = Standby(emulated(), Waits())
     yield made
     made.close()
     assert not waiting(tmp_path)
@@ -72,6 +80,31 @@ def test_each_job_has_processes_of_its_own_that_started_before_it(standby, tmp_p
 def test_a_process_that_died_while_it_waited_costs_no_check(standby, tmp_path):
     (tmp_path / "dies").touch()
     assert sanitized(standby, tmp_path, "// one") == [0, 0]
+
+
+@pytest.mark.parametrize("state", ["starting", "queued"])
+def test_only_its_wait_for_the_card_is_taken_off_the_minutes(standby, tmp_path, monkeypatch, state):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    (tmp_path / "slow").write_text(state)
+    job = Sanitize(task=load_task(TASKS / "softmax.yaml").task, source=Source(text="// one"), seed=0)
+    with LocalPool(CARD, tmp_path) as pool:
+        assert pool.run(job).sanitized
+        assert (pool.waited_seconds > 0.2) == (state == "queued")
+
+
+def test_a_pool_that_was_left_starts_no_process(standby, tmp_path):
+    with LocalPool(CARD, tmp_path) as pool:
+        pool.start_sanitizers()
+        assert len(waiting(tmp_path)) == 2
+    pool.start_sanitizers()
+    assert not waiting(tmp_path)
+
+
+def test_an_input_that_cannot_be_drawn_for_some_rows_is_drawn_whole(tmp_path):
+    inputs = "{x: [R, C], swapped: {shape: [R, C], from: 'x.reshape(R // 2, 2, C)[:, ::-1].reshape(R, C)'}}"
+    task = load_task(write_task(tmp_path, "y = x * swapped", inputs, constraints="[R % 2 == 0]")).task
+    drawn = draw_quickly(Setting(task, tmp_path, {"R": 70_000, "C": 64}), 0)
+    assert (drawn["swapped"][::2] == drawn["x"][1::2]).all()
 
 
 def test_large_saved_tensors_repeat_rows_that_belong_to_their_inputs():

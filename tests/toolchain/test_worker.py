@@ -3,11 +3,13 @@
 import os
 import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from kforge_toolchain.device import emulated
 from kforge_toolchain.evaluator import Evaluator
+from kforge_toolchain.jobs import Weigh
 from kforge_toolchain.pools.local import LocalPool, local_device
 from kforge_toolchain.process import clean_environment
 from kforge_toolchain.source import Source
@@ -31,6 +33,18 @@ def test_the_worker_sees_no_secret(tmp_path, monkeypatch):
         assert Evaluator(pool, loaded.task).screen(Source(text=pointwise())).verdict == "correct"
     assert b"PATH=" in seen.read_bytes()
     assert b"hunter2" not in seen.read_bytes()
+
+
+def test_a_job_that_waits_when_its_pool_is_left_starts_no_new_worker(tmp_path):
+    began = tmp_path / "began"
+    slow = f"import os, time\nif os.path.exists({str(began)!r}):\n    open({str(began)!r}, 'a').write('x')\n"
+    task = load_task(write_task(tmp_path, f"{slow}    time.sleep(20)\ny = 2 * x")).task
+    began.touch()
+    with ThreadPoolExecutor() as threads, LocalPool(emulated(), tmp_path) as pool:
+        outcomes = [threads.submit(pool.run, Weigh(task=task)) for _ in range(2)]
+        eventually(began.read_text)
+    assert [each.result().kind for each in outcomes] == ["machine"] * 2
+    assert began.read_text() == "x"
 
 
 def test_openblas_settings_reach_the_worker_together(monkeypatch):

@@ -7,6 +7,7 @@ import numpy as np
 from kforge_toolchain.check.case import Setting
 from kforge_toolchain.check.tiling import Tiling, find_tiling
 from kforge_toolchain.task.draw import Arrays, Data
+from kforge_toolchain.task.reference import ReferenceFailed
 
 _PERIOD = 1_000_003
 
@@ -15,7 +16,10 @@ def draw_quickly(setting: Setting, seed: int) -> Arrays:
     data = Data(seed, real=True, period=_PERIOD)
     if not (tiling := _tiling(setting)):
         return setting.draw(data)
-    inputs = dataclasses.replace(setting, tiling=tiling).draw(data)
+    try:
+        inputs = dataclasses.replace(setting, tiling=tiling).draw(data)
+    except ReferenceFailed:  # the block's length need not meet the task's constraints
+        return setting.draw(data)
     repeats = np.arange(setting.sizes[tiling.dimension]) % tiling.period
     for tensor in filter(tiling.splits, setting.task.inputs):
         inputs[tensor.name] = inputs[tensor.name].take(repeats, tensor.shape.index(tiling.dimension))

@@ -13,6 +13,7 @@ from kforge_toolchain.check import shapes
 from kforge_toolchain.device import Device
 from kforge_toolchain.jobs import Sanitize
 from kforge_toolchain.outcomes import Checked, Rejected
+from kforge_toolchain.pools.card import Waits
 from kforge_toolchain.process import Finished, excerpt
 from kforge_toolchain.source import Source
 
@@ -39,8 +40,8 @@ _FINDING = re.compile(
 class Standby:
     """A process under each sanitizer that has started up ahead of its job. Threads may share it."""
 
-    def __init__(self, device: Device) -> None:
-        self._device, self._lock = device, threading.Lock()
+    def __init__(self, device: Device, waits: Waits) -> None:
+        self._device, self._waits, self._lock = device, waits, threading.Lock()
         self._processes: dict[str, SoloProcess] = {}
 
     def start(self) -> None:
@@ -55,7 +56,7 @@ class Standby:
         with self._lock:
             processes, self._processes = self._processes, {}
         try:
-            ready = {tool: each for tool, each in processes.items() if each.is_ready(_SECONDS)}
+            ready = {tool: each for tool, each in processes.items() if each.is_ready(_SECONDS, self._waits)}
             for tool in processes.keys() - ready.keys():
                 processes[tool].close()
             yield ready

@@ -12,7 +12,7 @@ from kforge_toolchain.backends.gpu.driver import find_gpu
 from kforge_toolchain.build.library import Library, build_library, prepare_builds
 from kforge_toolchain.check.sanitize import Standby, sanitize
 from kforge_toolchain.device import DEFAULT_ARCH, Device, emulated
-from kforge_toolchain.errors import InputError
+from kforge_toolchain.errors import InputError, MachineError
 from kforge_toolchain.frozen import Frozen
 from kforge_toolchain.jobs import (
     Build,
@@ -102,7 +102,7 @@ class LocalPool:
         self._builders, self._waits = threading.Semaphore(len(os.sched_getaffinity(0))), Waits()
         self._main, self._peers = _Slot(device, self._folder), _Slot(device, self._folder)
         self._small = _Slot(device, self._folder) if self.overlaps else self._main
-        self._standby = Standby(device)
+        self._standby, self._is_left = Standby(device, self._waits), False
 
     @property
     def waited_seconds(self) -> float:
@@ -116,7 +116,7 @@ class LocalPool:
 
     def start_sanitizers(self) -> None:
         """For a caller that will soon need them."""
-        if self.overlaps:
+        if self.overlaps and not self._is_left:
             self._standby.start()
 
     def run(self, job: Job[Result]) -> Result | Failure:
@@ -128,18 +128,19 @@ class LocalPool:
             raise
 
     def _run(self, job: Job[Result]) -> Frozen:
+        self._require_open()
         if isinstance(job, Build):
             for slot in (self._main, self._small):
                 slot.started()  # it loads its libraries meanwhile
             if self.device.is_gpu and job.source.entry:
                 self.with_pytorch()
             with self._builders:
+                self._require_open()
                 made = build(job, self.device)
             return made if isinstance(made, Failure) else made.built
         if isinstance(job, Sanitize):
             with contextlib.ExitStack() as held:
-                with self._waits.waiting():
-                    ready = held.enter_context(self._standby.taken()) if self.overlaps else {}
+                ready = held.enter_context(self._standby.taken()) if self.overlaps else {}
                 held.enter_context(self._turn(Use.LIGHT))
                 return sanitize(self.device, self._folder, job, ready)
         if isinstance(job, Inspect):
@@ -169,14 +170,18 @@ class LocalPool:
 
     @contextlib.contextmanager
     def _turn(self, use: Use | None) -> Iterator[None]:
-        if not (use and self.device.is_gpu):
-            yield
-            return
         with contextlib.ExitStack() as held:
-            with self._waits.waiting():
-                held.enter_context(turn(self.device, use))
-            with self._waits.working():
-                yield
+            if use and self.device.is_gpu:
+                with self._waits.waiting():
+                    held.enter_context(turn(self.device, use))
+                held.enter_context(self._waits.working())
+            self._require_open()
+            yield
+
+    def _require_open(self) -> None:
+        """An interrupt leaves threads with jobs. They would start new workers, and hold up the process's exit."""
+        if self._is_left:
+            raise MachineError("it was interrupted")
 
     def refresh(self) -> None:
         for slot in (self._main, self._small):
@@ -191,4 +196,5 @@ class LocalPool:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, at: TracebackType | None) -> None:
+        self._is_left = True
         self.close()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kforge_toolchain.backends.base import Watch
 from kforge_toolchain.backends.gpu.backend import GpuBackend, GpuGraph, runtime
-from kforge_toolchain.backends.gpu.tools import POLL_SECONDS, READY, SoloRun
+from kforge_toolchain.backends.gpu.tools import POLL_SECONDS, QUEUED, READY, SoloRun
 from kforge_toolchain.backends.loading import load_kernel
 from kforge_toolchain.check.case import Setting
 from kforge_toolchain.check.harness import POISONS, Harness
@@ -50,7 +50,9 @@ def main(order: SoloRun) -> None:
 
 def _wait_for(order: Path, device: Device) -> None:
     enlist(device)
+    order.with_name(QUEUED).touch()
     with turn(device, Use.LIGHT):
+        order.with_name(QUEUED).unlink()
         GpuBackend(device)
     order.with_name(READY).touch()
     while not order.exists():

@@ -13,11 +13,12 @@ from pathlib import Path
 from kforge_toolchain.build.nvcc import toolkit_folders
 from kforge_toolchain.device import Device
 from kforge_toolchain.frozen import Frozen
+from kforge_toolchain.pools.card import Waits
 from kforge_toolchain.process import Child, Finished
 from kforge_toolchain.source import Source
 from kforge_toolchain.task import Task
 
-READY, POLL_SECONDS = "ready", 0.02
+QUEUED, READY, POLL_SECONDS = "queued", "ready", 0.02
 
 
 class SoloRun(Frozen):
@@ -52,11 +53,15 @@ class SoloProcess:
         threads = {"OPENBLAS_NUM_THREADS": str(max(len(os.sched_getaffinity(0)) // 2, 1))}
         self._child = Child([*tool, *solo], self._order.parent, env=device.environment | threads)
 
-    def is_ready(self, seconds: float) -> bool:
-        """Waits until it asks for its order. The caller must not hold the card meanwhile."""
+    def is_ready(self, seconds: float, waits: Waits) -> bool:
+        """Waits until it asks for its order. The caller must not hold the card meanwhile.
+
+        `waits` gets the time for which it stands in line for the card, and not that of its start.
+        """
         deadline, ready = time.monotonic() + seconds, self._order.with_name(READY)
-        while not ready.exists() and time.monotonic() < deadline and not self._child.ended(POLL_SECONDS):
-            pass
+        while not ready.exists() and time.monotonic() < deadline and not self._child.ended(0):
+            with waits.waiting() if self._order.with_name(QUEUED).exists() else contextlib.nullcontext():
+                time.sleep(POLL_SECONDS)
         return ready.exists() and not self._child.ended(0)
 
     def give(self, order: SoloRun) -> None:
