@@ -155,7 +155,8 @@ class Case:
     def _sample(self) -> None:
         task, tiling = self.setting.task, self.setting.tiling
         tied = self.data.repeats_values
-        rounding = Rounding(task, self._xp, self._samples, literal=self._samples == _SAMPLES[0] + 1, tied=tied)
+        literal, alike = self._samples == _SAMPLES[0] + 1, self._samples > _SAMPLES[0] and self._has_collapsed
+        rounding = Rounding(task, self._xp, self._samples, literal=literal, tied=tied, alike=alike)
         rounded = self.evaluate(rounding)
         for tensor in task.outputs:
             values = rounded[tensor.name]
@@ -169,6 +170,16 @@ class Case:
             wavering = Rounding(task, self._xp, 100 + pair, -_WAVERING if second else _WAVERING, tied=tied)
             self.evaluate(wavering)
             self._admit(Deciding(wavering.decisions), between=tied and not wavering.picks)
+
+    @functools.cached_property
+    def _has_collapsed(self) -> bool:
+        """Whether a saved matrix is one number throughout, as a LayerNorm's result is at a width of 1.
+
+        What follows from it then has equal rows, whose rounding errors add up in a sum over them.
+        """
+        derived = (self.inputs[each.name] for each in self.setting.task.inputs if each.expression)
+        matrices = (widen(x) for x in derived if x.ndim > 1 and x.size > 1 and x.shape[-1] == 1)
+        return any(x.dtype.kind == "f" and not anywhere(x != x.reshape(-1)[0]) for x in matrices)
 
     def _favour(self) -> None:
         outputs = [(self._bounds[name].truth, answer) for name, answer in self._answers.items()]

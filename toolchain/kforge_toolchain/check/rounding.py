@@ -72,15 +72,23 @@ class Rounding:
     With `literal`, results are truly rounded instead. Those errors can all lean one way, as when a tiny mean is taken
     from values that then round back to what they were. So can those of `tied` data, whose equal values round alike: a
     sum then loses more, and with an odd `seed` equal values move alike. `check.ties` sees to the order of its ties.
+    With `alike`, equal values move alike and nothing else changes.
     """
 
     def __init__(
-        self, task: Task, xp: Any, seed: int, strength: float = 1, literal: bool = False, tied: bool = False
+        self,
+        task: Task,
+        xp: Any,
+        seed: int,
+        strength: float = 1,
+        literal: bool = False,
+        tied: bool = False,
+        alike: bool = False,
     ) -> None:
         self.decisions: list[Any] = []
         self.picks = False  # whether some decision gives indices
         self._task, self._strength, self._literal, self._tied = task, strength, literal, tied
-        self._alike = tied and strength == 1 and seed % 2 == 1
+        self._alike = (tied or alike) and strength == 1 and seed % 2 == 1
         self._rngs, self._precisions = {each: each.random.default_rng(seed) for each in {np, xp}}, Precisions()
         self._products: dict[int, tuple[weakref.ref[Any], Any]] = {}  # with their counts of terms
         self._sums: dict[int, _Running] = {}

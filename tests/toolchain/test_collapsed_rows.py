@@ -1,0 +1,35 @@
+"""At a width of 1, a LayerNorm gives each row the same number, so a kernel rounds every row of logits alike."""
+
+import numpy as np
+
+from kforge_toolchain.check.case import Case, Setting
+from kforge_toolchain.check.precision import rounded
+from kforge_toolchain.task import DType, load_task
+from kforge_toolchain.task.draw import Data, widen
+from support import write_task
+
+REFERENCE = """e = np.exp(n @ w.T)
+d = e / e.sum(axis=1, keepdims=True) - (np.arange(C) == labels[:, None])
+y = d.T @ n"""
+INPUTS = '{n: {shape: [R, 1], from: "0 * n + 0.05"}, w: [C, 1], labels: {shape: [R], dtype: int64, range: [0, C]}}'
+
+
+def misses(folder, rows):
+    """In how many draws a kernel that keeps `d` in bfloat16, and sums that many of its rows, misses the bound."""
+    task = load_task(write_task(folder, REFERENCE, dtype="bfloat16", inputs=INPUTS, outputs="{y: [C, 1]}")).task
+    count = 0
+    for seed in range(20):
+        case = Case(Setting(task, folder, {"R": 2000, "C": 19}), Data(seed))
+        n, w, labels = (widen(case.inputs[name]) for name in ("n", "w", "labels"))
+        e = np.exp(n @ w.T)
+        d = rounded(e / e.sum(axis=1, keepdims=True) - (np.arange(19) == labels[:, None]), DType.BFLOAT16)
+        count += bool(case.judge(task.outputs[0], rounded(d[:rows].T @ n[:rows], DType.BFLOAT16)))
+    return count
+
+
+def test_roundings_that_add_up_over_equal_rows_are_no_fault(tmp_path):
+    assert misses(tmp_path, rows=2000) == 0
+
+
+def test_a_sum_that_leaves_out_a_quarter_of_those_rows_is_one(tmp_path):
+    assert misses(tmp_path, rows=1500) == 20
