@@ -80,7 +80,7 @@ class Tried(ev.BaseEvent):
 
 
 class Model(Group):
-    noun, _first = "search", ModelStarted
+    noun, has_many, _first = "search", True, ModelStarted
     _events = TypeAdapter(Began | Tried | ev.Noted | ev.Ended)
 
     def __init__(self, folder: Path, started: ModelStarted) -> None:
@@ -103,12 +103,11 @@ class Model(Group):
         """Each search has its own writer, and a pair names its two runs only once it has chosen what to save."""
         self.folders = {}
         vars(self).pop("histories", None)
-        for each in self.searches:
-            pair = read_pair(self.folder / each.run)
-            passes = (
-                {f"{each.region}-{name}": f"{each.run}/{own}" for name, own in pair.folders.items()} if pair else {}
-            )
-            self.folders |= passes if pair else {each.region: each.run}
+        for at, each in enumerate(self.searches):
+            again = [earlier.region for earlier in self.searches[:at]].count(each.region)
+            name, pair = each.region + f"-again{again}" * bool(again), read_pair(self.folder / each.run)
+            passes = {f"{name}-{side}": f"{each.run}/{own}" for side, own in pair.folders.items()} if pair else {}
+            self.folders |= passes if pair else {name: each.run}
 
     def extended(self, result: GroupResult) -> ModelResult:
         own = dict.fromkeys(("speedup", "speedup_interval", "shape_speedups", "times_us", "baseline_times_us"))
@@ -185,5 +184,6 @@ def model_summary(result: ModelResult) -> str:
     low, high = result.speedup_interval
     return (
         f"With {counts['used']} {of_all} swapped, the step is {result.speedup:.2f}x [{low:.2f}, {high:.2f}] over "
-        f"{PEER} on the {result.device}: {after:.0f} µs for {before:.0f}, with a peak of {peaks[1]} for {peaks[0]}."
+        f"{PEER} on the {result.device}: {after:.0f} µs against {before:.0f}, and a peak of {peaks[1]} against "
+        f"{peaks[0]}."
     )
