@@ -212,6 +212,16 @@ def test_a_damaged_or_unwritable_store_costs_only_the_gain(store, capsys):
         assert f"{REGION} is left to PyTorch" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("failures", "launches"), [(1, SWAPPED), (9, [])])
+def test_a_build_that_fails_beside_the_others_is_made_again_alone(store, capsys, failures, launches):
+    outcomes = [RuntimeError("out of memory")] * failures + [None] * 9
+    with scripted() as machine, mock.patch.object(emulated.EmulatedLauncher, "prepare", side_effect=outcomes):
+        step = started(minutes=0)
+        assert_as_pytorch(*step)
+        assert launches_of_a_step(machine, *step) == launches
+    assert capsys.readouterr().err.count("is left to PyTorch: RuntimeError: out of memory") == (not launches)
+
+
 def test_a_failed_search_costs_only_the_gain_and_is_made_again(store, capsys):
     shutil.rmtree(store)
     with scripted(), mock.patch.object(searches, "read", side_effect=kforge.MachineError("the disk is full")) as read:

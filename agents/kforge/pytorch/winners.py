@@ -1,5 +1,6 @@
 """Makes stored winners ready for a trial: they must take the graph's sizes, build, and give PyTorch's results."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,19 +37,21 @@ def worth_building(regions: Sequence[Region], machine: Machine) -> list[Region]:
 def ready(regions: Sequence[Region], machine: Machine, device: Any, say: Say) -> list[Region]:
     """Those whose kernels hold. The others get a reason."""
 
-    def build(job: tuple[Region, Launcher]) -> None:
-        with costing_only(job[0], say):
-            job[1].prepare(device)
+    def build(launcher: Launcher) -> None:
+        with contextlib.suppress(Exception):  # its test may have lacked memory beside the others, and is made again
+            launcher.prepare(device)
 
     for region in (each for each in regions if not each.reason):
         with costing_only(region, say):
             _load(region, machine)
     machine.release()
     loaded = {region: region.kernel for region in regions if region.kernel and not region.reason}
-    side_by_side(build, [(region, x) for region, kernel in loaded.items() for x in kernel.launchers], _BUILDS_AT_ONCE)
-    for region in (each for each in loaded if not each.reason):
+    side_by_side(build, [each for kernel in loaded.values() for each in kernel.launchers], _BUILDS_AT_ONCE)
+    for region, kernel in loaded.items():
         with costing_only(region, say):
-            faults = (fault_of(region.outline, loaded[region], feed) for feed in region.calls)
+            for launcher in kernel.launchers:
+                launcher.prepare(device)
+            faults = (fault_of(region.outline, kernel, feed) for feed in region.calls)
             if fault := next(filter(None, faults), None):
                 leave(region, fault, say)
             elif not machine.can_time:
