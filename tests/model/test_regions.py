@@ -9,10 +9,17 @@ import torch.nn.functional as F
 from torch import nn
 
 from kforge.compiler.frontend.passes import choices
-from kforge.pytorch import graphs, reading, survey
-from kforge.pytorch.steps import obstacle_in
+from kforge.pytorch import graphs, hold, reading, survey
+from kforge.pytorch.steps import Feed, obstacle_in
 from kforge_toolchain.task import load_task
 from model.models import LanguageModel, tokens
+
+
+class Together(torch.autograd.Function):
+    """Like a kernel, it gives zeros for a result that no gradient has come to."""
+
+    forward = staticmethod(lambda _, *results: tuple(each if each is None else each.clone() for each in results))
+    backward = staticmethod(lambda _, *gradients: gradients)
 
 
 def stand_in(outline):
@@ -23,7 +30,7 @@ def stand_in(outline):
         assert [each.dtype for each in inputs] == [each.dtype for each in outline.inputs]
         assert all(each.is_contiguous() for each in inputs)
         with torch.autocast("cpu", enabled=False):
-            return [each.contiguous() for each in function(*inputs)] + [None]
+            return Together.apply(*(each.contiguous() for each in function(*inputs)), None)
 
     return SimpleNamespace(op=op, places=range(len(outline.inputs)), count=len(outline.outputs) + 1)
 
@@ -130,6 +137,12 @@ def views_leave(m, x):
     return first, m.b(h).transpose(0, 1), second.unsqueeze(0)
 
 
+def probed(m, x):
+    h = m.frozen(x).tanh()
+    result, probe = m.a(h), m.b(h)
+    return result * (probe > 0)
+
+
 def linear(x, weight):
     """It has the name of PyTorch's function, and nothing else."""
     return x.cumsum(-1) * weight[0]
@@ -147,6 +160,7 @@ CASES = {
     "an adapter": (lambda m, x: m.frozen(x) + 2 * m.b(m.a(x)), ["linear3"]),
     "attention by hand": (lambda m, x: (m.a(x) @ x.mT).softmax(-1) @ x, ["linear", "softmax"]),
     "a mask leaves": (lambda m, x: (lambda h: (m.b(h), (h > 0) * x))(m.a(x)), ["linear2"]),
+    "a weight gets no gradient": (probed, ["linear2_tanh", "linear"]),
     "another function": (lambda m, x: m.b(linear(x, m.a.weight)), ["linear"]),
     "elementwise alone": (lambda m, x: x.sin() * m.a.bias, []),
 }
@@ -159,6 +173,24 @@ def test_a_swap_changes_no_value_layout_or_gradient(name):
     fast, found = with_swaps(copy.deepcopy(model), fullgraph=True)
     assert_same(fast, model, [torch.randn(3, 5, 8)], autocast=True)
     assert sorted(each.outline.name for each in found[0] for _ in each.sites) == sorted(CASES[name][1])
+
+
+def test_a_new_tensor_of_a_regions_size_stays_outside():
+    model = Cases(lambda m, x: (lambda h: h + torch.ones(h.shape))(m.a(x).flatten(0, 1)))
+    fast, found = with_swaps(model, dynamic=True)
+    with torch.no_grad():
+        torch.testing.assert_close(fast(x := torch.randn(3, 5, 8)), model(x))
+    assert counts(found[0]) == [("linear", 1)]
+
+
+@pytest.mark.parametrize("wrong", [lambda y: y.nan_to_num(), lambda y: y.where(y.isinf(), 2 * y)])
+def test_an_overflow_excuses_no_other_result(wrong):
+    fast, found = with_swaps(Cases(lambda m, x: m.a(x).exp()))
+    fast(torch.randn(4, 8))
+    outline = found[0][0].outline
+    feed = Feed([torch.full((4, 8), 1.0), torch.eye(8), torch.tensor([100.0, *range(7)])])
+    assert hold.fault_of(outline, outline.function(), feed) is None
+    assert "`y0` has a relative error" in hold.fault_of(outline, lambda *x: [wrong(*outline.function()(*x))], feed)
 
 
 def test_a_regions_task_has_the_models_types_and_leaves_batch_and_length_free(tmp_path, monkeypatch):

@@ -41,6 +41,7 @@ def fault_of(outline: Outline, kernel: Callable[..., Any], feed: Feed) -> str | 
         if own is None or (own.shape, own.dtype) != (theirs.shape, theirs.dtype):
             return f"on the model's tensors, its {name} has another shape or type than PyTorch's"
         least = max(_LEAST if at < len(outline.outputs) else _LEAST_OF_GRADIENTS, 2 * _unit(outline))
+        truth = torch.where(theirs.isfinite() & truth.isfinite(), truth, theirs)  # an overflow of PyTorch's stands
         error, allowed = _error(own, truth), max(_MARGIN * _error(theirs, truth), least)
         if not error <= allowed:
             return (
@@ -60,8 +61,10 @@ def _detached(tensors: Sequence[Tensor | None]) -> list[Tensor]:
 
 
 def _error(found: Tensor, truth: Tensor) -> float:
-    """In the L2 norm, where the truth is finite. It is infinite where `found` is not finite there too."""
+    """In the L2 norm, where the truth is finite. It is infinite unless `found` is finite in just those places."""
+    if not torch.equal(is_finite := truth.isfinite(), found.isfinite()):
+        return math.inf
     wide = torch.promote_types(truth.dtype, torch.float32)
-    is_finite, truth = truth.isfinite(), truth.to(wide)
+    truth = truth.to(wide)
     gap, size = (float(torch.where(is_finite, each, 0).norm()) for each in (found.to(wide) - truth, truth))
     return math.inf if math.isnan(gap) else gap / size if size else gap

@@ -68,7 +68,7 @@ def sites_in(module: Any) -> list[Site]:
 
 def _groups(roles: dict[Node, Role]) -> list[list[Node]]:
     """A group grows until something outside it reads one of its values."""
-    order, ends = {node: at for at, node in enumerate(roles)}, _ends(roles)
+    order, ends, passing = {node: at for at, node in enumerate(roles)}, _ends(roles), _passing_gradients(roles)
     growing: dict[Node, list[Node]] = {}
     groups: dict[int, list[Node]] = {}
     for node, role in roles.items():
@@ -79,7 +79,9 @@ def _groups(roles: dict[Node, Role]) -> list[list[Node]]:
         joined = [node]
         for group in read.values():
             is_cut = any(each in ends for each in node.all_input_nodes if growing.get(each) is group)
-            is_apart = role is Role.KEPT or is_cut or _must_part(group, node, roles)
+            is_apart = role in (Role.KEPT, Role.IDLE) or is_cut or _must_part(group, node, roles)
+            # Or a weight that gets no gradient would get one of zeros, and decay.
+            is_apart = is_apart or (node in passing) != (not passing.isdisjoint(group))
             if (role is Role.VIEW and len(read) == 1) or not is_apart:
                 joined += groups.pop(id(group))
             else:
@@ -90,6 +92,19 @@ def _groups(roles: dict[Node, Role]) -> list[list[Node]]:
             groups[id(joined)] = joined
             growing |= dict.fromkeys(joined, joined)
     return sorted(groups.values(), key=lambda group: order[group[-1]])
+
+
+def _passing_gradients(roles: dict[Node, Role]) -> set[Node]:
+    """The nodes that a gradient of the graph's results comes to. What has an effect may pass one on unseen."""
+    passing = set[Node]()
+    for node in reversed(roles):
+        if learns(node) and any(each in passing or _may_hand_on(each, roles) for each in node.users):
+            passing.add(node)
+    return passing
+
+
+def _may_hand_on(node: Node, roles: dict[Node, Role]) -> bool:
+    return roles[node] is Role.OTHER and (value_of(node) is None or ops.writes(node))
 
 
 def _must_part(group: list[Node], node: Node, roles: dict[Node, Role]) -> bool:

@@ -98,7 +98,10 @@ def record(module: Any, regions: Sequence[Region], chosen: Sequence[Region], fee
     copy, sites = on_copy(module, regions, chosen)
 
     def keep(region: Region, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        region.reason = region.reason or misread(region.outline, inputs, outputs)
+        try:
+            region.reason = region.reason or misread(region.outline, inputs, outputs)
+        except Exception as error:  # the other regions go on
+            region.reason, region.has_failed = f"as it was read, it fails with a {type(error).__name__}", True
         pairs = zip(inputs, region.outline.inputs, strict=True)
         region.calls.append(Feed([_leaf(x if own.is_parameter else x.clone(), own.learns) for x, own in pairs]))
 
