@@ -14,8 +14,11 @@ from torch import nn
 
 import kforge
 from kforge.pytorch import emulated, inductor, searches, trials
+from kforge.workflows.model.store import Entry, Store
+from kforge.workflows.model.winners import refuse
 from kforge.workflows.report import report
 from kforge.workflows.show import show
+from kforge_toolchain.device import emulated as emulated_device
 from model.models import stack
 from model.scripted import scripted, without_codegen
 
@@ -204,12 +207,43 @@ def test_a_damaged_or_unwritable_store_costs_only_the_gain(store, capsys):
         assert_as_pytorch(*step)
         assert launches_of_a_step(machine, *step) == SWAPPED
         assert "The outcome is not stored: cannot write to" in capsys.readouterr().err
-        next(store.rglob("interface.json")).unlink()
-        for path in store.rglob("interface.json"):
-            path.write_text("{")
-        step = started(minutes=0)
-        assert launches_of_a_step(machine, *step) == []
-        assert f"{REGION} is left to PyTorch" in capsys.readouterr().err
+        next(store.rglob("interface.json")).write_text("{")
+        with mock.patch.object(searches, "read", side_effect=kforge.MachineError("it is searched again")):
+            assert launches_of_a_step(machine, *started()) == []
+        assert f"{REGION} is left to PyTorch: it is searched again" in capsys.readouterr().err
+
+
+def test_a_damaged_entry_is_replaced_by_its_like(store):
+    winners, entry = Store(emulated_device()), Entry(shapes=((2,),), coder="builtin", reason="no")
+    (refuse(winners, "key", entry).folder / "entry.json").write_text("{")
+    assert winners.entries("key", entry.shapes) == []
+    assert [refuse(winners, "key", entry)] == winners.entries("key", entry.shapes)
+
+
+@pytest.mark.parametrize("launch_us", [-5, 1], ids=["used", "slower"])
+def test_the_graph_can_be_retained_for_a_second_backward_pass(store, launch_us):
+    with scripted() as machine:
+        machine.launch_us = staticmethod(lambda *_: launch_us)
+        fast, model, _, inputs = started(minutes=0)
+        loss = fast(**inputs)["loss"]
+        torch.testing.assert_close(*(torch.autograd.grad(loss, [*model.parameters()], retain_graph=True) for _ in "ab"))
+
+
+def test_a_search_that_overruns_leaves_later_graphs_no_minutes(store):
+    def broken(x):
+        x = (2 * x).softmax(-1)
+        torch._dynamo.graph_break()
+        return (3 * x).softmax(-1)
+
+    def overrun(self, tasks):
+        self.end -= 600
+        searched.extend(tasks)
+
+    searched = []
+    stubs = mock.patch.multiple(searches.Searches, run=overrun, keep_memory=mock.DEFAULT)
+    with scripted(), mock.patch.object(searches, "read"), stubs:
+        kforge.compile(broken, card="cpu", minutes=10)(torch.randn(4, 8))
+    assert len(searched) == 1
 
 
 @pytest.mark.parametrize(("failures", "launches"), [(1, SWAPPED), (9, [])])
@@ -245,13 +279,15 @@ def test_a_region_that_cannot_be_read_is_not_read_again(store, capsys):
     assert "`tanh` is not covered" in capsys.readouterr().err
 
 
-def test_the_search_is_unseen_by_a_checkpoint_round_the_model(store):
-    with scripted():
-        fast, model, plain, inputs = started(minutes=0)
-        model.norm.eval(), plain.norm.eval()
-        both = [lambda x, f=f: torch.utils.checkpoint.checkpoint(f, x, use_reentrant=False) for f in (fast, plain)]
-        found, wanted = train(both[0], model, inputs), train(both[1], plain, inputs)
-        torch.testing.assert_close(found[:2], wanted[:2], rtol=1e-4, atol=1e-5)
+def test_neither_start_is_seen_by_a_checkpoint_round_the_model(store, capsys):
+    for _ in range(2):
+        with scripted():
+            fast, model, plain, inputs = started(minutes=0)
+            model.norm.eval(), plain.norm.eval()
+            both = [lambda x, f=f: torch.utils.checkpoint.checkpoint(f, x, use_reentrant=False) for f in (fast, plain)]
+            found, wanted = train(both[0], model, inputs), train(both[1], plain, inputs)
+            torch.testing.assert_close(found[:2], wanted[:2], rtol=1e-4, atol=1e-5)
+    assert "Using 1 stored region" in capsys.readouterr().err
 
 
 def test_on_the_cpu_the_named_back_end_is_inductor(tmp_path, monkeypatch, capsys):

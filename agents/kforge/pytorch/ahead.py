@@ -51,7 +51,7 @@ def optimize_model(
         if on_gpu
         else "No GPU: building and checking on the CPU. Nothing will be timed."
     )
-    compilers = Compilers.of({}) if on_gpu else Compilers({}, _sketch, _sketch, None)
+    compilers = Compilers.of({}) if on_gpu else Compilers({}, _sketch, _sketch)
     fast = torch.compile(module, backend=functools.partial(compiled, session, compilers))
     casting = torch.autocast(device.type, _AUTOCAST[autocast.lower()]) if autocast else contextlib.nullcontext()
     try:

@@ -13,7 +13,7 @@ from torch._dynamo.exc import RestartAnalysis
 
 from kforge.pytorch import inductor, ranks
 from kforge.pytorch.faults import cause_of
-from kforge.pytorch.inductor import GRAPHS, Function, Lower
+from kforge.pytorch.inductor import Function, Lower
 from kforge.pytorch.session import KEYWORDS, Session
 from kforge.pytorch.steps import obstacle_in
 from kforge.pytorch.tuning import Tuning
@@ -23,21 +23,17 @@ _sessions: dict[str, Session] = {}
 
 
 class Compilers(NamedTuple):
-    """`plain` compiles a graph that kforge has left alone, and `tuned` any other. `trial` is None if `tuned` serves."""
+    """`final` compiles the graph that the model will run, and `trial` one that is timed."""
 
     patches: Mapping[str, Any]
-    plain: Lower
-    tuned: Lower
-    trial: Lower | None
+    final: Lower
+    trial: Lower
 
     @classmethod
     def of(cls, patches: Mapping[str, Any], split: Callable[[Lower], Lower] | None = None) -> "Compilers":
-        """A trial is of the whole graph, and records no CUDA graph."""
-        plain, tuned = inductor.lowering(patches), inductor.lowering(patches, both_passes=True)
-        trial = inductor.lowering({name: x for name, x in patches.items() if name != GRAPHS}, both_passes=True)
-        if split:
-            return cls(patches, split(plain), split(plain), trial)
-        return cls(patches, plain, tuned, trial if patches.get(GRAPHS) else None)
+        """A trial is of the whole graph, however the final one is `split`."""
+        final = inductor.lowering(patches)
+        return cls(patches, split(final) if split else final, inductor.trial_lowering(patches))
 
 
 def wrapped(module: Any, keywords: dict[str, Any], dynamic: bool | None, fullgraph: bool, mode: str | None) -> Any:
@@ -87,7 +83,7 @@ def compiled(session: Session, compilers: Compilers, module: Any, inputs: Sequen
             raise
         session.stopped(cause_of(error))
         session.say(f"This graph is left to PyTorch: {cause_of(error)}")
-    return compilers.plain(module, inputs)
+    return compilers.final(module, inputs)
 
 
 def _tuned(session: Session, compilers: Compilers, module: Any, inputs: Sequence[Any]) -> Function | None:
@@ -102,7 +98,7 @@ def _tuned(session: Session, compilers: Compilers, module: Any, inputs: Sequence
         return None
     is_new = tuning.structure not in session.structures or not tuning.regions
     # At other sizes a rank may compile alone, while the others wait for it in a collective.
-    seconds = session.seconds_left if is_new or not ranks.are_several() else 0
+    seconds = max(session.seconds_left, 0) if is_new or not ranks.are_several() else 0
     if getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", False):
         seconds /= 2  # more graphs follow
     verdict, is_forced = tuning.verdict(), session.ahead and is_new
@@ -111,15 +107,15 @@ def _tuned(session: Session, compilers: Compilers, module: Any, inputs: Sequence
     with contextlib.closing(tuning), meeting as have_met:
         searches = have_met and ranks.is_first()
         if not (searches or is_forced) and (verdict := tuning.verdict()):
-            function = compilers.tuned(tuning.recalled(verdict), inputs)
+            graph = tuning.recalled(verdict)
         elif not (searches or is_forced or any(x.found and x.found.entry.package for x in tuning.regions)):
-            function = compilers.plain(module, inputs)
+            graph = tuning.swapped([])
         else:
-            used, tried = tuning.settled(
-                seconds * searches, compilers.trial or compilers.tuned, with_host=not compilers.patches.get(GRAPHS)
-            )
+            with_host = not inductor.records_graphs(compilers.patches)
+            used = tuning.settled(seconds * searches, compilers.trial, with_host)
             tuning.conclude(used, session.minutes * (have_met or not is_new), is_new)
-            function = tried if tried and not compilers.trial else compilers.tuned(tuning.swapped(used), inputs)
+            graph = tuning.swapped(used)
+        function = compilers.final(graph, inputs)
     session.structures.add(tuning.structure)
     return function
 

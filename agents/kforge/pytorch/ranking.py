@@ -53,7 +53,7 @@ def _timed(region: Region, machine: Machine) -> float:
     """It is compiled alone, outside the trace that is under way."""
     with torch._guards.tracing(None), region.alone() as feed:
         graph = torch.fx.symbolic_trace(region.outline.function())
-        region.peer = peer = inductor.lowering({}, both_passes=True)(graph, feed.inputs)
+        region.peer = peer = inductor.trial_lowering({})(graph, feed.inputs)
         (samples,) = machine.times(feed, [peer], with_host=False)
         region.pytorch_memory = machine.memory(feed, peer)
     return statistics.median(samples)

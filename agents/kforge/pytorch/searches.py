@@ -27,8 +27,8 @@ from kforge_toolchain.pools.choice import Where, open_fleet
 from kforge_toolchain.pools.fleet import Fleet
 from kforge_toolchain.threads import side_by_side
 
-# With less than both, a search would end before its first kernel.
-_LEAST_SECONDS, _LEAST_SHARE = 20, 0.25  # of the budget
+# With less than both, no search is begun: no limit stops one before its first kernel.
+_LEAST_SECONDS, _LEAST_SHARE = 20, 0.25  # of the model's budget
 
 
 @contextlib.contextmanager
@@ -50,7 +50,14 @@ class Searches:
 
     def __init__(self, session: Session, machine: Machine, where: Where, seconds: float) -> None:
         self._session, self._machine, self._where = session, machine, where
-        self._least, self.end = min(_LEAST_SECONDS, _LEAST_SHARE * seconds), time.monotonic() + seconds
+        self._least, self.end = min(_LEAST_SECONDS, _LEAST_SHARE * 60 * session.minutes), time.monotonic() + seconds
+
+    def has_time(self) -> bool:
+        return self._spare() > 0
+
+    def _spare(self) -> float:
+        """Seconds for which a search can still be begun."""
+        return max(self.end - self._least - time.monotonic(), 0)
 
     def keep_memory(self, tasks: dict[Region, Future[Read]], step: Memory) -> None:
         """Fixes what regions save, where their fastest choices would raise the `step`'s memory."""
@@ -96,7 +103,7 @@ class Searches:
         """A search that `is_free` ends by itself, and may take all the time. One that is paid gets its `share`."""
         session, outline = self._session, region.outline
         assert session.run and isinstance(writer.group, Model)
-        if self.end - time.monotonic() < self._least:
+        if not (self.has_time() and wait([task], self._spare()).done):
             region.reason = None if region.found else NO_TIME
             return
         with costing_only(region, session.say):

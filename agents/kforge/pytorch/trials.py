@@ -44,8 +44,8 @@ class Trials:
 
     def best(
         self, regions: Sequence[Region], compiled: Callable[[Sequence[Region]], Function], say: Say
-    ) -> tuple[list[Region], Function, StepTimes]:
-        """The swaps that are kept, their graph as it was `compiled`, and its step. Each region gets its status."""
+    ) -> tuple[list[Region], StepTimes]:
+        """The swaps that are kept, and the step of their `compiled` graph. Each region gets its status."""
         for region in regions:
             assert region.peer and region.kernel
             with costing_only(region, say), region.alone() as feed:
@@ -57,18 +57,20 @@ class Trials:
         for chosen in subsets(faster, self._is_lean, lambda: made[-1].is_too_large):
             say(f"Trying the step with {', '.join(each.name for each in chosen)}")
             try:
-                trial = self._trial(function := compiled(chosen))
+                trial = self._trial(compiled(chosen))
             except RestartAnalysis:
                 raise
             except Exception as error:  # without a swap the graph compiles and runs
                 trial = Trial(self.plain_step, "left", f"the graph fails with it: {cause_of(error)}")
+                for region in chosen:
+                    region.has_failed = True  # it may have lacked memory only today
             made.append(trial)
             for region in chosen:
                 region.status, region.reason = trial.status, trial.refusal
             if trial.status == "used":
-                return chosen, function, trial.step
+                return chosen, trial.step
             say(f"  Not kept: {trial.refusal}")
-        return [], self._plain, self.plain_step
+        return [], self.plain_step
 
     def _is_lean(self, region: Region) -> bool:
         assert region.pytorch_memory and region.kernel

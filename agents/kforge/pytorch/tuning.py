@@ -10,7 +10,7 @@ import torch
 
 from kforge.pytorch import graphs, ranking, survey, winners
 from kforge.pytorch.faults import cause_of
-from kforge.pytorch.inductor import Function, Lower
+from kforge.pytorch.inductor import Lower
 from kforge.pytorch.machine import Machine
 from kforge.pytorch.operators import value_of
 from kforge.pytorch.searches import Searches, being_read
@@ -91,8 +91,8 @@ class Tuning:
 
     # ---- Afresh
 
-    def settled(self, seconds: float, lower: Lower, with_host: bool) -> tuple[list[Region], Function | None]:
-        """The regions to swap, and their graph as `lower` has compiled it for its trial, if it had one."""
+    def settled(self, seconds: float, lower: Lower, with_host: bool) -> list[Region]:
+        """The regions to swap. `lower` compiles the trials."""
         machine, say, extra = self._machine, self._session.say, self._session.extra_memory
         plain = lower(self.swapped([]), self._inputs) if machine.can_time else None
         with untraced(self._device):
@@ -100,14 +100,14 @@ class Tuning:
             chosen = self._searched(seconds, trials, is_run=bool(trials) or is_small(self._module))
             ready = winners.ready(winners.worth_building(chosen, machine), machine, self._device, say)
             if not trials:
-                return [], None
-            used, function, self._step = trials.best(ready, lambda some: lower(self.swapped(some), self._inputs), say)
-            return used, function
+                return []
+            used, self._step = trials.best(ready, lambda some: lower(self.swapped(some), self._inputs), say)
+            return used
 
     def _searched(self, seconds: float, trials: Trials | None, is_run: bool) -> list[Region]:
         """The regions that were looked at. Each has a `reason`, or what was `found` for it."""
         searches = Searches(self._session, self._machine, self._session.place(self._device), seconds)
-        due = self._due() if seconds > 0 else []
+        due = self._due() if seconds > 0 and searches.has_time() else []
         for region in (each for each in self.regions if each not in due):
             region.reason = region.found.entry.reason if region.found else self._unsearched()
         chosen = ranking.shortlist([each for each in self.regions if not each.reason], self._machine)
@@ -122,7 +122,7 @@ class Tuning:
                 if trials:
                     searches.keep_memory(wanted, trials.plain_memory)
                 searches.run(wanted)
-        self._session.seconds_left -= seconds - max(searches.end - time.monotonic(), 0)
+        self._session.seconds_left -= seconds and seconds + time.monotonic() - searches.end  # with any overrun
         self._look_up()
         return chosen
 
@@ -139,10 +139,11 @@ class Tuning:
         if not chosen:
             return graphs.copied(self._given)
         copy, sites = survey.on_copy(self._module, self.regions, chosen)
-        for region, own in sites.items():
-            assert region.kernel
-            for site in own:
-                graphs.swap(site, region.outline, region.kernel)
+        with untraced(self._device):  # a swap calls its op on tensors without data, and the op saves them
+            for region, own in sites.items():
+                assert region.kernel
+                for site in own:
+                    graphs.swap(site, region.outline, region.kernel)
         return graphs.finished(copy)
 
     def conclude(self, used: Sequence[Region], minutes: float, is_new: bool) -> None:

@@ -10,7 +10,9 @@ import json
 import math
 import os
 import re
+import shutil
 import tempfile
+import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -39,7 +41,7 @@ _NEAR = 4  # times more or fewer elements than a winner was tuned for
 class Entry(Frozen):
     """`package` names the export, or `reason` says why there is none. `time_us` is its search's, for both passes.
 
-    `emulated` has each kernel of a search on the CPU, as the emulator takes it.
+    `emulated` has each kernel of a search on the CPU, as the emulator takes it. `checksums` are of its files.
     """
 
     shapes: Shapes
@@ -48,6 +50,7 @@ class Entry(Frozen):
     reason: str | None = None
     time_us: float | None = None
     emulated: dict[str, tuple[Task, Source]] = {}
+    checksums: dict[str, int] = {}
 
     def is_near(self, shapes: Shapes) -> bool:
         """Whether its search stands for one at these sizes."""
@@ -90,7 +93,7 @@ class Store:
     def entries(self, key: str, shapes: Shapes) -> list[Found]:
         """Every winner, the nearest in size first and then the fastest. After them come failures at such sizes."""
         folders = sorted(path.parent for path in self.folder.glob(f"regions/{key}/[!.]*/{_ENTRY}"))
-        found = [Found(entry, folder) for folder in folders if (entry := _read(Entry, folder / _ENTRY))]
+        found = [Found(entry, folder) for folder in folders if (entry := _intact(folder))]
         found.sort(key=lambda x: (not x.entry.package, _distance(x.entry.shapes, shapes), x.entry.time_us or 0))
         return [each for each in found if each.entry.package or each.entry.is_near(shapes)]
 
@@ -105,11 +108,12 @@ class Store:
 
     def add(self, draft: Path, entry: Entry) -> Found:
         """In one step, so that no reader finds half of it."""
-        text = entry.model_dump_json()
+        files = sorted(path for path in draft.rglob("*") if path.is_file())
+        checksums = {path.relative_to(draft).as_posix(): zlib.crc32(path.read_bytes()) for path in files}
+        text = (entry := entry.model_copy(update={"checksums": checksums})).model_dump_json()
         (draft / _ENTRY).write_text(text, encoding="utf-8")
-        kernels = [path.read_bytes().hex() for path in sorted(draft.rglob("kernel.cu"))]
-        folder = draft.parent.parent / digest(text, kernels)
-        if not folder.exists():
+        if not _intact(folder := draft.parent.parent / digest(text)):
+            shutil.rmtree(folder, ignore_errors=True)
             draft.rename(folder)
         return Found(entry, folder)
 
@@ -139,6 +143,15 @@ def _read(kind: type[_Stored], path: Path) -> _Stored | None:
         return kind.model_validate_json(path.read_bytes())
     except (OSError, ValidationError):
         return None
+
+
+def _intact(folder: Path) -> Entry | None:
+    """One that was copied in part, or changed, counts as none too."""
+    entry = _read(Entry, folder / _ENTRY)
+    with contextlib.suppress(OSError):
+        if entry and all(zlib.crc32((folder / name).read_bytes()) == crc for name, crc in entry.checksums.items()):
+            return entry
+    return None
 
 
 def _distance(first: Sequence[Sequence[int]], second: Sequence[Sequence[int]]) -> float:
