@@ -8,11 +8,13 @@ import kforge
 from hand_samples import SAMPLES
 from kforge.runs.kernel_files import read_kernel
 from kforge_toolchain.build.grid import written_call
+from kforge_toolchain.build.library import as_built
 from kforge_toolchain.build.reach import reachable
 from kforge_toolchain.check.limits import constraints_to_offer
 from kforge_toolchain.check.sanitize import read_findings
 from kforge_toolchain.errors import InputError
 from kforge_toolchain.outcomes import Rejected
+from kforge_toolchain.pools.local import local_device
 from kforge_toolchain.process import Finished
 from kforge_toolchain.python.trials import without_trials
 from kforge_toolchain.source import Source
@@ -27,6 +29,8 @@ COMMON = """#include <cstdlib>
 static cublasHandle_t handle = NULL;
 #define CHECK(call) check(call, __LINE__)
 inline void check(cudaError_t error, int line) { if (error) exit(line); }
+void must(cublasStatus_t status) { if (status) exit(1); }
+#define must(call) { must((call)); }
 float* random_floats(int n) {
 #define SPREAD 2
   float* made = (float*)malloc(4 * n);  // }
@@ -50,7 +54,7 @@ __global__ void __launch_bounds__(64) fours(float* out, const float* in, int row
 int main() {
   float* x;
   CHECK(cudaMalloc(&x, 4));
-  cublasCreate(&handle);
+  must(cublasCreate(&handle));
   upload(x, random_floats(2));
   kernels::plain<<<1, 1>>>(x, x, 1);
 }
@@ -103,6 +107,41 @@ def test_what_launch_reaches_stays_on_its_line():
 def test_what_may_run_without_launch_stays_to_be_vetted(use):
     source = Source(text=pointwise(before=f"float* helper() {{ rand(); return 0; }}\n{use}") + "int main() {}")
     assert "rand()" in reachable(source).text
+
+
+@pytest.mark.parametrize(
+    ("needed", "use"),
+    [
+        ("struct Pair { int a; } pair = {1};", "pair.a"),
+        ("struct Early { Early() { n = 2; } } early{};", "n"),
+        ("bool prepare() { return n = 2; }\nstatic bool ready(prepare());", "n"),
+        ("#define PREPARE (n = 2)\nstatic int ready = PREPARE;", "n"),
+        ("typedef double (*Function)(double);", "Function(0)"),
+        ("#define SIZES constexpr int rows = 2;\nSIZES\nvoid spare() {}", "rows"),
+        ("#define NAME(x) x##_kernel\nint NAME(a)() { return 2; }", "a_kernel()"),
+        ('extern "C" __device__ void f() {}\n__global__ void k() { asm("call f;"); }', "k"),
+        ("#if A\nint f()\n#else\nint g()\n#endif\n{ return 1; }", "g()"),
+        ("int f(), g();\nint h() { return g(); }", "h()"),
+        ("int f() try { return 1; } catch (...) { return 2; }", "0"),
+        ("V::V() : a{1}, b{2} {}\nV& V::operator=(V) { return *this; }", "V()"),
+        ("template <class T, enable_if_t<(sizeof(T) > 2), int> = 0> int f(T) { return '}'; }", "f(1)"),
+    ],
+)
+def test_what_a_program_needs_is_not_cut_with_its_main(needed, use):
+    launch = f'extern "C" void launch() {{ {use}; }}'
+    cut = reachable(Source(text=f"{needed}\nint main() {{ rand(); }}\n{launch}"))
+    assert cut.text.split() == f"{needed} {launch}".split()
+
+
+def test_a_file_is_cut_only_if_it_is_rejected_whole(tmp_path):
+    task, device = load_task(write_task(tmp_path, "y = 2 * x")).task, local_device()
+    whole = Source(text=pointwise(before="int spare() { return 1; }"))
+    assert reachable(whole) is not whole
+    assert as_built(task, whole, device) is whole
+    # Here the cut goes wrong, and the file's author gets the fault that can be mended.
+    pasted = "#define JOIN(a, b) a##b\nint fg() { return 1; }\nint n = JOIN(f, g)();\nint main() { return rand(); }"
+    with pytest.raises(Rejected, match="its host code calls rand"):
+        as_built(task, Source(text=pointwise(before=pasted)), device)
 
 
 def test_kernel_files_of_the_project_are_left_as_they_are():

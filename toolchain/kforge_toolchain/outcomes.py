@@ -3,6 +3,8 @@
 import statistics
 from typing import Literal
 
+from pydantic import Field
+
 from kforge_toolchain.frozen import Frozen
 
 Stage = Literal["build", "small", "timed", "timing", "sanitizers", "audit"]
@@ -61,11 +63,15 @@ class KernelStats(Frozen):
 
 
 class Built(Frozen):
-    """`notes` are the compiler's remarks on silent slowdowns. `compiler` is the version of nvcc, as 13.2.51."""
+    """`notes` are the compiler's remarks on silent slowdowns. `compiler` is the version of nvcc, as 13.2.51.
+
+    A file `is_cut` if it builds only without what its `launch` cannot reach.
+    """
 
     kernels: tuple[KernelStats, ...]
     notes: tuple[str, ...] = ()
     compiler: str = ""
+    is_cut: bool = Field(default=False, exclude_if=lambda is_cut: not is_cut)
 
 
 class Checked(Frozen):

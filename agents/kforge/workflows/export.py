@@ -110,11 +110,12 @@ def _winner(folder: Path, name: str | None, say: Say, suffix: str = "") -> Winne
             f"{folder}: nothing has beaten its baseline, {candidate.entry.file}, so there is no CUDA to export. "
             "Keep your own kernel, or resume the run with more rounds or a model"
         )
-    source = reachable(read_source(folder, candidate))
-    name = export_name(history.task.name, source, name) + suffix
     audit = history.here.audit
     report = audit.report if audit and audit.candidate == candidate.id else history.report(candidate.id)
     assert report
+    source = read_source(folder, candidate)
+    source = reachable(source) if report.built and report.built.is_cut else source
+    name = export_name(history.task.name, source, name) + suffix
     if not (found := prepared.stored(history.task, folder)):
         say(f"{folder} has no {prepared.FILE}, which a run writes when it finishes, so export runs its task's Python.")
         found = prepared.prepare(history.task, folder)

@@ -46,14 +46,18 @@ class Library:
     built: Built
 
 
+class _NotCompiled(Rejected):
+    pass
+
+
 def build_library(task: Task, source: Source, device: Device) -> Library:
     """Raises `Rejected` where the source is at fault, and `MachineError` where the compiler is."""
     if source.entry:
         return Library(build_python(source, device), Built(kernels=()))
-    source, signature, allow_libraries = reachable(source), Signature(task), "libraries" in task.allow
+    signature, allow_libraries = Signature(task), "libraries" in task.allow
     nvcc = find_nvcc(device.arch, device.driver_major, allow_libraries)
 
-    def fill(folder: Path) -> None:
+    def make(folder: Path, source: Source, is_cut: bool) -> None:
         source.write(folder / "src")
         (folder / "signature.h").write_text(signature.header)
         (folder / "exports").write_text(_EXPORTS)
@@ -66,14 +70,33 @@ def build_library(task: Task, source: Source, device: Device) -> Library:
             raise Rejected(for_no_launch(source, signature))
         _link(nvcc, folder, vet(folder / "kernel.o", source, allow_libraries, signature))
         (folder / "kernel.o").unlink()
-        built = read_statistics(log, ptx).model_copy(update={"compiler": nvcc.version})
+        built = read_statistics(log, ptx).model_copy(update={"compiler": nvcc.version, "is_cut": is_cut})
         (folder / "built.json").write_text(built.model_dump_json())
+
+    def fill(folder: Path) -> None:
+        """Cutting goes by the text alone, so only a file that is rejected whole is cut."""
+        try:
+            make(folder, source, False)
+        except Rejected as whole:
+            if (cut := reachable(source)) is source:
+                raise
+            shutil.rmtree(folder)
+            folder.mkdir()
+            try:
+                make(folder, cut, True)
+            except _NotCompiled as fault:
+                raise (fault if isinstance(whole, _NotCompiled) else whole) from None
 
     # This package's own files are in the key, so that a changed flag or rule never meets an old binary.
     recipe = [path.read_text() for pattern in ("*.py", "*.cpp") for path in sorted(_HERE.glob(pattern))]
     key = [source.digest, signature.header, str(allow_libraries), device.arch, nvcc.identity, *recipe]
     folder = cached_folder("kernels", key, fill)
     return Library(folder / "kernel.so", Built.model_validate_json((folder / "built.json").read_text()))
+
+
+def as_built(task: Task, source: Source, device: Device) -> Source:
+    cut = reachable(source)
+    return cut if cut is not source and build_library(task, source, device).built.is_cut else source
 
 
 def prepare_builds(device: Device) -> None:
@@ -91,7 +114,8 @@ def _compile(nvcc: Nvcc, device: Device, folder: Path, source: Source, signature
         log = "\n".join(line for line in done.output.splitlines() if not re.match(r"ptxas info|\s+\d+ bytes", line))
         if _MACHINE_TROUBLE.search(log) or not re.search(r"error|fatal", log, re.IGNORECASE):
             raise MachineError(f"nvcc failed with status {done.status}; try `kforge doctor`.\n{excerpt(log)}")
-        raise Rejected("\n".join(["it does not compile:", excerpt(log), *for_compile_error(log, source, signature)]))
+        advice = for_compile_error(log, source, signature)
+        raise _NotCompiled("\n".join(["it does not compile:", excerpt(log), *advice]))
     return done.output
 
 

@@ -1,7 +1,8 @@
 """Leaves out of a program what `launch` cannot reach: its `main`, its helpers, and the libraries that only they use.
 
 It works on the text, by names, so that nvcc, the emulator and an export all get the same file. A name that is mentioned
-counts as used. What is left is still vetted and checked as any file is.
+counts as used, and a declaration that is not plainly a function, a class or a variable stays. What is left is still
+vetted and checked as any file is.
 """
 
 import re
@@ -13,18 +14,23 @@ from kforge_toolchain.source import Source
 
 _ENTRIES = {"launch", "workspace_bytes", "kforge_choice"}
 _CALLED_BACK = set("begin end size data get swap min max abs".split())  # by the standard library's templates
+_PLAIN = "void|bool|char|int|float|double|size_t"
 _INCLUDE = "#include"  # as a name, which nothing mentions
 _WORD = re.compile(r"\b[A-Za-z_]\w*")
 _DIRECTIVE = re.compile(r"^[ \t]*#(?:\\\n|[^\n])*", re.MULTILINE)
 _SCOPE = re.compile(r"\s*((inline\s+)?namespace\b[\w\s:]*|extern\s*)")
 _DECORATION = re.compile(r"\[\[.*?\]\]|\b(__\w+__|alignas|decltype)\s*\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)", re.S)
-_TYPE = re.compile(r"\s*(?:struct|class)\s+(\w+)\s*(?::[^:{][^{]*)?\{.*\}\s*;", re.S)
-_FUNCTION = re.compile(r"[\w\s:<>,*&]*?[\s*&>](\w+)\s*(?:<[^()]*>\s*)?\(", re.S)
+_MACRO = re.compile(r"\s*#\s*define\s+(\w+)")
+# These match a declaration whose brackets have been emptied.
+_TYPE = re.compile(r"(?:struct|class)\s+(\w+)\s*(?::[^:{][^{]*)?\{\}\s*;")
+_HEAD = r"[\w\s:<>,*&]*?[\s*&>](\w+)\s*(?:<[^()]*>\s*)?\(\)\s*(?:noexcept\s*)?(?:->[\w\s:<>,*&]*)?"
+_FUNCTION, _PROTOTYPE = re.compile(_HEAD + r"\{\}"), re.compile(rf"(?=[^(]*\b(?:{_PLAIN})\b){_HEAD};")
 _ON_DEMAND = re.compile(r"\b(__global__|__device__|__forceinline__|static|inline|constexpr|template)\b")
+_ASSEMBLY = re.compile(r"\b(__)?asm(__)?\b")  # its strings may name a function
+_GOES_ON = re.compile(r"\s*[,{]")  # as after a member's initializer
 _SELF_STARTING = re.compile(r"\b(operator|constructor|destructor)\b")
 _VENDORS = "cublas|cudnn|curand|cusparse|cusolver|cufft|nccl|nvtx|omp_|MPI_"
-_PLAIN = "void|bool|char|int|float|double|size_t"
-_VARIABLE = re.compile(rf"\s*(?:(?:static|extern)\s+)*(?:(?:{_VENDORS})\w+|{_PLAIN})[\s*]+(\w+)\s*(?:=[\w\s*.+-]+)?;")
+_VARIABLE = re.compile(rf"(?:(?:static|extern)\s+)*(?:(?:{_VENDORS})\w+|{_PLAIN})[\s*]+(\w+)\s*(?:=[\w\s*.+-]+)?;")
 _VENDOR_HEADER = re.compile(
     r"#\s*include\s*[<\"](cublas|cudnn|curand|cusparse|cusolver|cufft|nccl|nvtx|omp|mpi)\b", re.I
 )
@@ -50,7 +56,7 @@ def reachable(source: Source) -> Source:
     library = source.library
     texts = {name: text for name, text in source.files.items() if name not in library}
     try:
-        pieces = [piece for name, text in texts.items() for piece in _pieces(name, text)]
+        pieces = _unmasked([piece for name, text in texts.items() for piece in _pieces(name, text)])
     except _Unbalanced:
         return source
     if not any(piece.name == "launch" for piece in pieces):
@@ -77,9 +83,9 @@ def _blank(found: re.Match[str]) -> str:
 def _pieces(file: str, text: str) -> Iterator[_Piece]:
     code = NO_CODE.sub(_blank, text)
     for line in _DIRECTIVE.finditer(code):
-        macro = re.match(r"\s*#\s*define\s+(\w+)", line[0])
+        macro = _MACRO.match(line[0])
         is_include = re.match(r"\s*#\s*include", line[0])
-        own = text[line.start() : line.end()] if is_include else line[0]
+        own = text[line.start() : line.end()] if is_include or _ASSEMBLY.search(line[0]) else line[0]
         yield _Piece(file, line.start(), line.end(), own, _INCLUDE if is_include else macro and macro[1])
     code, start, depth, scopes = _DIRECTIVE.sub(_blank, code), 0, 0, 0
     for mark in re.finditer(r"[(){};]", code):
@@ -90,11 +96,13 @@ def _pieces(file: str, text: str) -> Iterator[_Piece]:
             start, scopes = mark.end(), scopes - 1
         else:
             depth += (mark[0] in "({") - (mark[0] in ")}")
-            if not depth and mark[0] in "};":
-                piece = _declaration(file, start, mark.end(), code[start : mark.end()])
-                if mark[0] == ";" or _has_body(piece.code):
-                    yield piece
-                    start = mark.end()
+            if depth or mark[0] not in "};":
+                continue
+            own, end = code[start : mark.end()], mark.end()
+            if mark[0] == ";" or (_has_body(own) and not _GOES_ON.match(code, end)):
+                strings = NO_CODE.findall(text, start, end) if _ASSEMBLY.search(own) else []
+                yield _Piece(file, start, end, " ".join([own, *strings]), *_declared(own))
+                start = end
     if depth or scopes:
         raise _Unbalanced
     yield _Piece(file, start, len(code), code[start:], None)
@@ -103,26 +111,51 @@ def _pieces(file: str, text: str) -> Iterator[_Piece]:
 def _bare(code: str) -> str:
     """Without attributes and a template's parameters."""
     code = _DECORATION.sub(" ", code)
-    while (shorter := re.sub(r"^(\s*template\s*<[^<>]*)<[^<>]*>", r"\1", code)) != code:
+    while (shorter := re.sub(r"^(\s*template\s*<[^>]*)(<[^<>]*>|\([^()]*\))", r"\1", code)) != code:
         code = shorter
     return re.sub(r"^\s*template\s*<[^<>]*>", " ", code)
 
 
 def _has_body(code: str) -> bool:
-    return bool(re.match(r"[^={]*\(", _bare(code)))
+    return bool(re.match(r"[^={]*\(", re.sub(r"\boperator\b[^(]*", "", _bare(code))))
 
 
-def _declaration(file: str, start: int, end: int, code: str) -> _Piece:
-    bare = _bare(code)
-    if named := _TYPE.fullmatch(bare) or _VARIABLE.fullmatch(bare):
-        return _Piece(file, start, end, code, named[1])
-    function = _FUNCTION.match(bare.lstrip())
-    if not function or _SELF_STARTING.search(code.partition("{")[0]):
-        return _Piece(file, start, end, code, None)
-    if code.endswith(";"):  # a prototype, unless it is an object with a constructor's arguments
-        is_prototype = re.search(rf"\b({_PLAIN})\b", function[0])
-        return _Piece(file, start, end, code, function[1] if is_prototype and bare.rstrip("; \n")[-1] == ")" else None)
-    return _Piece(file, start, end, code, function[1], not _ON_DEMAND.search(code.partition("{")[0]))
+def _emptied(code: str) -> str:
+    kept, depth = [], 0
+    for part in re.split(r"([(){}])", code):
+        depth -= part in (")", "}")
+        kept += [part] * (not depth)
+        depth += part in ("(", "{")
+    return "".join(kept).strip()
+
+
+def _declared(code: str) -> tuple[str | None, bool]:
+    """A piece's `name`, and whether it `is_emitted`."""
+    bare, head = _bare(code), code.partition("{")[0]
+    outer = _emptied(bare)
+    if named := _TYPE.fullmatch(outer) or _VARIABLE.fullmatch(outer):
+        return named[1], False
+    if _SELF_STARTING.search(head):
+        return None, False
+    if named := _FUNCTION.fullmatch(outer):
+        return named[1], not _ON_DEMAND.search(head)
+    named = _PROTOTYPE.fullmatch(outer)  # with a call in its brackets, it may be an object that the call starts
+    return named[1] if named and bare.count("(") == 1 else None, False
+
+
+def _unmasked(pieces: list[_Piece]) -> list[_Piece]:
+    """A macro may give a declaration another name, put others before it, or run code for a variable."""
+    macros = [piece for piece in pieces if _MACRO.match(piece.code)]
+    names = {each.name for each in macros if _WORD.findall(each.code).count(each.name) == 1}  # or it is a wrapper
+    declaring = {each.name for each in macros if re.search("[;{}]", each.code)}
+
+    def is_masked(piece: _Piece) -> bool:
+        head, _, value = re.split("[({]", piece.code)[0].partition("=")
+        return bool(names & {piece.name, *_WORD.findall(value)} or declaring.intersection(_WORD.findall(head)))
+
+    return [
+        x._replace(name=None, is_emitted=False) if not _DIRECTIVE.match(x.code) and is_masked(x) else x for x in pieces
+    ]
 
 
 def _used(pieces: list[_Piece], *more: str) -> set[str]:

@@ -10,7 +10,7 @@ from kforge.runs.text.describe import moves_text, summary, summary_rows, times_t
 from kforge.runs.text.markdown import fenced, inline, text_table
 from kforge.runs.text.transcript import why_parts
 from kforge.runs.text.why import Why, why
-from kforge.runs.types import label, source_path
+from kforge.runs.types import label
 from kforge.runs.usage import Usage
 from kforge_toolchain.task import Signature
 
@@ -56,5 +56,5 @@ def _run(history: History, own: Result) -> Iterator[str]:
         report = history.report(leader)
         move = f", by {inline(moves_text(advice[-1]))}" if advice else ""
         times = f": {inline(times_text(report.times.medians))}" if report and report.times else ""
-        lines.append(f"1. [{label(leader)}]({own.run}/{source_path(leader)}){move}{times}")
+        lines.append(f"1. [{label(leader)}]({own.run}/{history.candidates[leader].path}){move}{times}")
     yield "\n".join(lines)

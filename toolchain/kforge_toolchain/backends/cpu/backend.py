@@ -8,7 +8,7 @@ import numpy as np
 
 from kforge_toolchain.backends.base import GUARD, Watch
 from kforge_toolchain.backends.cpu import emulator
-from kforge_toolchain.build.reach import reachable
+from kforge_toolchain.build.library import as_built
 from kforge_toolchain.device import Device
 from kforge_toolchain.outcomes import Rejected, Unchecked
 from kforge_toolchain.process import memory_limit
@@ -75,7 +75,7 @@ class CpuBackend:
 
     def load(self, task: Task, source: Source, watch: Watch) -> CpuKernel:
         with _as_verdicts():
-            built = emulator.build_emulated(reachable(source), Signature(task).header, self.device)
+            built = emulator.build_emulated(as_built(task, source, self.device), Signature(task).header, self.device)
             with watch("while it was loaded"):
                 return CpuKernel(emulator.Emulator(built.library, self.device), built.unsupported)
 
