@@ -1,6 +1,8 @@
 """Kernels in Python on the CPU back end: the same harness as a GPU's, without the capture."""
 
 import importlib.util
+import subprocess
+import sys
 import textwrap
 
 import pytest
@@ -57,7 +59,10 @@ def test_a_function_gets_inputs_then_scalars_and_may_update_in_place(tmp_path):
         ("return x.mul_(2)", "small", "it writes to its input `x`"),
         ("return 2 * x.double()", "small", "returns `y` as float64, where the task has float32"),
         ("return 2 * x.view(-1, 4)", "small", "it fails at mine.py:3 with RuntimeError: shape"),
+        ("return (2 * x).to_sparse()", "small", "the task's tensors are dense"),
+        ("return vars(twice).setdefault(str(x.shape), 2 * x)", "small", "`y` is wrong"),
         ("return 2 *", "build", "mine.py:3: invalid syntax"),
+        ("nonlocal y", "build", "mine.py:3: no binding for nonlocal"),
     ],
 )
 def test_a_fault_has_its_place(tmp_path, body, stage, said):
@@ -77,6 +82,56 @@ def test_memory_that_it_keeps_between_calls_is_not_poisoned(tmp_path):
     result = checked(tmp_path, code)
     assert (result.verdict, result.reason) == ("correct", None)
     assert not any("no poison" in note for note in result.notes)
+
+
+@pytest.mark.parametrize(
+    ("reference", "result"), [("x.T", "x.T"), ("0 * x.T + x[0, 0]", "x[0, 0].clone().expand_as(x.T)")]
+)
+def test_a_view_that_spares_it_the_writing_is_copied_within_its_time(tmp_path, reference, result):
+    task = write_task(tmp_path, f"y = {reference}", shape="{R: 8, C: 16}", outputs="{y: [C, R]}")
+    result = checked(tmp_path, f"def f(x):\n    return {result}", task)
+    assert (result.verdict, result.reason) == ("correct", None)
+    assert "`y` is only a view, so a copy of it is timed too" in result.notes
+    assert not any("row-major" in note for note in result.notes)
+
+
+@pytest.mark.parametrize(("kind", "verdict"), [("int64", "correct"), ("int16", "rejected")])
+def test_indices_may_be_wider_than_the_tasks_and_not_narrower(tmp_path, kind, verdict):
+    outputs = "{y: {shape: [R], dtype: int32}}"
+    task = write_task(tmp_path, "y = np.argmax(x, 1)", shape="{R: 8, C: 16}", outputs=outputs)
+    assert checked(tmp_path, f"def f(x):\n    return x.argmax(1).to(torch.{kind})", task).verdict == verdict
+
+
+def test_its_own_module_comes_first_in_any_encoding_and_its_data_stays_behind(tmp_path):
+    module = "#!/bin/python\n# -*- coding: gbk -*-\n# 这是一个用于计算的常数。它的值等于二。请不要修改它。\nTWO = 2\n"
+    (tmp_path / "wave.py").write_bytes(module.replace("\n", "\r\n").encode("gbk"))  # the standard library has one too
+    result = checked(tmp_path, "from wave import TWO\ndef f(x):\n    return TWO * x")
+    assert (result.verdict, result.reason) == ("correct", None)
+    (tmp_path / "two.json").write_text("2")
+    result = checked(tmp_path, "TWO = int(open('two.json').read())\ndef f(x):\n    return TWO * x")
+    assert result.verdict == "unchecked"
+    assert "only its Python and C++ files go with it" in result.reason
+
+
+def test_what_a_file_sets_in_pytorch_reaches_no_peer():
+    code = """
+        import torch
+        from kforge_toolchain.peers.switches import remember_switches, restore_switches
+        remember_switches()
+        def state():
+            own = torch.empty(1).dtype, torch.is_grad_enabled(), torch.are_deterministic_algorithms_enabled()
+            flags = torch.backends.cuda.flash_sdp_enabled(), torch.backends.cudnn.enabled
+            return (*own, *flags, torch._inductor.config.epilogue_fusion, torch._dynamo.config.disable)
+        before = state()
+        torch.set_default_dtype(torch.half), torch.set_grad_enabled(False), torch.use_deterministic_algorithms(True)
+        torch.backends.cuda.enable_flash_sdp(False)
+        torch.backends.cudnn.enabled = torch._inductor.config.epilogue_fusion = False
+        torch._dynamo.config.disable = True
+        assert all(new != old for new, old in zip(state(), before))
+        restore_switches()
+        assert state() == before
+    """
+    subprocess.run([sys.executable, "-c", textwrap.dedent(code)], check=True)
 
 
 def test_what_is_missing_here_says_nothing_against_it(tmp_path):

@@ -212,6 +212,19 @@ def test_a_scripts_own_trials_are_left_out():
 
 
 @pytest.mark.parametrize(
+    ("function", "needed", "trials"),
+    [
+        ("f", "def f(x):\n    y = 2 * x\n    return y", "y = f(1)\nassert y"),
+        ("f", "def f(x):\n    return T\n\ndef setup():\n    global T\n    T = f\nsetup()", "f(1)"),
+        ("torch.ops.my.f", "def g(x):\n    return torch.abs(x)\nattach(g)", "print(torch.ops.my.f(1))"),
+        ("f", "def f(x):\n    pass\n\ndef g(x):\n    f(x)\nlibrary.impl('g', g)", "g(1)"),
+    ],
+)
+def test_what_prepares_the_function_is_no_trial(function, needed, trials):
+    assert ast.unparse(without_trials(ast.parse(f"{needed}\n{trials}"), function)) == needed
+
+
+@pytest.mark.parametrize(
     ("passes", "offer"),
     [
         (lambda R, C: R % 16 == 0 and C % 8 == 0, ["R % 16 == 0", "C % 8 == 0"]),
@@ -233,13 +246,28 @@ def test_only_constraints_that_pass_are_offered(passes, offer):
     assert constraints_to_offer(NORM, fault(NORM), probe, fault) == offer
 
 
+def raced(source, *functions):
+    race = "========= Error: Race reported between Write access at {}+0x90 in /c/src/in_extension.py:11\n=========\n"
+    output = "".join(["kforge: first calls at R=2, C=3\n", *map(race.format, functions), "kforge: done\n"])
+    return read_findings("racecheck", Finished(0, output), source)
+
+
 def test_a_race_rejects_only_in_shared_memory_that_the_user_manages():
     source = read_kernel(SAMPLES / "in_extension.py", NORM)
-
-    def found(function):
-        race = f"========= Error: Race reported between Write access at {function}+0x90 in /c/src/in_extension.py:11\n"
-        return read_findings("racecheck", Finished(0, f"kforge: first calls at R=2, C=3\n{race}"), source)
-
-    assert "Triton or a library" in found("forward_rows").notes[0]
+    (note,) = raced(source, "of_triton", "void at::native::reduce<float>(int)").notes
+    assert "Triton or a library" in note
     with pytest.raises(Rejected, match=r"(?s)at R=2, C=3.*line 11: forward_rows<<<R, 256>>>"):
-        found("forward_rows(const float *, int)")
+        raced(source, "of_triton", "forward_rows(const float *, int)")
+
+
+@pytest.mark.parametrize(
+    ("code", "function"),
+    [
+        ('extern "C" __global__ void __launch_bounds__(64) rows(float* x) {}', "rows"),
+        ("__global__ void sm90_gemm(float* x) {}", "sm90_gemm(float *)"),
+        ("from triton.experimental import gluon", "rows"),
+    ],
+)
+def test_a_race_of_its_own_rejects_whatever_the_kernel_is_called(code, function):
+    with pytest.raises(Rejected, match="racecheck finds a fault"):
+        raced(Source(text=code, entry={"file": "mine.py", "function": "f"}), function)

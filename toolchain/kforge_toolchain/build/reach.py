@@ -145,8 +145,9 @@ def _declared(code: str) -> tuple[str | None, bool]:
 
 def _unmasked(pieces: list[_Piece]) -> list[_Piece]:
     """A macro may give a declaration another name, put others before it, or run code for a variable."""
-    macros = [piece for piece in pieces if _MACRO.match(piece.code)]
-    names = {each.name for each in macros if _WORD.findall(each.code).count(each.name) == 1}  # or it is a wrapper
+    # One that uses its own name only wraps the function of that name.
+    macros = [x for x in pieces if _MACRO.match(x.code) and _WORD.findall(x.code).count(x.name) == 1]
+    names = {each.name for each in macros}
     declaring = {each.name for each in macros if re.search("[;{}]", each.code)}
 
     def is_masked(piece: _Piece) -> bool:

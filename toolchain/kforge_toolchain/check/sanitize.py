@@ -14,6 +14,7 @@ from kforge_toolchain.device import Device
 from kforge_toolchain.jobs import Sanitize
 from kforge_toolchain.outcomes import Checked, Rejected
 from kforge_toolchain.process import Finished, excerpt
+from kforge_toolchain.python.races import is_not_its_own
 from kforge_toolchain.source import Source
 
 MISSING = "compute-sanitizer is missing, so memcheck and racecheck did not run: pip install nvidia-cuda-sanitizer-api"
@@ -24,10 +25,6 @@ _MEMCHECK_US, _MEMCHECK_BYTES = 5000, 1 << 30
 _RACECHECK_WORK, _RACECHECK_BYTES = 1 << 27, 1 << 23
 _NAMED_BARRIER = re.compile(r"\bbar(rier)?(\.cta)?\.(sync|arrive)(\.aligned)? +[^,;\"]+,|__barrier_sync_count")
 _BARRIER, _PTX_BARRIER = re.compile(r"__syncthreads\(\)"), re.compile(r"\bbar(rier)?(\.cta)?\.sync(\.aligned)? +0 *;")
-# A kernel of Triton's, whose name has no parameters, or one of PyTorch's or a vendor's.
-_NOT_ITS_OWN = re.compile(
-    r"access at \w+\+0x\w+ in \S+\.py:|access at (void )?(at::|at_cuda|cutlass|cublas|cudnn|nvjet|sm\d+_|pytorch_)"
-)
 _FINDING = re.compile(
     # Racecheck only warns of a hazard within a warp, whose threads need not run in step.
     r"^=+ (Invalid |(?i:Error|Warning): (\(Warp Level Programming\) )?(Race|Potential)|Misaligned|Illegal"
@@ -150,13 +147,15 @@ def _racecheck_shapes(job: Sanitize, rng: random.Random) -> list[shapes.Shape]:
 
 def read_findings(tool: str, done: Finished, source: Source) -> Checked:
     started = re.findall(r"^kforge: \d+ kernels (at .*)$", done.output, re.MULTILINE)
-    if finding := _FINDING.search(done.output):
+    notes = []
+    for finding in _FINDING.finditer(done.output):
         lines = re.split(r"^=+ *$", done.output[finding.start() :], maxsplit=1, flags=re.MULTILINE)[0].splitlines()
         report = "\n".join(line.lstrip("= ") for line in lines[:8] if line.startswith("="))
         report = re.sub(r"\S*/src/(\./)?", "", report)
-        if source.entry and tool == "racecheck" and _NOT_ITS_OWN.search(report):
-            first = " ".join(report.split())[:300]
-            return Checked(notes=(f"racecheck reports on shared memory that Triton or a library manages: {first}",))
+        if tool == "racecheck" and is_not_its_own(report, source):
+            told = " ".join(report.split())[:300]
+            notes.append(f"racecheck reports on shared memory that Triton or a library manages: {told}")
+            continue
         numbers = dict.fromkeys(int(number) for number in re.findall(rf"{re.escape(source.main)}:(\d+)", report))
         quoted = "".join(f"\nline {n}: {text}" for n in numbers if (text := source.line(source.main, n)))
         # Racecheck reports when a kernel ends and memcheck when it faults: before the next shape starts, either way.
@@ -165,7 +164,7 @@ def read_findings(tool: str, done: Finished, source: Source) -> Checked:
         )
         raise Rejected(excerpt(f"{tool} finds a fault{where[-1] if where else ''}:\n{report}{quoted}"))
     if "kforge: done" in done.output:
-        return Checked(launches=len(started))
+        return Checked(launches=len(started), notes=tuple(notes[:1]))
     last = [line.strip("= ") for line in done.output.splitlines() if line.strip("= ") and "SUMMARY" not in line]
     cause = done.limit or f"stopped with: {last[-1][:200] if last else f'status {done.status}'}"
-    return Checked(launches=max(len(started) - 1, 0), notes=(f"{tool} is incomplete: it {cause}",))
+    return Checked(launches=max(len(started) - 1, 0), notes=(*notes[:1], f"{tool} is incomplete: it {cause}"))

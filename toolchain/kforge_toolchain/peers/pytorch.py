@@ -14,6 +14,7 @@ from kforge_toolchain.backends.gpu.backend import STREAM
 from kforge_toolchain.peers.functions import Tensor, torch_dtype
 from kforge_toolchain.peers.lineup import COMPILE, EAGER, MAX_AUTOTUNE, TF32, Absent
 from kforge_toolchain.peers.program import Program, trace_peer, untraced_peer
+from kforge_toolchain.peers.switches import restore_switches
 from kforge_toolchain.task import Sizes, Task
 
 _MODES = {COMPILE: "default", MAX_AUTOTUNE: "max-autotune-no-cudagraphs"}
@@ -21,6 +22,7 @@ _MODES = {COMPILE: "default", MAX_AUTOTUNE: "max-autotune-no-cudagraphs"}
 
 def start_afresh() -> None:
     """Makes the next shape a first compile, and gives the memory of the last one back."""
+    restore_switches()
     torch.cuda.init()
     torch.compiler.reset()
     torch.cuda.empty_cache()
@@ -28,6 +30,7 @@ def start_afresh() -> None:
 
 def build(task: Task, sizes: Sizes, inputs: Sequence[Tensor], peer: str) -> Program:
     """That peer's function, which compiles on its first call. The settings for TF32 hold until the next `build`."""
+    restore_switches()
     tf32 = peer.endswith(TF32) or "tf32" in task.allow
     torch.set_float32_matmul_precision("high" if tf32 else "highest")
     torch.backends.cudnn.allow_tf32 = tf32

@@ -1,6 +1,5 @@
 """What can be done for a Python kernel ahead of its checks, and without the card."""
 
-import ast
 import sys
 import tempfile
 from pathlib import Path
@@ -32,9 +31,9 @@ def build_python(source: Source, device: Device) -> Path:
     """Raises `Rejected` for bad syntax, or an extension that does not compile. Other faults wait for a check."""
     for name, text in source.files.items():
         try:
-            ast.parse(text if name.lower().endswith(".py") else "", name)
+            compile(text if name.lower().endswith(".py") else "", name, "exec", dont_inherit=True)
         except (SyntaxError, ValueError) as error:
-            line, quoted = getattr(error, "lineno", 1), (getattr(error, "text", "") or "").strip()
+            quoted = source.line(name, line := getattr(error, "lineno", None) or 1)
             raise Rejected(f"it does not compile:\n{name}:{line}: {error.args[0]}\n  {quoted}".rstrip()) from None
     folder = laid_out(source)
     if builds_extensions(source):

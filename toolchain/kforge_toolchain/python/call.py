@@ -36,6 +36,7 @@ class Call:
         self._inputs: Results = {}
         self._outputs: Results = {}
         self._given: Results = {}
+        self.copied: set[str] = set()
 
     def before(self) -> None:
         """What a backward pass needs, and is not timed. It may overwrite the gradients that it is given."""
@@ -49,6 +50,7 @@ class Call:
             self._forward()
         results = {name: each.detach() for name, each in self._outputs.items() if self._is_forward}
         results |= self._backward() if self.is_backward else {}
+        results = {name: self._written(name, each) for name, each in results.items()}
         self._inputs, self._outputs, self._given = {}, {}, {}
         return results
 
@@ -57,12 +59,20 @@ class Call:
 
     def deliver(self, results: Results) -> None:
         """Copies them to where the harness checks them."""
-        places = {each.untyped_storage().data_ptr() for name, each in self._tensors.items() if name in results}
-        moved = {name: each for name, each in results.items() if not _is_same(each, self._tensors[name])}
-        # A result may be a view of a tensor that another is about to overwrite.
-        moved = {name: x.clone() if x.untyped_storage().data_ptr() in places else x for name, x in moved.items()}
-        for name, values in moved.items():
-            self._tensors[name].view(values.shape).copy_(values)
+        for name, values in results.items():
+            if not _is_same(values, self._tensors[name]):
+                self._tensors[name].view(values.shape).copy_(values)
+
+    def _written(self, name: str, result: Tensor) -> Tensor:
+        """As for PyTorch's peers, any layout will do. It is copied only where the call has not written it in full."""
+        if self.is_in_place(name) and _is_same(result, self._tensors[name]):
+            return result
+        given = {each.untyped_storage().data_ptr() for each in (*self._tensors.values(), *self._given.values())}
+        span = 1 + sum((size - 1) * stride for size, stride in zip(result.shape, result.stride(), strict=True))
+        if result.untyped_storage().data_ptr() in given or span < result.numel():
+            self.copied.add(name)
+            return result.clone(memory_format=torch.contiguous_format)
+        return result
 
     def _forward(self) -> None:
         inputs = self._whole.inputs
@@ -82,7 +92,7 @@ class Call:
         with torch.autograd.set_multithreading_enabled(False):  # another thread has another per-thread stream
             found = torch.autograd.grad(outputs, list(map(get_gradient_edge, leaves)), given, allow_unused=True)
         return {
-            gradient_name(name): torch.zeros_like(leaf) if each is None else each
+            gradient_name(name): torch.zeros_like(leaf) if each is None else _dense(gradient_name(name), each)
             for name, leaf, each in zip(self._wanted, leaves, found, strict=True)
         }
 
@@ -116,13 +126,22 @@ class Call:
             raise Rejected(f"it returns `{name}` as a {type(value).__name__}, and not as a tensor")
         if value.device != next(iter(self._tensors.values())).device:
             raise Rejected(f"it returns `{name}` on the device {value.device}, and not on that of its inputs")
-        if value.dtype != torch_dtype(declared.dtype) and (declared.dtype.is_float or value.is_floating_point()):
+        wanted = torch_dtype(declared.dtype)
+        # PyTorch's indices are int64, whatever the task's are.
+        is_wider = not (declared.dtype.is_float or value.is_floating_point()) and value.itemsize >= wanted.itemsize
+        if value.dtype != wanted and not is_wider:
             kind = str(value.dtype).removeprefix("torch.")
             raise Rejected(f"it returns `{name}` as {kind}, where the task has {declared.dtype}")
         merges = self._whole.module and self._whole.module.batch and value.numel() == math.prod(extent)
         if not merges and [n for n in value.shape if n != 1] != [n for n in extent if n != 1]:
             raise Rejected(f"it returns `{name}` with the shape {list(value.shape)}, where the task has {list(extent)}")
-        return value
+        return _dense(name, value)
+
+
+def _dense(name: str, value: Tensor) -> Tensor:
+    if value.layout != torch.strided:
+        raise Rejected(f"it gives `{name}` as {value.layout}, and the task's tensors are dense")
+    return value
 
 
 def _is_same(one: Tensor, other: Tensor) -> bool:

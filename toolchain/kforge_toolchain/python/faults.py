@@ -55,6 +55,8 @@ def _verdict(error: BaseException, source: Source, device: Device, captured: boo
     told = f"{where} with {excerpt(said, 1500)}{quoted}"
     if isinstance(error, ModuleNotFoundError) or _NO_TOOLS.search(said):
         return Unchecked(f"it needs what is not installed here, and fails{told}")
+    if isinstance(chain[-1], FileNotFoundError):
+        return Unchecked(f"only its Python and C++ files go with it, so name others by absolute paths. It fails{told}")
     if not device.is_gpu and _ONLY_ON_A_GPU.search(said + quoted):
         return Unchecked(f"the CPU cannot run it: it fails{told}")
     if captured:

@@ -24,6 +24,7 @@ _TORCH_HEADER = re.compile(r"(torch|ATen|c10)/")
 _BOUND = re.compile(r'\.def\(\s*"(\w+)')
 _RETURNS_TENSORS = re.compile(r"^[\w:<>, ]*\bTensor[\s>]+(\w+)\s*\([^;{}]*\)\s*\{", re.MULTILINE)
 _NOT_KERNELS = re.compile(r"_|(main|get_inputs|get_init_inputs)$|test|bench")
+_CODING = re.compile(r"\A((?:[ \t]*(?:#.*)?\n)??[ \t]*#.*?coding[:=][ \t]*)[-\w.]+")
 _MOST_FILES = 500
 
 
@@ -36,12 +37,12 @@ def read_python(path: Path, function: str | None, task: Task) -> Source:
     files = _gathered(path)
     text = next(iter(files.values()))
     try:
-        tree = ast.parse(text)
+        tree, symbols = ast.parse(text), symtable.symtable(text, path.name, "exec").get_symbols()
     except (SyntaxError, ValueError):  # the build says where
         return _source(files, function or MODULE, task, False)
     function = function or _sole_function(path, tree)
     head = _first_name(path, function)
-    known = [each.get_name() for each in symtable.symtable(text, path.name, "exec").get_symbols() if each.is_local()]
+    known = [each.get_name() for each in symbols if each.is_local() or each.is_declared_global()]
     if head not in known and not re.search(r"\bimport\s+\*", text):
         raise InputError(f"{path}: it has no {head!r}; {suggest(head, _functions(tree) or known)}")
     own = next((node for node in tree.body if getattr(node, "name", None) == function), None)
@@ -126,10 +127,16 @@ def _package_root(file: Path) -> Path:
     return folder
 
 
+def _read(path: Path, what: str) -> str:
+    """It is kept as UTF-8, whatever encoding a Python file declares."""
+    text = read_text(path, what, MAX_BYTES)
+    return _CODING.sub(r"\1utf-8", text, 1) if path.suffix.lower() == ".py" else text
+
+
 def _gathered(path: Path) -> dict[Path, str]:
     """By absolute path, the file itself first."""
     main = Path(os.path.normpath(path.absolute()))
-    files, folders = {main: read_text(path, "kernel file", MAX_BYTES)}, [main.parent, main.parent / "include"]
+    files, folders = {main: _read(path, "kernel file")}, [main.parent, main.parent / "include"]
     waiting = [main]
     while waiting:
         file = waiting.pop()
@@ -138,7 +145,7 @@ def _gathered(path: Path) -> dict[Path, str]:
         needed += (folder / name for name in included if name[0] != "/" for folder in (file.parent, *folders))
         for each in (Path(os.path.normpath(each)) for each in needed):
             if each not in files and os.path.isfile(each):  # noqa: PTH113 - any text may come here as a name
-                files[each] = read_text(each, "file", MAX_BYTES)
+                files[each] = _read(each, "file")
                 waiting.append(each)
         if len(files) > _MOST_FILES:
             raise InputError(

@@ -59,10 +59,12 @@ class Launch:
         with self.blame(), self.lending():
             self.whole()
         notes = [f"`{name}` is not row-major, and making it so is not timed" for name in self._strided]
+        notes += [f"`{name}` is only a view, so a copy of it is timed too" for name in sorted(self.call.copied)]
         places, names = {x: each.untyped_storage().data_ptr() for x, each in self.results.items()}, list(self.results)
         self.rewind()
         buffers = self._lender.buffers(places) if self._lender else []
-        unseen = [f"`{name}`" for name in names if name not in dict(buffers) and not self.call.is_in_place(name)]
+        seen = {*dict(buffers), *self.call.copied}
+        unseen = [f"`{name}`" for name in names if name not in seen and not self.call.is_in_place(name)]
         notes += [f"an operator or a library allocates {', '.join(unseen)}, with no poison and no guard"] * bool(unseen)
         return buffers, (_LIMITS, *notes)
 

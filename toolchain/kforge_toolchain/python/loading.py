@@ -13,6 +13,7 @@ import torch
 
 from kforge_toolchain.device import Device
 from kforge_toolchain.outcomes import Rejected, Unchecked
+from kforge_toolchain.peers.switches import remember_switches, restore_switches
 from kforge_toolchain.python.building import builds_extensions, laid_out
 from kforge_toolchain.python.extensions import NotCompiled, building, load_file
 from kforge_toolchain.python.faults import blaming
@@ -20,6 +21,7 @@ from kforge_toolchain.python.trials import without_trials
 from kforge_toolchain.source import Source
 
 _NAME, _SEED = "kforge_kernel", 42
+_LIBRARIES = ("torch", "triton", "cupy", "cuda", "numba", "cutlass")
 _KEPT: list[object] = []  # a captured graph needs the code that a file has loaded, after another file took its place
 _PATHS: list[str] = []  # what the last file has added to `sys.path`
 
@@ -47,12 +49,11 @@ def _start_afresh(folder: Path) -> None:
         places = own.get("__file__") or next(iter(getattr(own.get("__path__"), "_path", ())), "")
         if isinstance(places, str) and places.startswith(kernels):
             _KEPT.append(sys.modules.pop(name))
-    if "torch._dynamo" in sys.modules:
-        torch.compiler.reset()
+    remember_switches()
+    restore_switches()
+    torch.compiler.reset()
     torch.set_float32_matmul_precision("highest")
-    torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.benchmark = False
-    torch.set_default_dtype(torch.float32)
-    torch.set_default_device(None)
+    torch.backends.cudnn.allow_tf32 = False
     torch.manual_seed(_SEED)
 
 
@@ -63,7 +64,10 @@ def _import(source: Source, folder: Path) -> dict[str, Any]:
     root = file.parent
     while (root / "__init__.py").is_file() and root != folder:
         root = root.parent
-    sys.path += dict.fromkeys([str(root), str(file.parent)])  # last, or a file called triton.py would hide Triton
+    # First, as for a script, unless a kernel that is saved as triton.py would then hide Triton.
+    hides = any(Path(name).stem in _LIBRARIES for name in source.files)
+    for each in dict.fromkeys([str(file.parent), str(root)]):
+        sys.path.insert(len(sys.path) * hides, each)
     sys.argv = [file.name]
     importlib.invalidate_caches()
     name = ".".join([*file.parent.relative_to(root).parts, _NAME])

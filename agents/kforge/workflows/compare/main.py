@@ -169,7 +169,7 @@ def _best_in_cuda(path: Path, history: History, leader: int) -> int:
     """A run may be someone else's, so Python that it holds is not run."""
     if not history.candidates[leader].entry:
         return leader
-    if not (others := [each for each in measured(history).values() if each.id != leader]):
+    if not (others := [each for each in measured(history).values() if not history.candidates[each.id].entry]):
         raise InputError(f"{path}: this run has no timed kernel but its baseline in Python; name that file itself")
     return min(others, key=lambda each: each.time).id
 
