@@ -24,5 +24,5 @@ def samples(folder, wrong=None, more=""):
         (folder / name).write_text(text.replace(old, FAULTS[wrong][old]))
     task = (folder / "norm.yaml").read_text() + more
     (folder / "norm.yaml").write_text(task)
-    (folder / "step.yaml").write_text(task + "backward: {gradients: [x]}\n")
+    (folder / "step.yaml").write_text(task + "backward: {gradients: [x], saved: {}}\n")
     return folder

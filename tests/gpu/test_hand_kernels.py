@@ -1,12 +1,22 @@
-"""Triton, a PyTorch extension and a bare CUDA file beside a run's winner, on the card."""
+"""Triton, a PyTorch extension and a bare CUDA file beside a run's winner, on the card.
+
+`pytest -n 4 -k "one_table or wrong_one"` runs just the tables and the rejections, side by side.
+"""
+
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import kforge
 from hand_samples import GRIDS, samples
 from kforge.bench.comparison_table import comparison_lines
+from kforge.runs.kernel_files import read_kernel
 from kforge.workflows.bench.main import bench
 from kforge.workflows.compare.main import compare
+from kforge_toolchain.evaluator import Evaluator
+from kforge_toolchain.pools.local import local_device
+from kforge_toolchain.python.building import build_python
+from kforge_toolchain.task import load_task
 
 pytestmark = pytest.mark.gpu
 pytest.importorskip("triton")
@@ -18,12 +28,14 @@ def kernels(folder, task):
 
 
 @pytest.mark.parametrize("task", ["norm.yaml", "step.yaml"])
-def test_they_stand_in_one_table_with_a_runs_winner(tmp_path, task):
+def test_they_stand_in_one_table_with_a_runs_winner(tmp_path, monkeypatch, task):
+    # PyTorch takes some 20 s to start under the sanitizers, for each kernel and pass. Later tests have those.
+    monkeypatch.setattr(Evaluator, "audit", Evaluator.screen)
     folder = samples(tmp_path)
-    run = kforge.optimize(folder / task, baseline=folder / IN_PYTHON[0], max_rounds=1, runs_dir=tmp_path / "runs")
-    assert (run.status, run.speedup_over) == ("finished", "baseline")
-    own = kforge.optimize(folder / task, max_rounds=1, runs_dir=tmp_path / "runs")
-    result = compare(folder / task, [*kernels(folder, task), own.run])
+    with ThreadPoolExecutor() as threads:  # the extension takes as long to compile as the run does to end
+        threads.submit(build_python, read_kernel(folder / IN_PYTHON[1], load_task(folder / task).task), local_device())
+        own = kforge.optimize(folder / task, max_rounds=1, runs_dir=tmp_path / "runs")
+    result = compare(folder / task, [*kernels(folder, task), own.run], no_profile=task == "step.yaml")
     print("\n".join(text for text, _ in comparison_lines(result)))
     assert [(each.verdict, each.reason) for each in result.kernels] == [("correct", None)] * 4
     assert all(0.4 < each.over_floor["main"] < 10 for each in result.kernels)
@@ -41,6 +53,18 @@ def test_a_wrong_one_of_each_is_rejected_with_the_place(tmp_path, task, wrong, t
         assert (each.verdict, each.partial, each.times_us) == ("rejected", False, None)
         assert f"`{tensor}` is never written" in each.reason
         assert "the last column of every row" in each.reason
+
+
+@pytest.mark.parametrize("task", ["norm.yaml", "step.yaml"])
+def test_triton_is_the_time_to_beat(tmp_path, task):
+    folder = samples(tmp_path)
+    run = kforge.optimize(folder / task, baseline=folder / IN_PYTHON[0], max_rounds=1, runs_dir=tmp_path / "runs")
+    assert (run.status, run.speedup_over) == ("finished", "baseline")
+
+
+def test_an_extension_passes_the_audit_and_the_sanitizers(tmp_path):
+    result = kforge.check(samples(tmp_path) / "norm.yaml", tmp_path / IN_PYTHON[1])
+    assert (result.verdict, result.reason, result.sanitized) == ("correct", None, True)
 
 
 @pytest.mark.parametrize("kernel", ["extension.cu", "in_cupy.py:norm", "compiled.py:norm"])

@@ -6,9 +6,11 @@ import pytest
 
 import kforge
 from endpoint import endpoint
+from hand_samples import GRIDS, samples
 from kforge.bench.comparison_table import comparison_lines
 from kforge.runs.text.describe import summary
 from kforge.workflows.bench.main import bench
+from kforge.workflows.bench.suite import gather
 from kforge.workflows.compare.main import compare
 from kforge_toolchain import jobs, outcomes
 from kforge_toolchain.errors import InputError
@@ -81,6 +83,13 @@ def test_a_bench_takes_it_after_a_task_or_a_run(tmp_path):
     assert (first.error, second.error, len(timed)) == (None, None, 2)
     assert "80 us" in timed[0] and "60 us" in timed[1]
     assert "it is rejected in stage timed" in wrong.error
+
+
+def test_a_bench_is_not_resumed_over_an_edit_of_a_pairs_bare_kernels(tmp_path):
+    targets = [samples(tmp_path) / "step.yaml", *(tmp_path / each for each in GRIDS.values())]
+    before = gather(targets, None)[0].state
+    (tmp_path / "bare.cu").write_text('#include "rows.cuh"  // edited')
+    assert gather(targets, None)[0].state != before
 
 
 class CountedPool(SimulatedPool):

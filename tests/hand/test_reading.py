@@ -164,6 +164,7 @@ def test_a_bare_kernels_arguments_are_found(tmp_path, parameters, call, argument
     source = read_kernel(tmp_path / f"k.cu:<<<dim3(R / 2, 2), 32, 64>>>{call}", NORM)
     assert written_call(source) == f"k<<<dim3(R / 2, 2), 32, 64, stream>>>({arguments})"
     assert "#undef C" in source.text
+    assert read_kernel(tmp_path / f"k.cu:<<<dim3(R / 2, 2), 32, 64, own_stream>>>{call}", NORM) == source
 
 
 @pytest.mark.parametrize(
@@ -176,6 +177,8 @@ def test_a_bare_kernels_arguments_are_found(tmp_path, parameters, call, argument
         ("in_triton.py:nrom", "did you mean 'norm'"),
         ("in_triton.py:forward_rows", "is a Triton kernel.*takes x, w, eps"),
         ("in_triton.py:a b", "names no function"),
+        ("in_triton.py:norm(x, w, eps)", "name it without them: in_triton.py:norm"),
+        ("lesson.ipynb", "this is a notebook"),
         ("extension.cu:backward", "no function 'backward'"),
         ("absent.py:f", "absent.py: cannot read"),
     ],

@@ -45,6 +45,8 @@ class KernelFile(NamedTuple):
 def read_kernel(given: Path, task: Task, pair: Task | None = None) -> Source:
     """Where `task` is a pass, `pair` is its training step. One kernel in Python serves both passes."""
     path, call = file = KernelFile.of(given)
+    if path.suffix.lower() == ".ipynb":
+        raise InputError(f"{path}: this is a notebook; save the kernel's cells as a .py or a .cu file")
     if file.is_python:
         return (read_python if path.suffix.lower() == ".py" else read_extension)(path, call, pair or task)
     source = read_cuda(path)

@@ -20,7 +20,7 @@ _FIRST_AXIS, _LAST_AXIS = re.compile(r"row|height|batch", re.IGNORECASE), re.com
 def with_launch(source: Source, task: Task, call: str) -> Source:
     """`call` is like `twice<<<R, 256>>>`. It may leave out a sole kernel's name, and may give the arguments."""
     outline, signature = Outline(source), Signature(task)
-    if not (parts := _CALL.fullmatch(call)) or len(_split(parts[3])) not in (2, 3):
+    if not (parts := _CALL.fullmatch(call)) or len(_split(parts[3])) not in (2, 3, 4):  # a stream gives way to kforge's
         raise InputError(f"{call!r} is no launch; write it as NAME<<<BLOCKS, THREADS>>>, in quotes for the shell")
     if place := outline.definition("launch"):
         raise InputError(f"it has a `launch` of its own ({place}), so it takes no grid")

@@ -1,4 +1,4 @@
-"""Finds calls and functions in a kernel file's text. It serves messages and guesses: no verdict rests on it."""
+"""Finds calls and functions in a kernel file's text. It serves messages and guesses, which the checks then try."""
 
 import re
 from collections.abc import Iterator

@@ -11,6 +11,7 @@ from kforge_toolchain.check.harness import Harness
 from kforge_toolchain.peers.functions import torch_dtype
 from kforge_toolchain.peers.problem import Problem
 from kforge_toolchain.peers.pytorch import tensor_at
+from kforge_toolchain.peers.switches import restore_switches
 
 _WARM_UPS, _DISCARDED, _TRIALS = 3, 1, 100
 _FLUSH_BYTES = 256 << 20
@@ -22,6 +23,7 @@ class Protocol:
     def __init__(self, harness: Harness) -> None:
         task, sizes, graph = harness.setting.task, harness.setting.sizes, harness.graphs[0]
         assert isinstance(graph, GpuGraph)
+        restore_switches()
         torch.set_float32_matmul_precision("highest")  # PyTorch's defaults, which an earlier peer may have changed
         torch.backends.cudnn.allow_tf32 = True
         tensors = {

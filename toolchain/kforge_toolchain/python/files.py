@@ -45,6 +45,9 @@ def read_python(path: Path, function: str | None, task: Task) -> Source:
     known = [each.get_name() for each in symbols if each.is_local() or each.is_declared_global()]
     if head not in known and not re.search(r"\bimport\s+\*", text):
         raise InputError(f"{path}: it has no {head!r}; {suggest(head, _functions(tree) or known)}")
+    taken = {*(each.name for each in task.inputs), *task.scalars} - {*known}
+    if isinstance(call := ast.parse(function, mode="eval").body, ast.Call) and taken & {*map(ast.unparse, call.args)}:
+        raise InputError(f"{path}: the task's inputs are passed in order, so name it without them: {path.name}:{head}")
     own = next((node for node in tree.body if getattr(node, "name", None) == function), None)
     if isinstance(own, ast.FunctionDef) and _is_triton(own):
         raise InputError(

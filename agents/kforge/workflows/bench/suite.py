@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kforge.runs.folder import LOG, is_run, read_history
 from kforge.runs.group.pair import read_pair
-from kforge.runs.kernel_files import KernelFile, read_kernel
+from kforge.runs.kernel_files import KernelFile, read_cuda, read_kernel
 from kforge.workflows.inputs import problems
 from kforge.workflows.inputs.tasks import PathLike, find_task, shipped_tasks
 from kforge_toolchain.device import Device
@@ -50,7 +50,10 @@ class Member:
             if self.is_run:
                 logs = [self.path / LOG, *sorted(self.path.glob(f"*/{LOG}"))]  # a pair's runs have their own
                 facts += [str(self.path.resolve()), *(log.stat().st_size for log in logs)]
-            facts += [read_kernel(each, self.task).digest for each in self.own or self.baselines]
+            for each in self.own or self.baselines:
+                file = KernelFile.of(each)  # a grid may be for one pass, and not fit the pair
+                source = read_kernel(each, self.task) if file.is_python else read_cuda(file.path)
+                facts += filter(None, [source.digest, file.call])
         return facts
 
 
