@@ -144,6 +144,16 @@ def test_a_file_is_cut_only_if_it_is_rejected_whole(tmp_path):
         as_built(task, Source(text=pointwise(before=pasted)), device)
 
 
+@pytest.mark.parametrize("spare", ["int spare() { return 1; }", "int spare() { return rand(); }"])
+def test_an_export_holds_what_was_built(tmp_path, monkeypatch, spare):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    files(tmp_path, mine_cu=pointwise(before=spare))
+    task = write_task(tmp_path, "y = 2 * x", shape="{R: 8, C: 8}", constraints="[R <= 8, C <= 8]")
+    run = kforge.optimize(task, baseline=tmp_path / "mine.cu", max_rounds=0, runs_dir=tmp_path / "runs")
+    kforge.export(run.run, out=tmp_path / "out")
+    assert any(spare in each.read_text() for each in tmp_path.glob("out/**/*.cu")) == ("rand" not in spare)
+
+
 def test_kernel_files_of_the_project_are_left_as_they_are():
     sources = [Source.read(path) for path in (*ROOT.glob("baselines/**/*.cu"), *ROOT.glob("runs/*/*/best.cu"))]
     assert len(sources) > 20
