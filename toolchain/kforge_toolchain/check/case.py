@@ -155,8 +155,9 @@ class Case:
     def _sample(self) -> None:
         task, tiling = self.setting.task, self.setting.tiling
         tied = self.data.repeats_values
-        literal, alike = self._samples == _SAMPLES[0] + 1, self._samples > _SAMPLES[0] and self._has_collapsed
-        rounding = Rounding(task, self._xp, self._samples, literal=literal, tied=tied, alike=alike)
+        clustered = self._samples > _SAMPLES[0] and self._samples % 2 == 0 and self._clusters
+        literal = self._samples == _SAMPLES[0] + 1
+        rounding = Rounding(task, self._xp, self._samples, literal=literal, tied=tied, clustered=clustered)
         rounded = self.evaluate(rounding)
         for tensor in task.outputs:
             values = rounded[tensor.name]
@@ -172,11 +173,15 @@ class Case:
             self._admit(Deciding(wavering.decisions), between=tied and not wavering.picks)
 
     @functools.cached_property
-    def _has_collapsed(self) -> bool:
-        """Whether a saved matrix is one number throughout, as a LayerNorm's result is at a width of 1.
+    def _clusters(self) -> bool:
+        """Whether many values of a 16-bit task lie within one rounding, so that their errors add up in a sum.
 
-        What follows from it then has equal rows, whose rounding errors add up in a sum over them.
+        Tiny logits give equal probabilities. So does a saved column of one number, as from a LayerNorm of width 1.
         """
+        if self.setting.task.dtype.size != 2:
+            return False
+        if self.data.gain < 1:
+            return True
         derived = (self.inputs[each.name] for each in self.setting.task.inputs if each.expression)
         matrices = (widen(x) for x in derived if x.ndim > 1 and x.size > 1 and x.shape[-1] == 1)
         return any(x.dtype.kind == "f" and not anywhere(x != x.reshape(-1)[0]) for x in matrices)

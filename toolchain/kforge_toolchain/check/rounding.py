@@ -72,7 +72,7 @@ class Rounding:
     With `literal`, results are truly rounded instead. Those errors can all lean one way, as when a tiny mean is taken
     from values that then round back to what they were. So can those of `tied` data, whose equal values round alike: a
     sum then loses more, and with an odd `seed` equal values move alike. `check.ties` sees to the order of its ties.
-    With `alike`, equal values move alike and nothing else changes.
+    With `clustered`, values within one rounding of each other move alike, by as much as they would at random.
     """
 
     def __init__(
@@ -83,12 +83,12 @@ class Rounding:
         strength: float = 1,
         literal: bool = False,
         tied: bool = False,
-        alike: bool = False,
+        clustered: bool = False,
     ) -> None:
         self.decisions: list[Any] = []
         self.picks = False  # whether some decision gives indices
         self._task, self._strength, self._literal, self._tied = task, strength, literal, tied
-        self._alike = (tied or alike) and strength == 1 and seed % 2 == 1
+        self._alike, self._clustered = tied and strength == 1 and seed % 2 == 1, clustered
         self._rngs, self._precisions = {each: each.random.default_rng(seed) for each in {np, xp}}, Precisions()
         self._products: dict[int, tuple[weakref.ref[Any], Any]] = {}  # with their counts of terms
         self._sums: dict[int, _Running] = {}
@@ -194,6 +194,10 @@ class Rounding:
         if self._alike:
             xp = module_of(like)
             return xp.sin(xp.log(abs(self._finite(like)) + 1e-300) * (1e4 * (1 + self._rngs[np].random())) + 1)
+        if self._clustered:  # the sawtooth of true rounding, on a grid that is shifted at random
+            xp = module_of(like)
+            steps = xp.log(abs(self._finite(like)) + 1e-300) / (2 * unit(self._task.dtype)) + self._rngs[np].random()
+            return 2 * (steps - xp.floor(steps)) - 1
         even = self._rngs[module_of(like)].random(size=like.size, dtype=np.float32).reshape(like.shape)
         return (even.astype(np.float64) * 2 - 1) * self._strength
 

@@ -1,9 +1,12 @@
-"""At a width of 1, a LayerNorm gives each row the same number, so a kernel rounds every row of logits alike."""
+"""Where all rows of logits are nearly the same, a right kernel rounds them alike, and the errors add up."""
 
 import numpy as np
+import pytest
 
 from kforge_toolchain.check.case import Case, Setting
+from kforge_toolchain.check.observe import evaluate
 from kforge_toolchain.check.precision import rounded
+from kforge_toolchain.check.rounding import Rounding
 from kforge_toolchain.task import DType, load_task
 from kforge_toolchain.task.draw import Data, widen
 from support import write_task
@@ -33,3 +36,16 @@ def test_roundings_that_add_up_over_equal_rows_are_no_fault(tmp_path):
 
 def test_a_sum_that_leaves_out_a_quarter_of_those_rows_is_one(tmp_path):
     assert misses(tmp_path, rows=1500) == 20
+
+
+def test_clustered_values_move_alike_and_others_no_further_than_at_random(tmp_path):
+    task, sizes = load_task(write_task(tmp_path, "y = np.exp(x)", dtype="bfloat16")).task, {"R": 300, "C": 300}
+
+    def moves(gain, clustered):
+        inputs = Setting(task, tmp_path, sizes).draw(Data(0, gain=gain))
+        moved = evaluate(task, sizes, inputs, np, Rounding(task, np, 4, clustered=clustered))
+        return moved["y"] / evaluate(task, sizes, inputs, np)["y"] - 1
+
+    at_random = moves(1, False).std()
+    assert moves(1e-6, True).std() < at_random / 100 < moves(1e-6, False).std() / 90
+    assert moves(1, True).std() == pytest.approx(at_random, rel=0.05)
