@@ -61,6 +61,15 @@ class SharedKeys(nn.Module):
         return q @ twice.mT
 
 
+class PaddedKeys(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention = nn.MultiheadAttention(32, 4, batch_first=True)
+
+    def forward(self, x, memory, padding):
+        return self.attention(x, memory, memory, key_padding_mask=padding, need_weights=False)[0]
+
+
 class Rotary(nn.Module):
     """It is called, and answers, as the attention layers of Transformers are and do."""
 

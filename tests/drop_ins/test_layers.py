@@ -95,6 +95,12 @@ def test_keys_that_are_repeated_for_each_head(both, normal):
         assert differences(original, drop_in, [normal(batch, 2 * heads, 7, 8), normal(batch, heads, length, 8)]) == []
 
 
+def test_pytorchs_own_attention_with_a_padding_mask(both, normal, maker):
+    original, drop_in = both("PaddedKeys()", "x=2x6x32", "memory=2x10x32", "padding=2x10:bool", emulated=False)
+    padding = (torch.arange(7) >= torch.tensor([[7], [1], [4]])).to(maker.place)
+    assert differences(original, drop_in, [normal(3, 4, 32), normal(3, 7, 32), padding]) == []
+
+
 def test_differences_heads_and_padding(both, normal):
     heads = "(x[:, 1:] - x[:, :-1]).reshape(x.shape[0], -1, 8, x.shape[2] // 8).softmax(-1).flatten(2)"
     original, drop_in = both(f"Of(lambda x: F.pad({heads}, (1, 2, 3, 0), value=0.5))", "x=4x12x16")

@@ -110,13 +110,17 @@ class NumpyCode(Code):
             return self._compared(operands["x"], OPERATORS[name], operands["other"])
         if name in self.formulas:
             self._require(operands.get("dtype") in (None, torch.float32, torch.float16, torch.bfloat16))
-            self._require(
-                not (name.endswith("_like") and operands["dtype"] and not operands["x"].meta["val"].is_floating_point())
-            )
+            if name.endswith("_like") and operands["dtype"] and not operands["x"].meta["val"].is_floating_point():
+                return self._floats_like(name, operands)
             return self._fill(self.formulas[name], operands)
         self._require(name in OPERATORS and not operands.get("rounding_mode"))
         scale = "{alpha} * " * (operands.get("alpha", 1) != 1)
         return self._fill(f"{{x}} {OPERATORS[name]} {scale}{{other}}", operands)
+
+    def _floats_like(self, name: str, operands: Operands) -> str:
+        """NumPy would keep the type of the mask or the integers. PyTorch's attention layers turn masks to floats so."""
+        value = self.text(operands["fill_value"]) if name == "full_like" else int(name == "ones_like")
+        return f"np.full([{', '.join(map(str, self.axes.shape(self._node)))}], {value}, np.float64)"
 
     def constant(self, values: Tensor) -> str:
         return f"np.array({self.numbers(values)})" if values.ndim else self.numbers(values)
