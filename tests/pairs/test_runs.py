@@ -98,6 +98,7 @@ def test_the_estimate_chooses_where_measuring_would_outlast_the_minutes(tmp_path
     result = optimize(write_layer(tmp_path, "rmsnorm_linear", **NORM), pool, max_minutes=1e-6)
     assert result.status == "finished" and result.saved == result.choices[0].saved
     assert not any(isinstance(job, jobs.Sweep) for job in pool.jobs)
+    assert len({job.source.digest for job in pool.jobs if isinstance(job, jobs.Build)}) == 2  # a kernel for each pass
     assert "by estimate and not by measurement" in Path(result.run, "transcript.md").read_text()
 
 

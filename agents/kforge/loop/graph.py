@@ -73,7 +73,7 @@ class Loop:
         """Measures the device if it is new, and starts the builds that the first round will need."""
         history = self.run.history
         self.place()
-        if self.builtin and not (history.settings.no_builtin or history.conclusion):
+        if self.builtin and not (history.settings.no_builtin or history.conclusion) and self.budget.seconds_left > 0:
             self.builtin.coder.prepare(history)
 
     def place(self) -> None:

@@ -1,5 +1,6 @@
 """Chooses what a pair saves, for far less than a search: by the cost model, and then by one sweep for each pass."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -75,16 +76,18 @@ def measure(
     deadline, prebuilder = Deadline(pool, minutes / 2), Prebuilder(pool)
     timed = TimedPool(pool, deadline) if minutes < math.inf else pool
     device = Evaluator(pool, choices[0].halves.forward).device  # with its rates, as the search plans
-    plannings = {
-        (number, direction): Planning(getattr(choices[number].halves, direction), device, recalls=True)
-        for number in numbers
-        for direction in PASSES
-    }
-    files = [
-        (key, trial, tuner.trial_source(each.planner, trial))
-        for key, each in plannings.items()
-        for trial in each.first_trials
-    ]
+
+    def unmeasured() -> tuple[Screened, list[str]]:
+        screened = Screened(device=device.name, minutes=deadline.minutes_spent, times_us={}, schedules={})
+        return screened, ["the choices of what to save were not all measured in half of the minutes"]
+
+    plannings: dict[tuple[int, Pass], Planning] = {}
+    files: list[tuple[tuple[int, Pass], Trial, Source]] = []
+    for key in itertools.product(numbers, PASSES):
+        if not deadline.allows():  # planning a whole block takes seconds
+            return unmeasured()
+        each = plannings[key] = Planning(getattr(choices[key[0]].halves, key[1]), device, recalls=True)
+        files += ((key, trial, tuner.trial_source(each.planner, trial)) for trial in each.first_trials)
     for each in plannings.values():  # the likeliest first kernels, whichever choice wins
         prebuilder.start(each.planner.task, Source.of(each.planner.render(each.favourite)))
 
@@ -97,8 +100,7 @@ def measure(
     finally:
         prebuilder.cancel()
     if not deadline.allows() and any(isinstance(each, Failure) for each in outcomes):
-        unmeasured = Screened(device=device.name, minutes=deadline.minutes_spent, times_us={}, schedules={})
-        return unmeasured, ["the choices of what to save were not all measured in half of the minutes"]
+        return unmeasured()
     times: Measured = {number: {direction: {} for direction in PASSES} for number in numbers}
     schedules: dict[int, dict[Pass, dict[str, Any]]] = {
         number: {direction: {} for direction in PASSES} for number in numbers
