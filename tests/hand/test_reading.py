@@ -8,11 +8,13 @@ import kforge
 from hand_samples import SAMPLES
 from kforge.runs.kernel_files import read_kernel
 from kforge_toolchain.build.grid import written_call
+from kforge_toolchain.build.library import as_built
 from kforge_toolchain.build.reach import reachable
 from kforge_toolchain.check.limits import constraints_to_offer
 from kforge_toolchain.check.sanitize import read_findings
 from kforge_toolchain.errors import InputError
 from kforge_toolchain.outcomes import Rejected
+from kforge_toolchain.pools.local import local_device
 from kforge_toolchain.process import Finished
 from kforge_toolchain.python.trials import without_trials
 from kforge_toolchain.source import Source
@@ -27,6 +29,8 @@ COMMON = """#include <cstdlib>
 static cublasHandle_t handle = NULL;
 #define CHECK(call) check(call, __LINE__)
 inline void check(cudaError_t error, int line) { if (error) exit(line); }
+void must(cublasStatus_t status) { if (status) exit(1); }
+#define must(call) { must((call)); }
 float* random_floats(int n) {
 #define SPREAD 2
   float* made = (float*)malloc(4 * n);  // }
@@ -50,7 +54,7 @@ __global__ void __launch_bounds__(64) fours(float* out, const float* in, int row
 int main() {
   float* x;
   CHECK(cudaMalloc(&x, 4));
-  cublasCreate(&handle);
+  must(cublasCreate(&handle));
   upload(x, random_floats(2));
   kernels::plain<<<1, 1>>>(x, x, 1);
 }
@@ -105,6 +109,51 @@ def test_what_may_run_without_launch_stays_to_be_vetted(use):
     assert "rand()" in reachable(source).text
 
 
+@pytest.mark.parametrize(
+    ("needed", "use"),
+    [
+        ("struct Pair { int a; } pair = {1};", "pair.a"),
+        ("struct Early { Early() { n = 2; } } early{};", "n"),
+        ("bool prepare() { return n = 2; }\nstatic bool ready(prepare());", "n"),
+        ("#define PREPARE (n = 2)\nstatic int ready = PREPARE;", "n"),
+        ("typedef double (*Function)(double);", "Function(0)"),
+        ("#define SIZES constexpr int rows = 2;\nSIZES\nvoid spare() {}", "rows"),
+        ("#define NAME(x) x##_kernel\nint NAME(a)() { return 2; }", "a_kernel()"),
+        ('extern "C" __device__ void f() {}\n__global__ void k() { asm("call f;"); }', "k"),
+        ("#if A\nint f()\n#else\nint g()\n#endif\n{ return 1; }", "g()"),
+        ("int f(), g();\nint h() { return g(); }", "h()"),
+        ("int f() try { return 1; } catch (...) { return 2; }", "0"),
+        ("V::V() : a{1}, b{2} {}\nV& V::operator=(V) { return *this; }", "V()"),
+        ("template <class T, enable_if_t<(sizeof(T) > 2), int> = 0> int f(T) { return '}'; }", "f(1)"),
+    ],
+)
+def test_what_a_program_needs_is_not_cut_with_its_main(needed, use):
+    launch = f'extern "C" void launch() {{ {use}; }}'
+    cut = reachable(Source(text=f"{needed}\nint main() {{ rand(); }}\n{launch}"))
+    assert cut.text.split() == f"{needed} {launch}".split()
+
+
+def test_a_file_is_cut_only_if_it_is_rejected_whole(tmp_path):
+    task, device = load_task(write_task(tmp_path, "y = 2 * x")).task, local_device()
+    whole = Source(text=pointwise(before="int spare() { return 1; }"))
+    assert reachable(whole) is not whole
+    assert as_built(task, whole, device) is whole
+    # Here the cut goes wrong, and the file's author gets the fault that can be mended.
+    pasted = "#define JOIN(a, b) a##b\nint fg() { return 1; }\nint n = JOIN(f, g)();\nint main() { return rand(); }"
+    with pytest.raises(Rejected, match="its host code calls rand"):
+        as_built(task, Source(text=pointwise(before=pasted)), device)
+
+
+@pytest.mark.parametrize("spare", ["int spare() { return 1; }", "int spare() { return rand(); }"])
+def test_an_export_holds_what_was_built(tmp_path, monkeypatch, spare):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    files(tmp_path, mine_cu=pointwise(before=spare))
+    task = write_task(tmp_path, "y = 2 * x", shape="{R: 8, C: 8}", constraints="[R <= 8, C <= 8]")
+    run = kforge.optimize(task, baseline=tmp_path / "mine.cu", max_rounds=0, runs_dir=tmp_path / "runs")
+    kforge.export(run.run, out=tmp_path / "out")
+    assert any(spare in each.read_text() for each in tmp_path.glob("out/**/*.cu")) == ("rand" not in spare)
+
+
 def test_kernel_files_of_the_project_are_left_as_they_are():
     sources = [Source.read(path) for path in (*ROOT.glob("baselines/**/*.cu"), *ROOT.glob("runs/*/*/best.cu"))]
     assert len(sources) > 20
@@ -125,6 +174,7 @@ def test_a_bare_kernels_arguments_are_found(tmp_path, parameters, call, argument
     source = read_kernel(tmp_path / f"k.cu:<<<dim3(R / 2, 2), 32, 64>>>{call}", NORM)
     assert written_call(source) == f"k<<<dim3(R / 2, 2), 32, 64, stream>>>({arguments})"
     assert "#undef C" in source.text
+    assert read_kernel(tmp_path / f"k.cu:<<<dim3(R / 2, 2), 32, 64, own_stream>>>{call}", NORM) == source
 
 
 @pytest.mark.parametrize(
@@ -137,6 +187,8 @@ def test_a_bare_kernels_arguments_are_found(tmp_path, parameters, call, argument
         ("in_triton.py:nrom", "did you mean 'norm'"),
         ("in_triton.py:forward_rows", "is a Triton kernel.*takes x, w, eps"),
         ("in_triton.py:a b", "names no function"),
+        ("in_triton.py:norm(x, w, eps)", "name it without them: in_triton.py:norm"),
+        ("lesson.ipynb", "this is a notebook"),
         ("extension.cu:backward", "no function 'backward'"),
         ("absent.py:f", "absent.py: cannot read"),
     ],
@@ -173,6 +225,19 @@ def test_a_scripts_own_trials_are_left_out():
 
 
 @pytest.mark.parametrize(
+    ("function", "needed", "trials"),
+    [
+        ("f", "def f(x):\n    y = 2 * x\n    return y", "y = f(1)\nassert y"),
+        ("f", "def f(x):\n    return T\n\ndef setup():\n    global T\n    T = f\nsetup()", "f(1)"),
+        ("torch.ops.my.f", "def g(x):\n    return torch.abs(x)\nattach(g)", "print(torch.ops.my.f(1))"),
+        ("f", "def f(x):\n    pass\n\ndef g(x):\n    f(x)\nlibrary.impl('g', g)", "g(1)"),
+    ],
+)
+def test_what_prepares_the_function_is_no_trial(function, needed, trials):
+    assert ast.unparse(without_trials(ast.parse(f"{needed}\n{trials}"), function)) == needed
+
+
+@pytest.mark.parametrize(
     ("passes", "offer"),
     [
         (lambda R, C: R % 16 == 0 and C % 8 == 0, ["R % 16 == 0", "C % 8 == 0"]),
@@ -194,13 +259,28 @@ def test_only_constraints_that_pass_are_offered(passes, offer):
     assert constraints_to_offer(NORM, fault(NORM), probe, fault) == offer
 
 
+def raced(source, *functions):
+    race = "========= Error: Race reported between Write access at {}+0x90 in /c/src/in_extension.py:11\n=========\n"
+    output = "".join(["kforge: first calls at R=2, C=3\n", *map(race.format, functions), "kforge: done\n"])
+    return read_findings("racecheck", Finished(0, output), source)
+
+
 def test_a_race_rejects_only_in_shared_memory_that_the_user_manages():
     source = read_kernel(SAMPLES / "in_extension.py", NORM)
-
-    def found(function):
-        race = f"========= Error: Race reported between Write access at {function}+0x90 in /c/src/in_extension.py:11\n"
-        return read_findings("racecheck", Finished(0, f"kforge: first calls at R=2, C=3\n{race}"), source)
-
-    assert "Triton or a library" in found("forward_rows").notes[0]
+    (note,) = raced(source, "of_triton", "void at::native::reduce<float>(int)").notes
+    assert "Triton or a library" in note
     with pytest.raises(Rejected, match=r"(?s)at R=2, C=3.*line 11: forward_rows<<<R, 256>>>"):
-        found("forward_rows(const float *, int)")
+        raced(source, "of_triton", "forward_rows(const float *, int)")
+
+
+@pytest.mark.parametrize(
+    ("code", "function"),
+    [
+        ('extern "C" __global__ void __launch_bounds__(64) rows(float* x) {}', "rows"),
+        ("__global__ void sm90_gemm(float* x) {}", "sm90_gemm(float *)"),
+        ("from triton.experimental import gluon", "rows"),
+    ],
+)
+def test_a_race_of_its_own_rejects_whatever_the_kernel_is_called(code, function):
+    with pytest.raises(Rejected, match="racecheck finds a fault"):
+        raced(Source(text=code, entry={"file": "mine.py", "function": "f"}), function)
