@@ -1,5 +1,6 @@
 """`kforge.compile` from end to end. Kernels are real and run on the emulator; only the clock is scripted."""
 
+import contextlib
 import copy
 import json
 import shutil
@@ -19,8 +20,10 @@ from kforge.workflows.model.winners import refuse
 from kforge.workflows.report import report
 from kforge.workflows.show import show
 from kforge_toolchain.device import emulated as emulated_device
+from kforge_toolchain.pools.fleet import OneCard
 from model.models import stack
 from model.scripted import scripted, without_codegen
+from simulated_gpu import SimulatedPool
 
 REGION = "linear2_tanh"
 
@@ -135,6 +138,22 @@ def test_batches_may_vary_and_modes_hooks_and_state_are_torch_compiles(store):
             each.mlps[0][1].register_forward_hook(lambda module, given, result: 2 * result)
         assert_as_pytorch(fast, model, plain, inputs)
         assert launches_of_a_step(machine, fast, model, plain, inputs) == ["forward", "backward"]
+
+
+def test_no_kernel_makes_a_graph_compile_again_at_each_length(store, capsys):
+    def halves(x):
+        first, second = x.tanh().chunk(2, 1)
+        return (first * second).softmax(-1)
+
+    pool = SimulatedPool("cpu")
+    fleet = mock.patch.object(searches, "open_fleet", return_value=contextlib.nullcontext(OneCard(pool.device, pool)))
+    with scripted() as machine, fleet:
+        fast = kforge.compile(halves, card="cpu", max_rounds=1)
+        for length, stance in [(6, "default"), (8, "default"), (10, "fail_on_recompile")]:
+            with torch.compiler.set_stance(stance):
+                torch.testing.assert_close(fast(x := torch.randn(3, length, 8)), halves(x))
+    assert machine.launches
+    assert "an axis of 2 * T that varies" in capsys.readouterr().err
 
 
 def test_symbolic_sizes_from_the_start_and_inference_mode(store):

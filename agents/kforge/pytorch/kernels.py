@@ -2,17 +2,18 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
 
+from kforge.exporter.package.dims import names_in
 from kforge.exporter.package.pytorch.custom_op import unpacked
 from kforge.exporter.package.pytorch.export import Export
 from kforge.exporter.package.pytorch.launcher import Launcher
 from kforge.exporter.package.pytorch.layout import value_of
-from kforge.pytorch.outline import Outline
+from kforge.pytorch.outline import Outline, hint
 from kforge.workflows.model.store import EXPORT, Found
 
 _EQUATION = re.compile(r"[^%]*==[^%]*")
@@ -41,6 +42,12 @@ class Kernel:
         given = dict(zip(forward.inputs, (shapes[at] for at in self.places), strict=True))
         if forward.open:
             return f"the size of {forward.open[0]} does not follow from its inputs"
+        try:  # by this call's numbers, as an error about symbolic sizes would fix them
+            forward.layout.measure({name: [*map(hint, shape)] for name, shape in given.items()}, {})
+        except ValueError as error:
+            return f"its kernels do not take these sizes: {error}"
+        if axis := _unsolved([each["shape"] for each in map(forward.spec["tensors"].get, given)], given.values()):
+            return f"its kernels cannot tell their sizes from an axis of {axis} that varies"
         dimensions = forward.layout.read_off(given, {})
         for name, shape in given.items():
             wanted = forward.layout.extent(name, dimensions)
@@ -51,6 +58,13 @@ class Kernel:
             if not (statically_known_true(holds) if is_equation and not isinstance(holds, int) else holds):
                 return f"its kernels need {condition}"
         return None
+
+
+def _unsolved(axes: Iterable[Sequence[str]], shapes: Iterable[Sequence[Any]]) -> str | None:
+    """A formula such as `2 * T`, with a dimension that no other axis gives. Solving for that would fix its size."""
+    pairs = [each for pair in zip(axes, shapes, strict=True) for each in zip(*pair, strict=False)]
+    known = {name for axis, size in pairs if axis.isidentifier() or is_concrete_int(size) for name in names_in(axis)}
+    return next((axis for axis, _ in pairs if not known.issuperset(names_in(axis))), None)
 
 
 def _are_equal(first: Any, second: Any) -> bool:
