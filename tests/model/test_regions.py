@@ -193,6 +193,24 @@ def test_an_overflow_excuses_no_other_result(wrong):
     assert "`y0` has a relative error" in hold.fault_of(outline, lambda *x: [wrong(*outline.function()(*x))], feed)
 
 
+def test_a_loss_is_held_under_a_loss_scale():
+    class Late(torch.autograd.Function):
+        """It rounds the gradient to float16 before it scales it."""
+
+        @staticmethod
+        def forward(ctx, x):
+            ctx.gradient = (x.float() * 2e-4 / x.numel()).half()
+            return function(x)[0]
+
+        backward = staticmethod(lambda ctx, scale: (ctx.gradient.float() * scale).half())
+
+    fast, found = with_swaps(lambda x: 1e-4 * x.float().square().mean())
+    fast(x := torch.randn(64, 64, dtype=torch.float16, requires_grad=True))
+    function = (outline := found[0][0].outline).function()
+    assert hold.fault_of(outline, function, Feed([x])) is None
+    assert "gradient of `x0`" in hold.fault_of(outline, lambda x: [Late.apply(x)], Feed([x]))
+
+
 def test_a_regions_task_has_the_models_types_and_leaves_batch_and_length_free(tmp_path, monkeypatch):
     def in_this_process(command, *_):
         reading.write_task(command[-1])

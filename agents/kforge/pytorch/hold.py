@@ -14,6 +14,8 @@ from kforge_toolchain.task import DType
 _MARGIN = 3  # times PyTorch's own error
 # What is allowed in any case. One ReLU that turns at a tie moves a gradient by far more than a rounding does.
 _LEAST, _LEAST_OF_GRADIENTS = 1e-5, 1e-3
+# As under a GradScaler, the largest that does not overflow. A kernel that scales too late has lost small gradients.
+_LOSS_SCALES = (2**15, 2**8, 1)
 
 
 def misread(outline: Outline, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> str | None:
@@ -30,7 +32,10 @@ def fault_of(outline: Outline, kernel: Callable[..., Any], feed: Feed) -> str | 
     """How the kernels' results or gradients are further from those in a wider type than PyTorch's are."""
     wide = torch.float64 if outline.dtype == torch.float32 else torch.float32
     with torch._C._DisableAutocast(), torch.set_grad_enabled(outline.trains):
-        plain = _detached(feed.step(outline.function()))
+        for scale in _LOSS_SCALES if any(each.learns and not each.shape for each in outline.outputs) else (1,):
+            plain = _detached((feed := Feed(feed.inputs, loss_scale=scale)).step(outline.function()))
+            if all(each is None or each.isfinite().all() for each in plain):
+                break
         found = _detached(feed.step(kernel))
         truths = _detached(feed.widened(wide).step(outline.function(wide)))
     names = [f"`{each.name}`" for each in outline.outputs]

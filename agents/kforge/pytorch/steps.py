@@ -100,8 +100,10 @@ def same_modes(kind: str) -> Iterator[None]:
 class Feed:
     """Inputs, and the same random gradient for each result of every function that is stepped on them."""
 
-    def __init__(self, inputs: Sequence[Any], counters: Sequence[tuple[Tensor, Tensor]] = ()) -> None:
-        self.inputs, self._counters = list(inputs), counters
+    def __init__(
+        self, inputs: Sequence[Any], counters: Sequence[tuple[Tensor, Tensor]] = (), loss_scale: float = 1
+    ) -> None:
+        self.inputs, self._counters, self._loss_scale = list(inputs), counters, loss_scale
         tensors = [each for each in inputs if isinstance(each, torch.Tensor)]
         self._leaves = [each for each in tensors if each.requires_grad]
         self._kind = "cuda" if any(each.is_cuda for each in tensors) else "cpu"
@@ -126,13 +128,13 @@ class Feed:
         if not (moved and self._leaves):
             return list(results)
         for at in moved.keys() - self._gradients.keys():
-            self._gradients[at] = _gradient(moved[at], at)
+            self._gradients[at] = _gradient(moved[at], at, self._loss_scale)
         with torch._C._DisableAutocast():
             given = [self._gradients[at] for at in moved]
             return [*results, *torch.autograd.grad([*moved.values()], self._leaves, given, allow_unused=True)]
 
 
-def _gradient(result: Tensor, seed: int) -> Tensor:
+def _gradient(result: Tensor, seed: int, loss_scale: float) -> Tensor:
     if not result.ndim:
-        return torch.ones_like(result)
+        return torch.full_like(result, loss_scale)
     return torch.empty_like(result).normal_(generator=torch.Generator(result.device).manual_seed(seed))
