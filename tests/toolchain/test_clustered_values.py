@@ -14,15 +14,24 @@ from support import write_task
 REFERENCE = """e = np.exp(n @ w.T)
 d = e / e.sum(axis=1, keepdims=True) - (np.arange(C) == labels[:, None])
 y = d.T @ n"""
-INPUTS = '{n: {shape: [R, 1], from: "0 * n + 0.05"}, w: [C, 1], labels: {shape: [R], dtype: int64, range: [0, C]}}'
+INPUTS = '{n: {shape: [R, W], from: "0 * n + 0.05"}, w: [C, W], labels: {shape: [R], dtype: int64, range: [0, C]}}'
 
 
 def misses(folder, rows):
     """In how many draws a kernel that keeps `d` in bfloat16, and sums that many of its rows, misses the bound."""
-    task = load_task(write_task(folder, REFERENCE, dtype="bfloat16", inputs=INPUTS, outputs="{y: [C, 1]}")).task
+    task = load_task(
+        write_task(
+            folder,
+            REFERENCE,
+            dtype="bfloat16",
+            inputs=INPUTS,
+            outputs="{y: [C, W]}",
+            shapes="{main: {R: 64, C: 19, W: 8}}",
+        )
+    ).task
     count = 0
     for seed in range(20):
-        case = Case(Setting(task, folder, {"R": 2000, "C": 19}), Data(seed))
+        case = Case(Setting(task, folder, {"R": 2000, "C": 19, "W": 1}), Data(seed))
         n, w, labels = (widen(case.inputs[name]) for name in ("n", "w", "labels"))
         e = np.exp(n @ w.T)
         d = rounded(e / e.sum(axis=1, keepdims=True) - (np.arange(19) == labels[:, None]), DType.BFLOAT16)

@@ -172,19 +172,16 @@ class Case:
             self.evaluate(wavering)
             self._admit(Deciding(wavering.decisions), between=tied and not wavering.picks)
 
-    @functools.cached_property
+    @property
     def _clusters(self) -> bool:
         """Whether many values of a 16-bit task lie within one rounding, so that their errors add up in a sum.
 
-        Tiny logits give equal probabilities. So does a saved column of one number, as from a LayerNorm of width 1.
+        Tiny logits give equal probabilities. So does the saved result of a norm at a width of 1, but for its sign.
         """
-        if self.setting.task.dtype.size != 2:
-            return False
-        if self.data.gain < 1:
-            return True
-        derived = (self.inputs[each.name] for each in self.setting.task.inputs if each.expression)
-        matrices = (widen(x) for x in derived if x.ndim > 1 and x.size > 1 and x.shape[-1] == 1)
-        return any(x.dtype.kind == "f" and not anywhere(x != x.reshape(-1)[0]) for x in matrices)
+        task = self.setting.task
+        saved = (each for each in task.inputs if each.expression and each.dtype is task.dtype and each.shape[1:])
+        widths = (self.setting.sizes.get(each.shape[-1]) for each in saved)
+        return task.dtype.size == 2 and (self.data.gain < 1 or 1 in widths)
 
     def _favour(self) -> None:
         outputs = [(self._bounds[name].truth, answer) for name, answer in self._answers.items()]
