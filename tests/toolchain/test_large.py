@@ -32,7 +32,10 @@ MLP = load_task(ROOT / "tasks/mlp_backward.yaml")
         ("y = x.sum(axis=0)", "{y: [C]}", set()),
         ("y = x.mean()\nz = x / R", "{y: [], z: [R, C]}", {"y", "z"}),
         ("y = x.max()", "{y: []}", None),
-        ("y = x - x.mean(axis=0)", "{y: [R, C]}", None),
+        ("y = x - x.mean(axis=0)", "{y: [R, C]}", set()),
+        ("y = x - x.max(axis=0)", "{y: [R, C]}", None),
+        ("y = x * (np.arange(R) < 1000)[:, None]", "{y: [R, C]}", None),
+        ("y = np.triu(x, -1000)", "{y: [R, C]}", None),
         ("y = x + np.arange(R)[:, None]", "{y: [R, C]}", None),
         ("y = x @ x.T", "{y: [R, R]}", None),
     ],
@@ -40,7 +43,7 @@ MLP = load_task(ROOT / "tasks/mlp_backward.yaml")
 def test_rows_repeat_only_where_the_reference_treats_them_apart(tmp_path, reference, outputs, averaged):
     task = load_task(write_task(tmp_path, reference, outputs=outputs)).task
     tiling = find_tiling(task, tmp_path, task.shapes["main"], "R", 10000)
-    assert (tiling and tiling.averaged) == averaged
+    assert (tiling and tiling.split.averaged) == averaged
 
 
 def run_tiled(task, source, sizes, dimension):

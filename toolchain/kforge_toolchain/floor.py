@@ -2,19 +2,17 @@
 
 import ast
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Literal
 
 from kforge_toolchain.check.case import Setting
-from kforge_toolchain.check.observe import PRODUCTS, Operation, evaluate, is_array
-from kforge_toolchain.check.rounding import terms
+from kforge_toolchain.check.flops import flops_of
 from kforge_toolchain.device import Rates
 from kforge_toolchain.frozen import Frozen
 from kforge_toolchain.outcomes import Work
 from kforge_toolchain.task import DType, Task, dims
-from kforge_toolchain.task.draw import Data
 from kforge_toolchain.task.origin import handed_on
 
-# A kernel may skip work that the reference spells out, such as the masked half of causal attention.
+# A kernel may skip work that the reference spells out, such as a sum that it takes before a GEMM and not after.
 _IMPLAUSIBLE = 0.4
 
 
@@ -27,26 +25,12 @@ class Floor(Frozen):
 
 
 def weigh(setting: Setting) -> Work:
-    """Counts the FLOPs by running the reference once."""
-    task, flops = setting.task, 0.0
-
-    def count(operation: Operation) -> Any:
-        nonlocal flops
-        result = operation()
-        if operation.name in PRODUCTS and sum(map(is_array, operation.operands)) == 2:
-            flops += 2 * result.size * float(setting.xp.asarray(terms(operation, result, setting.xp)).mean())
-        return result
-
-    tiling = setting.tiling
-    evaluate(task, tiling.block(setting.sizes) if tiling else setting.sizes, setting.draw(Data(0)), setting.xp, count)
-    repeats = setting.sizes[tiling.dimension] / tiling.period if tiling else 1
+    task = setting.task
     whole = _wholly_used(task)
     moved = [tensor for tensor in task.inputs if tensor.name in whole]
     moved += [tensor for tensor in task.outputs if tensor.name in whole or tensor not in task.inputs]
-    stated = None if task.flops is None else dims.evaluate(task.flops, setting.sizes)
-    return Work(
-        flops=flops * repeats if stated is None else stated, bytes=sum(tensor.nbytes(setting.sizes) for tensor in moved)
-    )
+    flops = flops_of(setting) if task.flops is None else dims.evaluate(task.flops, setting.sizes)
+    return Work(flops=flops, bytes=sum(tensor.nbytes(setting.sizes) for tensor in moved))
 
 
 def _wholly_used(task: Task) -> set[str]:

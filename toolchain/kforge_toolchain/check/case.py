@@ -14,8 +14,10 @@ import numpy as np
 from kforge_toolchain.check.bounds import Bound, Miss
 from kforge_toolchain.check.nans import dropping
 from kforge_toolchain.check.observe import Observer, Operation, anywhere, evaluate, to_host
+from kforge_toolchain.check.parts import Parts
 from kforge_toolchain.check.precision import FLOAT32_UNIT
 from kforge_toolchain.check.rounding import Deciding, Ranging, Rounding
+from kforge_toolchain.check.split import Run
 from kforge_toolchain.check.ties import Favouring, Reordering
 from kforge_toolchain.check.tiling import Span, Tiling
 from kforge_toolchain.task import Sizes, Task, Tensor
@@ -43,6 +45,7 @@ class Setting:
     xp: Any = np
     tiling: Tiling | None = None
     varied: tuple[str, ...] = ()
+    parts: Parts = dataclasses.field(default_factory=Parts)
 
     def with_scalars(self, scalars: dict[str, float]) -> "Setting":
         task = self.task.model_copy(update={"scalars": self.task.scalars | scalars})
@@ -54,11 +57,22 @@ class Setting:
     def draw(self, data: Data) -> Arrays:
         sizes = self.tiling.block(self.sizes) if self.tiling else self.sizes
         try:
-            return draw_inputs(self.task, self.folder, sizes, data, self.xp)
+            return draw_inputs(self.task, self.folder, sizes, data, self.xp, self.parts.derive)
         except ReferenceFailed:
             if self.xp is np:
                 raise
-        return {name: self.xp.asarray(x) for name, x in draw_inputs(self.task, self.folder, sizes, data).items()}
+        on_host = draw_inputs(self.task, self.folder, sizes, data, np, self.parts.derive)
+        return {name: self.xp.asarray(values) for name, values in on_host.items()}
+
+    def outputs(self, run: Run, inputs: Arrays, observer: Observer) -> Arrays:
+        """Of `run`, which is the reference."""
+        return (self.tiling or self.parts).outputs(self.task, run, self.sizes, inputs, observer)
+
+    def further_terms(self, tensor: Tensor) -> int:
+        """How many entries go into an output by the adding up of repeats or of parts, which no observer sees."""
+        if self.tiling:
+            return 0 if self.tiling.splits(tensor) else self.sizes[self.tiling.dimension]
+        return self.parts.further_terms(tensor, self.sizes)
 
     def __str__(self) -> str:
         scalars = ", ".join(f"{name}={self.task.scalars[name]:g}" for name in self.varied)
@@ -153,7 +167,7 @@ class Case:
         return truth, ranging.escapes + ends.escapes
 
     def _sample(self) -> None:
-        task, tiling = self.setting.task, self.setting.tiling
+        task = self.setting.task
         tied = self.data.repeats_values
         clustered = self._samples > _SAMPLES[0] and self._samples % 2 == 0 and self._clusters
         literal = self._samples == _SAMPLES[0] + 1
@@ -161,9 +175,9 @@ class Case:
         rounded = self.evaluate(rounding)
         for tensor in task.outputs:
             values = rounded[tensor.name]
-            if tiling and not tiling.splits(tensor) and tensor.dtype.is_float:
+            if (count := self.setting.further_terms(tensor)) and tensor.dtype.is_float:
                 spread = math.sqrt(float((values**2).mean()))
-                values = values + rounding.accumulated(abs(values), spread, self.setting.sizes[tiling.dimension])
+                values = values + rounding.accumulated(abs(values), spread, count)
             self._bounds[tensor.name].add_rounded(values)
         if rounding.decisions and self._samples > _SAMPLES[0]:
             # Two samples in turn make opposite moves, so an exact tie is sure to go both ways.
@@ -233,9 +247,7 @@ class Case:
         setting = self.setting
         inputs = {name: x if self._xp is setting.xp else to_host(x) for name, x in self.inputs.items()}
 
-        def run(sizes: Sizes, arrays: Arrays) -> Arrays:
+        def run(sizes: Sizes, arrays: Arrays, observer: Observer) -> Arrays:
             return evaluate(setting.task, sizes, arrays, self._xp, observer)
 
-        tiling = setting.tiling
-        outputs = tiling.outputs(setting.task, setting.sizes, inputs, run) if tiling else run(setting.sizes, inputs)
-        return {name: setting.xp.asarray(values) for name, values in outputs.items()}
+        return {name: setting.xp.asarray(values) for name, values in setting.outputs(run, inputs, observer).items()}

@@ -221,7 +221,7 @@ class Checker:
                 return
             room = (self._backend.free_bytes() - task.nbytes(sizes)) // 2
             tiling = fitting_tiling(task, self._folder, sizes, dimension, room)
-            if tiling and self._trials.affordable(tiling.block(sizes)):
+            if tiling and not tiling.split.passes and self._trials.affordable(tiling.block(sizes)):
                 setting = Setting(task, self._folder, sizes, self._backend.xp, tiling)
                 with self._trials.optional(setting):
                     spent += self._trials.run(setting, [variety.rising_case(setting, self._rng)], slow=True)

@@ -1,6 +1,7 @@
 """The worker process: the only one that loads kernel files. It takes jobs and answers in JSON."""
 
 import contextlib
+import dataclasses
 import gc
 import importlib
 import json
@@ -16,7 +17,6 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from kforge_toolchain.backends.base import Backend, Watch
-from kforge_toolchain.check.case import Setting
 from kforge_toolchain.check.settings import choose_setting
 from kforge_toolchain.check.stages import Checker
 from kforge_toolchain.device import Device
@@ -92,7 +92,7 @@ class Server:
         try:
             return weigh(setting)
         except ReferenceFailed:  # perhaps only in CuPy
-            return weigh(Setting(job.task, self._folder, sizes, np, setting.tiling))
+            return weigh(dataclasses.replace(setting, xp=np))
 
     def _backend(self) -> Backend:
         if self._device.is_gpu:

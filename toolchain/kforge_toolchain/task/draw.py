@@ -6,7 +6,7 @@ import math
 import random
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from kforge_toolchain.task.model import Sizes, Task, Tensor
 from kforge_toolchain.task.reference import ReferenceFailed, contained, explain, scope
 
 Arrays = dict[str, Any]
+Derive = Callable[[Task, Tensor, Sizes, Arrays, Any], Any]
 
 _DEFAULT_HIGH = 1 << 16  # of the draw that an integer's `from` sees, where it has no range
 _SAMPLE = 1 << 20  # about how many of a file's integers are drawn from
@@ -65,8 +66,13 @@ class Data:
         return self.tied or self.sparse
 
 
-def draw_inputs(task: Task, folder: Path, sizes: Sizes, data: Data, xp: Any = np) -> Arrays:
-    """Each input in its own type, in memory of its own. `folder` is where the task's data files are found."""
+def draw_inputs(
+    task: Task, folder: Path, sizes: Sizes, data: Data, xp: Any = np, derive: Derive = lambda *_: None
+) -> Arrays:
+    """Each input in its own type, in memory of its own. `folder` is where the task's data files are found.
+
+    `derive` may work out an input's `from` in a way of its own.
+    """
     inputs: Arrays = {}
     clean = dataclasses.replace(data, spoiled=None) if data.spoiled else None
     for tensor in task.inputs:
@@ -91,8 +97,11 @@ def draw_inputs(task: Task, folder: Path, sizes: Sizes, data: Data, xp: Any = np
             values = values.reshape(tensor.extent(sizes))
             if tensor.expression:
                 # An index that is made from a NaN would be invalid.
-                earlier = draw_inputs(task, folder, sizes, clean, xp) if clean and not tensor.dtype.is_float else inputs
-                values = _derive(task, tensor, sizes, {**earlier, tensor.name: values}, seed, xp)
+                indexes = clean and not tensor.dtype.is_float
+                earlier = draw_inputs(task, folder, sizes, clean, xp, derive) if clean and indexes else inputs
+                arrays = {**earlier, tensor.name: values}
+                if (values := derive(task, tensor, sizes, arrays, xp)) is None:
+                    values = _derive(task, tensor, sizes, arrays, seed, xp)
             if data.ignored and tensor.ignore_index is not None:
                 chosen = rng.random(size=tensor.count(sizes)).reshape(values.shape) < data.ignored
                 values = xp.where(chosen, tensor.ignore_index, values)
