@@ -158,3 +158,18 @@ def test_a_driver_for_cuda_12_gets_the_command_that_mends_it():
     assert driver_problem(12, {"cupy-cuda12x"}) is None
     assert driver_problem(13, {"cupy-cuda13x"}) is None
     assert "580" in driver_problem(11, set())
+
+
+@pytest.mark.parametrize(
+    ("major", "installed", "command"),
+    [
+        (13, set(), "\n  python -m pip install 'cupy-cuda13x"),
+        (12, set(), "\n  python -m pip install 'cupy-cuda12x"),
+        (13, {"nvidia-cublas-cu12"}, "\n  python -m pip install 'cupy-cuda12x"),
+        (13, {"cupy-cuda12x", "cupy-cuda13x"}, "uninstall -y cupy-cuda12x cupy-cuda13x && "),
+    ],
+)
+def test_a_gpu_needs_one_cupy_that_suits_the_driver_and_pytorch(major, installed, command):
+    assert command in driver_problem(major, installed)
+    assert ("toolkit" in driver_problem(major, installed)) == (major == 12)
+    assert driver_problem(major, {"cupy"}) is None  # conda's

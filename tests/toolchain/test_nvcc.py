@@ -3,9 +3,12 @@
 from pathlib import Path
 
 import pytest
+from cuda import pathfinder
 
 from kforge.exporter.package import compilers
+from kforge_toolchain.backends.gpu.headers import match_headers
 from kforge_toolchain.build import nvcc
+from kforge_toolchain.errors import MachineError
 
 
 @pytest.fixture
@@ -41,6 +44,29 @@ def find(tmp_path, monkeypatch):
 )
 def test_the_newest_that_works(find, names, options, expected):
     assert find(names, **options) == expected
+
+
+def test_a_driver_for_cuda_12_is_told_why_pypis_compiler_cannot_serve(find):
+    with pytest.raises(MachineError, match=r"(?s)it is CUDA 13.*PyPI has no nvcc for CUDA 12.*conda install"):
+        find(["13.5.79"], driver_major=12)
+
+
+def test_a_cupy_for_cuda_12_gets_the_headers_of_its_own_nvrtc(tmp_path, monkeypatch):
+    monkeypatch.setattr(pathfinder, "find_nvidia_header_directory", lambda name: f"cu13/{name}")
+    for folder in ("site/nvidia/cuda_runtime/include", "conda/targets/x86_64-linux/include"):
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "cuda_runtime.h").touch()
+    (package := tmp_path / "site/nvidia_cuda_runtime_cu12-12.8.90.dist-info").mkdir()
+    (package / "RECORD").write_text("nvidia/cuda_runtime/include/cuda_runtime.h,,\n")
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    for major, toolkit, expected in (
+        (13, None, "cu13/cudart"),
+        (12, None, f"{tmp_path}/site/nvidia/cuda_runtime/include"),
+        (12, f"{tmp_path}/conda", f"{tmp_path}/conda/targets/x86_64-linux/include"),
+    ):
+        match_headers(major, toolkit)
+        assert pathfinder.find_nvidia_header_directory("cudart") == expected
+    assert pathfinder.find_nvidia_header_directory("cccl") == "cu13/cccl"
 
 
 def test_an_export_looks_in_the_same_places(tmp_path, monkeypatch):

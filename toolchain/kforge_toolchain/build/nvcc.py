@@ -15,6 +15,7 @@ from kforge_toolchain.cache import cached_folder
 from kforge_toolchain.errors import MachineError
 from kforge_toolchain.process import clean_environment
 
+CUDA_12_TOOLKIT = "conda install -c conda-forge cuda-toolkit=12.9"
 _OLDEST = (12, 5)  # the first with cudaGetDriverEntryPointByVersion, which kernel files may call
 _PROBE = "#include <cuda_bf16.h>\n__global__ void probe(float* x) { *x = rsqrtf(*x); }\n"
 
@@ -69,10 +70,16 @@ def find_nvcc(arch: str = "sm_90a", driver_major: int | None = None, libraries: 
             return found[-1]
     if found:
         return found[0]
-    remedy = "pip install --upgrade 'cuda-toolkit[nvcc,cudart,cccl]>=13.2,<14'"
+    remedy = (
+        "Install one with: conda install -c conda-forge cuda-nvcc\n"
+        "Or, where no PyTorch pins it: pip install --upgrade 'cuda-toolkit[nvcc,cudart,cccl]>=13.2,<14'"
+    )
     if driver_major == 12:
-        remedy = "conda install -c conda-forge cuda-nvcc=12.9"
-    raise MachineError(f"no usable nvcc.{''.join(problems)}\nInstall one with: {remedy}")
+        remedy = (
+            "A driver for CUDA 12 cannot run what CUDA 13 builds, and PyPI has no nvcc for CUDA 12. "
+            f"Install driver 580 or later, or a toolkit from 12.5 to 12.9: {CUDA_12_TOOLKIT}"
+        )
+    raise MachineError(f"no usable nvcc.{''.join(problems)}\n{remedy}")
 
 
 def toolkit_folders() -> list[str]:

@@ -32,7 +32,7 @@ from kforge_toolchain.task.reference import ReferenceFailed
 if TYPE_CHECKING:
     from kforge_toolchain.backends.gpu.backend import GpuBackend
 
-_NEEDS_LIBRARIES = "CuPy may lack NVRTC or cuBLAS: python -m pip install 'cupy-cuda13x[ctk]'"
+_NEEDS_LIBRARIES = "CuPy may lack NVRTC or cuBLAS: python -m pip install 'cuda-toolkit[nvrtc,cublas,curand,nvjitlink]'"
 
 
 class Server:

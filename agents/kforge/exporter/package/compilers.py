@@ -10,6 +10,8 @@ import sys
 from pathlib import Path
 
 _OLDEST = (12, 5)
+_FOR_12 = "conda install -c conda-forge cuda-nvcc=12.9"  # PyPI has no nvcc for CUDA 12
+_FOR_13 = "pip install 'cuda-toolkit[nvcc,cudart,cccl]' nvidia-cuda-nvcc nvidia-cuda-cccl"
 
 
 def compilers(capability: int) -> list[Path]:
@@ -27,7 +29,7 @@ def compilers(capability: int) -> list[Path]:
         found = sorted(usable, key=versions.__getitem__, reverse=True)
     if not found:
         wanted = f"{chosen}, which CUDACXX names" if chosen else f"of 12.5 or later for sm_{capability} and this driver"
-        remedy = "Name one in CUDACXX, or run: pip install 'cuda-toolkit[nvcc,cudart,cccl]'"
+        remedy = "Name one in CUDACXX, or run: " + (_FOR_12 if _driver_major() == 12 else _FOR_13)
         raise RuntimeError(f"there is no nvcc {wanted}. {remedy}")
     return found
 

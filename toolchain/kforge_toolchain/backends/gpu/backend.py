@@ -10,6 +10,7 @@ import numpy as np
 
 from kforge_toolchain.backends.base import GUARD, Buffer, Watch
 from kforge_toolchain.backends.gpu.driver import driver, vet_graph
+from kforge_toolchain.backends.gpu.headers import match_headers
 from kforge_toolchain.build.library import build_library
 from kforge_toolchain.device import Device
 from kforge_toolchain.errors import MachineError
@@ -125,6 +126,7 @@ class GpuBackend:
         self.device, self._band = device, _BAND if guarded else 0
         self._kernels: dict[str, GpuKernel] = {}
         driver()
+        match_headers(cupy.cuda.driver.get_build_version() // 1000, cupy.cuda.get_cuda_path())
         # CuPy would compile a CUB kernel for each kind of reduction, at several seconds each from a cold cache.
         cupy._core.set_reduction_accelerators([])
         try:

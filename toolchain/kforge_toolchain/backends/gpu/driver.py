@@ -4,10 +4,12 @@ import ctypes
 import functools
 import importlib.metadata
 import os
+import re
 import uuid
 from collections.abc import Collection
 from typing import Any
 
+from kforge_toolchain.build.nvcc import CUDA_12_TOOLKIT
 from kforge_toolchain.device import Device
 from kforge_toolchain.errors import MachineError
 from kforge_toolchain.outcomes import Rejected
@@ -59,7 +61,7 @@ def _start() -> int | None:
     if status:
         raise MachineError(f"the CUDA driver fails with error {status}; see that `nvidia-smi` works. {_WITHOUT_GPU}")
     version = _ask("cuDriverGetVersion", ctypes.c_int()).value
-    installed = {package.name for package in importlib.metadata.distributions()}
+    installed = {str(package.name).replace("_", "-") for package in importlib.metadata.distributions()}
     if problem := driver_problem(version // 1000, installed):
         raise MachineError(f"{problem}\n{_WITHOUT_GPU}")
     return int(version)
@@ -85,13 +87,22 @@ def driver_problem(major: int, installed: Collection[str]) -> str | None:
     """Why a driver for that CUDA version cannot serve the installed packages, with the command that mends it."""
     if major < 12:
         return f"the driver is for CUDA {major}; install NVIDIA driver 580 or later."
-    if major == 12 and "cupy-cuda13x" in installed:
-        return (
-            "the driver is for CUDA 12, and the installed CuPy is for CUDA 13. Install driver 580 or later, or run:\n"
-            "  python -m pip uninstall -y cupy-cuda13x && python -m pip install 'cupy-cuda12x>=14.2'\n"
-            "That also needs a CUDA toolkit from 12.5 to 12.9: conda install -c conda-forge cuda-toolkit=12.9"
+    builds = sorted(name for name in installed if re.fullmatch(r"cupy(-cuda\d+x)?", name))
+    if not builds:
+        problem = "a GPU needs CuPy, which kforge's extras cu12 and cu13 bring. Run:"
+    elif len(builds) > 1:
+        problem = f"{' and '.join(builds)} have overwritten each other. Run:"
+    elif major == 12 and builds == ["cupy-cuda13x"]:
+        problem = (
+            "the driver is for CUDA 12, and the installed CuPy is for CUDA 13. Install driver 580 or later, or run:"
         )
-    return None
+    else:
+        return None
+    # Beside PyTorch for CUDA 12, a CuPy for 13 would replace its cuda-bindings.
+    wanted = 12 if major == 12 or "nvidia-cublas-cu12" in installed else 13
+    removal = f"python -m pip uninstall -y {' '.join(builds)} && " if builds else ""
+    toolkit = f"\nThis driver also needs a CUDA toolkit from 12.5 to 12.9: {CUDA_12_TOOLKIT}" if major == 12 else ""
+    return f"{problem}\n  {removal}python -m pip install 'cupy-cuda{wanted}x>=14.2'{toolkit}"
 
 
 def vet_graph(graph: int) -> tuple[int, int]:
