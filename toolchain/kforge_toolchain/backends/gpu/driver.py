@@ -98,11 +98,11 @@ def driver_problem(major: int, installed: Collection[str]) -> str | None:
         )
     else:
         return None
-    # Beside PyTorch for CUDA 12, a CuPy for 13 would replace its cuda-bindings.
+    # Beside PyTorch for CUDA 12, only a CuPy for 12 finds NVRTC and cuBLAS.
     wanted = 12 if major == 12 or "nvidia-cublas-cu12" in installed else 13
     removal = f"python -m pip uninstall -y {' '.join(builds)} && " if builds else ""
     toolkit = f"\nThis driver also needs a CUDA toolkit from 12.5 to 12.9: {CUDA_12_TOOLKIT}" if major == 12 else ""
-    return f"{problem}\n  {removal}python -m pip install 'cupy-cuda{wanted}x>=14.2'{toolkit}"
+    return f"{problem}\n  {removal}python -m pip install 'cupy-cuda{wanted}x==14.2.*'{toolkit}"
 
 
 def vet_graph(graph: int) -> tuple[int, int]:
