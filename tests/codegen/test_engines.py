@@ -1,5 +1,6 @@
 """Float32 on tensor cores, and the plans of older cards, through the real checker."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -110,16 +111,15 @@ def test_older_cards_plans_on_the_emulator(arch, name, engine):
 def test_older_cards_plans_through_ptx():
     gpu, checks = local_device(), []
     for arch, name, engine in OLDER:
-        older = emulated(arch).model_dump(include={"capability", "shared_bytes_per_block"})
-        if older["capability"] <= gpu.capability:
-            checks.append((*older_plan(arch, name, engine), gpu.model_copy(update=older | {"through_ptx": True})))
+        if emulated(arch).capability <= gpu.capability:
+            checks.append((*older_plan(arch, name, engine), gpu.standing_for(arch)))
     with ThreadPoolExecutor() as builders:
         list(builders.map(lambda check: build_library(*check), checks))
     for check in checks:
         assert_passes_small_stage(*check)
 
 
-def test_a_build_through_ptx_leaves_the_machine_code_to_the_driver():
-    task, source = older_plan(*OLDER[0])
-    library = build_library(task, source, emulated("sm_75").model_copy(update={"through_ptx": True}))
-    assert library.built.kernels == ()  # ptxas has made no machine code
+def test_a_card_that_stands_in_gets_its_own_machine_code_from_the_older_ptx():
+    task, source = older_plan(*OLDER[0])  # it asserts the older __CUDA_ARCH__
+    binary = build_library(task, source, emulated("sm_90").standing_for(OLDER[0][0])).path.read_bytes()
+    assert set(re.findall(rb"-arch (sm_\w+)", binary)) == {b"sm_90"}

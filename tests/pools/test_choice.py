@@ -107,3 +107,18 @@ def test_the_profiler_and_the_sanitizers_are_shown_the_same_card(tmp_path):
     task, device = load_task(write_task(tmp_path, "y = 2 * x")).task, driver.find_gpus()[2]
     solo = SoloRun(device=device, task=task, folder=tmp_path, source=Source(text=""), shapes=())
     assert solo.under(["sh", "-c", 'printf %s "$CUDA_VISIBLE_DEVICES"'], 10).output == uuid_of(2)
+
+
+def test_a_gpu_stands_in_for_an_older_architecture_and_a_run_goes_on_so(monkeypatch):
+    monkeypatch.setitem(globals(), "CARDS", [(H100, 90)])
+    with open_fleet(Where(arch="sm_80")) as fleet:
+        device = fleet.device
+    assert (device.name, device.arch, device.runs_on, device.is_gpu) == (f"{H100} as sm_80", "sm_80", 90, True)
+    for where, arch in ((Where(), "sm_80"), (Where(card="H100"), "sm_90a")):
+        with open_fleet(where, device) as fleet:
+            assert fleet.device.arch == arch
+    with pytest.raises(InputError, match="stands in only for an older one"):
+        open_fleet(Where(arch="sm_100"))
+    monkeypatch.setitem(globals(), "CARDS", [(A10, 86)])
+    with open_fleet(Where(), device) as fleet:
+        assert fleet.device.name == A10

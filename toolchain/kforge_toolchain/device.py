@@ -25,7 +25,7 @@ class Rates(Frozen):
 class Device(Frozen):
     """A GPU, or the CPU standing in for one of the given architecture.
 
-    With `through_ptx`, a newer GPU stands in: kernels are built only as far as PTX, and its driver compiles the rest.
+    With `runs_on`, a GPU of that newer capability stands in: it runs this one's PTX, and so none of its own features.
     A `pinned` card is one of several, and the only one that the processes which work on it may see.
     """
 
@@ -38,7 +38,7 @@ class Device(Frozen):
     uuid: str = ""
     driver_major: int | None = None
     rates: Rates | None = None
-    through_ptx: bool = False
+    runs_on: int | None = None
     pinned: bool = Field(default=False, exclude=True)
 
     @property
@@ -59,9 +59,26 @@ class Device(Frozen):
     @property
     def arch(self) -> str:
         """nvcc's target, with the architecture's own features where it has any."""
-        if self.through_ptx:
-            return f"compute_{self.capability}"
         return f"sm_{self.capability}{'a' if self.capability >= 90 else ''}"
+
+    @property
+    def chip(self) -> int:
+        """The compute capability of the card itself."""
+        return self.runs_on or self.capability
+
+    def standing_for(self, arch: str) -> "Device":
+        """This GPU, kept to the instructions of an older architecture, and to the shared memory that both have."""
+        older = emulated(arch)
+        if older.capability == self.capability:
+            return self
+        if older.capability >= min(self.capability, 90):  # from sm_90a on, code is for one architecture alone
+            raise InputError(
+                f"this machine's {self.name} is {self.arch}, and stands in only for an older one up to sm_89, not for "
+                f"{older.arch}. To build for that and check on the CPU, add --card cpu"
+            )
+        shared = min(self.shared_bytes_per_block, older.shared_bytes_per_block)
+        facts = {"name": f"{self.name} as {older.arch}", "capability": older.capability, "runs_on": self.capability}
+        return self.model_copy(update=facts | {"shared_bytes_per_block": shared})
 
 
 def emulated(arch: str = DEFAULT_ARCH) -> Device:

@@ -47,6 +47,9 @@ class RivalFailed(Exception):
     """Raised inside a benchmark for a fault of the kernel that the first is timed against."""
 
 
+Matrix = Literal["mma", "wgmma", "tcgen05"]
+
+
 class KernelStats(Frozen):
     """What ptxas says of one `__global__` function. `name` has no namespace and no template arguments.
 
@@ -59,7 +62,7 @@ class KernelStats(Frozen):
     shared_bytes: int
     stack_bytes: int
     spill_bytes: int
-    matrix: Literal["mma", "wgmma"] | None = None
+    matrix: Matrix | None = None
 
 
 class Built(Frozen):

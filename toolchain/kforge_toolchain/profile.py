@@ -16,7 +16,7 @@ from kforge_toolchain.stalls import read_hot_loops, read_stalls
 _SUSTAINED = "avg.pct_of_peak_sustained_elapsed"
 STALLS = (
     *("long_scoreboard", "short_scoreboard", "barrier", "mio_throttle", "lg_throttle", "math_pipe_throttle"),
-    *("wait", "membar"),
+    *("wait", "membar", "gmma"),
 )
 # Values are in base units: ns, bytes, percent and counts. A stall is in warps waiting for each one that issues.
 METRICS = {
@@ -43,6 +43,8 @@ METRICS = {
     "load_requests": "l1tex__t_requests_pipe_lsu_mem_global_op_ld.sum",
     **{f"stall_{name}": f"smsp__average_warps_issue_stalled_{name}_per_issue_active.ratio" for name in STALLS},
 }
+# The names that they have on an RTX 50 and its kin.
+_RENAMED = {"dram_read_bytes": "dram__bytes_op_read.sum", "dram_written_bytes": "dram__bytes_op_write.sum"}
 MISSING = "Nsight Compute (ncu) is missing: install it from developer.nvidia.com/nsight-compute, or with a CUDA toolkit"
 _REFUSALS = {
     "ERR_NVGPUCTRPERM": (
@@ -55,6 +57,12 @@ _REFUSALS = {
 _UNITS = {"us": 1e3, "usecond": 1e3, "ms": 1e6, "msecond": 1e6, "s": 1e9, "second": 1e9}
 _UNITS |= {"Kbyte": 1e3, "Mbyte": 1e6, "Gbyte": 1e9}
 _SECONDS = 180
+
+
+def metrics_of(device: Device) -> dict[str, str]:
+    """What is asked of that card. Only Hopper has wgmma to wait for."""
+    named = METRICS | (_RENAMED if device.chip >= 120 else {})
+    return {name: metric for name, metric in named.items() if name != "stall_gmma" or device.chip == 90}
 
 
 def inspect(device: Device, folder: Path, job: Inspect) -> Profile:
@@ -74,7 +82,7 @@ def _measure(ncu: Path, device: Device, folder: Path, job: Inspect, more: list[s
     shapes = tuple(job.task.shapes.values())
     solo = SoloRun(device=device, task=job.task, folder=folder, source=job.source, shapes=shapes, profiled=True)
     flags = ["--profile-from-start=off", "--clock-control=none", "--csv", "--page=raw", "--print-units=base", *more]
-    wanted = list(METRICS.values())
+    wanted = list(metrics_of(device).values())
     while True:
         done = solo.under([ncu, *flags, "--print-kernel-base=mangled", f"--metrics={','.join(wanted)}"], _SECONDS)
         errors = "".join(line for line in done.output.splitlines() if line.startswith("==ERROR=="))
@@ -132,7 +140,7 @@ def _launches(output: str) -> list[KernelProfile]:
             units = row
             continue
         metrics = {}
-        for name, metric in METRICS.items():
+        for name, metric in (*METRICS.items(), *_RENAMED.items()):
             with contextlib.suppress(ValueError):  # "n/a", or no such column
                 scale = _UNITS.get(units.get(metric, "").partition("/")[0], 1)
                 metrics[name] = float((row.get(metric) or "").replace(",", "")) * scale

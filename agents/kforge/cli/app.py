@@ -28,7 +28,10 @@ app = typer.Typer(
 
 Task = Annotated[str, typer.Argument(metavar="TASK", help="A task file, or the name of a shipped task.")]
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
-Arch = Annotated[str | None, typer.Option(metavar="SM", help="What to build for without a GPU. [default: sm_90a]")]
+Arch = Annotated[
+    str | None,
+    typer.Option(metavar="SM", help="What to build for. A newer GPU stands in. [default: the GPU's, or sm_90a]"),
+]
 Gpus = Annotated[str | None, typer.Option(metavar="LIST", help="This machine's GPUs to work on, such as 0,1; or all.")]
 Ray = Annotated[str | None, typer.Option(metavar="ADDRESS", help="A Ray cluster to work on, such as ray://HOST:10001.")]
 Card = Annotated[

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from kforge.codegen import Move
 from kforge.compiler.kernels.gemm.model import tf32x3_pays
-from kforge.runs.text.metrics import launch_names, stalls
+from kforge.runs.text.metrics import busiest, launch_names, stalls
 from kforge.runs.types import Diagnosis, KernelDiagnosis, ShapeDiagnosis
 from kforge_toolchain.device import Device
 from kforge_toolchain.outcomes import KernelStats
@@ -61,10 +61,10 @@ def _of_kernel(
         kernel.metrics.get(name, float("nan"))
         for name in ("tensor", "fma", "dram", "l2", "blocks", "waves", "occupancy")
     )
-    matrix, busy = kernel.stats.matrix if kernel.stats else None, kernel.roof_percent or 0
-    slack, stall = 1 - busy / 100, next(iter(stalls(kernel)), ("", 0.0))
-    pipes = f"tensor pipe {tensor:.0f}%, FMA pipe {fma:.0f}%, DRAM {dram:.0f}%"
-    is_gemm = bool(matrix) or (shape.floor.work.flops > 0 and ((fma > 10 and fma > dram) or tensor > 10))
+    matrix, (busy, slack) = kernel.stats.matrix if kernel.stats else None, busiest(kernel)
+    stall = next(iter(stalls(kernel)), ("", 0.0))
+    pipes = f"tensor pipe {tensor:.0f}%, FMA pipe {fma:.0f}%, DRAM {dram:.0f}%".replace("nan%", "not measured")
+    is_gemm = bool(matrix) or (shape.floor.work.flops > 0 and ((fma > 10 and not fma <= dram) or tensor > 10))
 
     # Of a kernel that kforge did not compile, only the counters tell.
     if is_gemm and not (matrix or (tensor > 1 and not kernel.stats)) and _suits_tensor_cores(task, device):
@@ -72,9 +72,10 @@ def _of_kernel(
     if matrix == "mma" and _suits_wgmma(task, device):
         bottleneck = "threads spend their issue slots on loading operands for mma.sync"
         yield Move.WARPGROUP_MMA, bottleneck, f"{pipes}, L1 {kernel.metrics.get('l1', 0):.0f}%", 0.2 + 0.4 * slack
-    if busy < _NEAR_ROOF:
-        yield Move.TUNE, "no unit runs at its peak, and only an estimate chose the tiles", pipes, 0.05 + 0.1 * slack
-    if blocks < 0.8 * device.multiprocessors and busy < 60:
+    if not busy >= _NEAR_ROOF:
+        idle = "no unit runs at its peak, and " * bool(kernel.roof)
+        yield Move.TUNE, f"{idle}only an estimate chose the tiles", pipes, 0.05 + 0.1 * slack
+    if blocks < 0.8 * device.multiprocessors and not busy >= 60:
         idle = 1 - blocks / device.multiprocessors
         figures = f"{blocks:.0f} blocks for {device.multiprocessors} multiprocessors; {pipes}"
         yield Move.MORE_SPLITS, "too few blocks to fill the GPU", figures, 0.3 * idle
@@ -100,8 +101,9 @@ def _of_pass(name: str, shape: ShapeDiagnosis, device: Device) -> Iterator[Findi
     share = sum(kernel.share or 0 for kernel in plain)
     if len(plain) < len(kernels) and share >= _SLIGHT_SHARE:
         names = ", ".join(dict.fromkeys(kernel.name for kernel in plain))
-        read = sum(kernel.metrics.get("dram_read_bytes", 0) for kernel in plain) / 1e6
-        evidence = f"{name}: {names} take {share:.0%} of the time, and read {read:.1f} MB"
+        evidence = f"{name}: {names} take {share:.0%} of the time"
+        if all("dram_read_bytes" in kernel.metrics for kernel in plain):
+            evidence += f", and read {sum(kernel.metrics['dram_read_bytes'] for kernel in plain) / 1e6:.1f} MB"
         if not all(_is_finish(kernel.name) for kernel in plain):
             bottleneck = "sums make passes of their own over memory"
             yield Finding(Move.FUSE_REDUCTIONS, bottleneck, evidence, 0.6 * share, name)

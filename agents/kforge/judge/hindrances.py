@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from kforge.codegen import Move
 from kforge.judge.findings import findings
-from kforge.runs.text.metrics import launch_names, sound, stalls
+from kforge.runs.text.metrics import NO_DRAM, busiest, lacks_dram, launch_names, sound, stalls
 from kforge.runs.types import Diagnosis, KernelDiagnosis, ShapeDiagnosis
 from kforge_toolchain.device import Device
 from kforge_toolchain.task import Task
@@ -20,6 +20,7 @@ _WAITS = {
     "lg_throttle": "for room in the queue of global accesses",
     "mio_throttle": "for room in the queue of shared accesses",
     "math_pipe_throttle": "for a math pipe",
+    "gmma": "for wgmma",
 }
 
 
@@ -36,6 +37,7 @@ def explained(diagnosis: Diagnosis, shape: str, task: Task, device: Device) -> l
     diagnosis = sound(diagnosis).model_copy(update={"shapes": {shape: sound(diagnosis).shapes[shape]}})
     own = diagnosis.shapes[shape]
     sentences = [f"That is {own.time_us / own.floor.us:.1f} times its {own.floor.bound} floor."]
+    sentences += [NO_DRAM] * lacks_dram(own)
     causes = [*_of_gemms(diagnosis, task, device), *_of_pass(own)]
     named = zip(launch_names(own.kernels), own.kernels, strict=True)
     name, kernel = max(named, key=lambda each: each[1].share or 0, default=("", None))
@@ -86,12 +88,11 @@ def _of_kernel(kernel: KernelDiagnosis, shape: ShapeDiagnosis, device: Device) -
         kernel.metrics.get(name, float("nan"))
         for name in ("sectors_a_load", "conflict_share", "blocks", "occupancy", "l1", "sm")
     )
-    busy, (stall, waiting) = kernel.roof_percent or 0, next(iter(stalls(kernel)), ("", 0.0))
-    slack = 1 - busy / 100
-    if sectors > _WIDEST_LOAD + 0.5 and busy < _BUSY:
+    (busy, slack), (stall, waiting) = busiest(kernel), next(iter(stalls(kernel)), ("", 0.0))
+    if sectors > _WIDEST_LOAD + 0.5 and not busy >= _BUSY:
         text = f"Its loads are not coalesced: one touches {sectors:.1f} sectors, where 32 floats in a row need 4"
         yield _Cause(slack, text, "let neighbouring threads read neighbouring elements, as with a warp for each row.")
-    if blocks < 0.8 * device.multiprocessors and busy < _BUSY:
+    if blocks < 0.8 * device.multiprocessors and not busy >= _BUSY:
         text = f"It has {blocks:.0f} blocks for {device.multiprocessors} multiprocessors"
         yield _Cause(slack * (1 - blocks / device.multiprocessors), text, "deal the work out to more blocks.")
     if conflicts > 0.25:

@@ -13,6 +13,7 @@ from kforge_toolchain.outcomes import KernelProfile, KernelStats, Profile
 
 _ROOFS = {"tensor": "tensor", "fma": "FMA", "dram": "DRAM"}
 _NEAR_FLOOR = 1.05
+_PLAINLY_BOUND = 70  # percent of a unit's peak
 
 
 def is_at_floor(time_us: float, floor: Floor, device: Device) -> bool:
@@ -51,6 +52,8 @@ def _kernel(launch: KernelProfile, stats: KernelStats | None, total_ns: float) -
     derive("conflict_share", "bank_conflicts", per="shared_wavefronts")
     derive("sectors_a_load", "load_sectors", per="load_requests")
     roof = max(metrics.keys() & _ROOFS.keys(), key=lambda unit: (metrics[unit], unit), default=None)
+    if roof and "dram" not in metrics and metrics[roof] < _PLAINLY_BOUND:
+        roof = None  # it may well be memory
     return KernelDiagnosis(
         name=stats.name if stats else _name(launch.symbol),
         stats=stats,

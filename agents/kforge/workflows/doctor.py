@@ -118,9 +118,9 @@ def _profiler(pool: LocalPool) -> str:
     found = Evaluator(pool, _TASK).profile(_KERNEL)
     if found.missing:
         raise MachineError(found.missing)
-    return (
-        f"may read the GPU's counters, and has {len(found.shapes['main'][0].metrics)} of {len(profile.METRICS)} metrics"
-    )
+    metrics = found.shapes["main"][0].metrics
+    lacking = "; none of them is for DRAM" * ("dram" not in metrics)
+    return f"may read the GPU's counters, and has {len(metrics)} metrics{lacking}"
 
 
 def _sanitizer(pool: LocalPool) -> str:

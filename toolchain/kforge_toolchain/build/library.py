@@ -89,7 +89,7 @@ def build_library(task: Task, source: Source, device: Device) -> Library:
 
     # This package's own files are in the key, so that a changed flag or rule never meets an old binary.
     recipe = [path.read_text() for pattern in ("*.py", "*.cpp") for path in sorted(_HERE.glob(pattern))]
-    key = [source.digest, signature.header, str(allow_libraries), device.arch, nvcc.identity, *recipe]
+    key = [source.digest, signature.header, str(allow_libraries), device.arch, str(device.chip), nvcc.identity, *recipe]
     folder = cached_folder("kernels", key, fill)
     return Library(folder / "kernel.so", Built.model_validate_json((folder / "built.json").read_text()))
 
@@ -107,7 +107,8 @@ def prepare_builds(device: Device) -> None:
 
 def _compile(nvcc: Nvcc, device: Device, folder: Path, source: Source, signature: Signature) -> str:
     paths = ["-I.", "--pre-include=../signature.h", "--keep", "--keep-dir=../steps", "-c", MAIN, "-o", "../kernel.o"]
-    done = run_bounded([nvcc.path, *_FLAGS, gencode(device.arch), *paths], folder / "src", _SECONDS)
+    target = gencode(device.arch, device.runs_on)
+    done = run_bounded([nvcc.path, *_FLAGS, target, *paths], folder / "src", _SECONDS)
     if done.limit:
         raise Rejected(f"its build {done.limit}")
     if done.status:

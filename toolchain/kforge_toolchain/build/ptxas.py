@@ -3,7 +3,7 @@
 import re
 
 from kforge_toolchain.build.symbols import demangle
-from kforge_toolchain.outcomes import Built, KernelStats
+from kforge_toolchain.outcomes import Built, KernelStats, Matrix
 
 _SLOWDOWN = re.compile(r"\(C75\d\d\).*|Potential Performance Loss.*")
 
@@ -37,5 +37,12 @@ def _kernel(symbol: str, demangled: str, section: str, code: str) -> KernelStats
         shared_bytes=number(r"(\d+) bytes smem"),
         stack_bytes=number(r"(\d+) bytes stack frame"),
         spill_bytes=number(r"(\d+) bytes spill stores"),
-        matrix="wgmma" if "wgmma.mma" in code else "mma" if re.search(r"\bmma\.", code) else None,
+        matrix=_matrix(code),
     )
+
+
+def _matrix(code: str) -> Matrix | None:
+    """The newest kind of tensor-core instruction in it."""
+    if "tcgen05.mma" in code:
+        return "tcgen05"
+    return "wgmma" if "wgmma.mma" in code else "mma" if re.search(r"\bmma\.", code) else None

@@ -31,7 +31,7 @@ _RAY_SETTINGS = {
 
 @dataclass(frozen=True)
 class Where:
-    """The options as they were given. `arch` is what to build for on a CPU."""
+    """The options as they were given. `arch` is what to build for: on a CPU, or on a newer GPU."""
 
     gpus: Gpus = None
     ray: str | None = None
@@ -46,7 +46,9 @@ class Where:
         if self.gpus is not None and self.on_cpu:
             raise InputError("--card cpu uses no GPU, so it has no --gpus")
         if self.arch and not self.on_cpu and (self.gpus, self.ray, self.card) != (None, None, None):
-            raise InputError("--arch is what to build for without a GPU; --card asks for a kind of GPU")
+            raise InputError(
+                "--arch is what to build for on the CPU or on the first GPU; --card asks for a kind of GPU"
+            )
 
     @property
     def on_cpu(self) -> bool:
@@ -78,7 +80,9 @@ def open_fleet(
 
 
 def _stand_in(device: Device, last: Device | None) -> Device:
-    """A CPU goes on building for what the run has built for."""
+    """A CPU goes on building for what the run has built for, and so does the card that stood in for another."""
+    if last and last.runs_on == device.capability and device.is_gpu:
+        return device.standing_for(last.arch)
     return emulated(last.arch) if last and not device.is_gpu else device
 
 

@@ -12,7 +12,7 @@ from kforge_toolchain.backends.gpu.driver import find_gpu
 from kforge_toolchain.build.library import Library, build_library, prepare_builds
 from kforge_toolchain.check.sanitize import Standby, sanitize
 from kforge_toolchain.device import DEFAULT_ARCH, Device, emulated
-from kforge_toolchain.errors import InputError, MachineError
+from kforge_toolchain.errors import MachineError
 from kforge_toolchain.frozen import Frozen
 from kforge_toolchain.jobs import (
     Build,
@@ -38,14 +38,9 @@ _KNOWN: dict[tuple[str, str], Frozen] = {}  # a card's rates and a task's work, 
 
 
 def local_device(arch: str | None = None) -> Device:
-    """The GPU, or without one the CPU as a stand-in for `arch`."""
-    stand_in, gpu = emulated(arch or DEFAULT_ARCH), find_gpu()
-    if gpu and arch and stand_in.capability != gpu.capability:
-        raise InputError(
-            f"this machine's {gpu.name} is {gpu.arch}, not {stand_in.arch}. "
-            "To build for another and check on the CPU, set CUDA_VISIBLE_DEVICES to nothing"
-        )
-    return gpu or stand_in
+    """The GPU, or without one the CPU. Either stands in for `arch`."""
+    cpu, gpu = emulated(arch or DEFAULT_ARCH), find_gpu()
+    return gpu.standing_for(arch) if gpu and arch else gpu or cpu
 
 
 def build(job: Build, device: Device) -> Library | Failure:

@@ -38,7 +38,7 @@ def building(source: Source, folder: Path, device: Device) -> Iterator[None]:
     """The functions that a file imports meanwhile stay wrapped, so a build at its first call is covered too."""
     from torch.utils import cpp_extension
 
-    major, minor = divmod(device.capability, 10)
+    major, minor = divmod(device.chip, 10)
     os.environ["TORCH_CUDA_ARCH_LIST"] = f"{major}.{minor}{'a' * device.arch.endswith('a')}"
     if (programs := str(Path(sys.executable).parent)) not in os.environ.get("PATH", "").split(os.pathsep):
         os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", ""), programs])  # for a ninja from PyPI

@@ -1,10 +1,11 @@
 """A diagnosis as tables of plain text, for the report, `show` and the prompts."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from kforge.runs.types import Diagnosis, KernelDiagnosis
+from kforge.runs.types import Diagnosis, KernelDiagnosis, ShapeDiagnosis
 from kforge_toolchain.outcomes import KernelStats
 
 _PERCENTS = {"tensor": "tensor", "fma": "FMA", "dram": "DRAM", "l2": "L2", "l1": "L1", "occupancy": "occupancy"}
@@ -13,6 +14,7 @@ _HEAD += ["registers", "shared KB", "spills", "bank conflicts", "sectors a load"
 _COMPILED_HEAD = ["kernel", "tensor cores", "registers", "static shared bytes", "stack bytes", "spill bytes"]
 _WHOLE = {"l2_hits": 100, "conflict_share": 1}
 _MOST_ARGUMENTS = 3
+NO_DRAM = "Nsight Compute has no DRAM metrics for this GPU, so only the floor says how near memory's peak it is."
 
 
 class Section(NamedTuple):
@@ -34,11 +36,22 @@ def sections(diagnosis: Diagnosis, most: int | None = None) -> Iterator[Section]
         rows = [_launch_row(*each) for each in launches[:most]]
         cut = f" These are the longest of its {len(launches)} launches." * (len(rows) < len(launches))
         cut += " It was not profiled." * (name in diagnosis.skipped)
+        cut += f" {NO_DRAM}" * lacks_dram(shape)
         yield Section(name, f"{text} of {floor.us:.1f} µs.{cut}", [_HEAD, *rows] if rows else [])
     if (compiled := diagnosis.compiled) and not any(shape.kernels for shape in diagnosis.shapes.values()):
         names = _told_apart([each.name[:60] for each in compiled], [each.symbol for each in compiled])
         yield Section("", "", [_COMPILED_HEAD, *map(_compiled_row, names[: most and 2 * most], compiled)])
     yield from (Section("", f"Compiler: {note}", []) for note in diagnosis.notes)
+
+
+def lacks_dram(shape: ShapeDiagnosis) -> bool:
+    """As on the GB10, whose memory is the host's."""
+    return bool(shape.kernels) and not any("dram" in each.metrics for each in shape.kernels)
+
+
+def busiest(kernel: KernelDiagnosis) -> tuple[float, float]:
+    """Its roof's percent, which is NaN where that is not known, and the share of its time that may be slack."""
+    return (math.nan, 0.5) if kernel.roof_percent is None else (kernel.roof_percent, 1 - kernel.roof_percent / 100)
 
 
 def sound(diagnosis: Diagnosis) -> Diagnosis:

@@ -10,7 +10,7 @@ from kforge.runs.types import BASELINE, BUILTIN, KernelDiagnosis, label
 from kforge_toolchain.timing import NOISE, geometric_mean
 
 _MOST_GAINS = 3
-_MATRIX = {"mma": "mma.sync", "wgmma": "wgmma"}
+_MATRIX = {"mma": "mma.sync", "wgmma": "wgmma", "tcgen05": "tcgen05"}
 
 
 class Why(NamedTuple):

@@ -75,7 +75,13 @@ class Queue {
 
   // Turns on PDL for later launches, on sm_90 and up: a kernel may start while the previous one still runs, which hides
   // its launch latency.
-  void chain() { pdl_ = true; }
+  void chain() {
+#ifdef __CUDA_ARCH_LIST__  // a newer GPU may run code that was compiled for an older one, and so awaits nothing
+    constexpr int TARGETS[] = {__CUDA_ARCH_LIST__};  // in rising order
+    if (TARGETS[0] < 900) return;
+#endif
+    pdl_ = true;
+  }
 
   static int multiprocessors() {
     int device = 0, count = 0;
