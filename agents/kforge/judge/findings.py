@@ -73,8 +73,8 @@ def _of_kernel(
         bottleneck = "threads spend their issue slots on loading operands for mma.sync"
         yield Move.WARPGROUP_MMA, bottleneck, f"{pipes}, L1 {kernel.metrics.get('l1', 0):.0f}%", 0.2 + 0.4 * slack
     if not busy >= _NEAR_ROOF:
-        idle = "no unit runs at its peak, and " * bool(kernel.roof)
-        yield Move.TUNE, f"{idle}only an estimate chose the tiles", pipes, 0.05 + 0.1 * slack
+        below = "no unit runs at its peak, and " * bool(kernel.roof)
+        yield Move.TUNE, f"{below}only an estimate chose the tiles", pipes, 0.05 + 0.1 * slack
     if blocks < 0.8 * device.multiprocessors and not busy >= 60:
         idle = 1 - blocks / device.multiprocessors
         figures = f"{blocks:.0f} blocks for {device.multiprocessors} multiprocessors; {pipes}"
