@@ -13,7 +13,7 @@ from pathlib import Path
 from kforge.bench.result import Bench, Rival, TaskBench
 from kforge.bench.table import RIVAL_NAMES, conditions, one_line, ratio_cell
 from kforge_toolchain.peers.dispatch import WINNER
-from kforge_toolchain.peers.lineup import PYTORCH
+from kforge_toolchain.peers.lineup import USUAL
 
 PAGE = Path(__file__).parent.parent / "docs/performance.md"
 TABLE = re.compile(r"(<!-- (?P<kind>\w+) by (?P<model>\S+): (?P<tasks>[^>]+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -22,7 +22,7 @@ Rows = Iterator[list[str]]
 
 def times(tasks: Sequence[TaskBench]) -> Rows:
     """A row for each shape."""
-    columns = (WINNER, *PYTORCH)
+    columns = (WINNER, *USUAL)
     yield ["task", *columns, "floor", f"over {RIVAL_NAMES['pytorch']}"]
     for task in tasks:
         for name, shape in task.shapes.items():

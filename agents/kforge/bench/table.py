@@ -11,7 +11,7 @@ from kforge.bench.result import Bench, Rival, ShapeBench, TaskBench, Timed
 from kforge.runs.text.markdown import printable
 from kforge.runs.usage import dollars
 from kforge_toolchain.peers.dispatch import BASELINE, WINNER
-from kforge_toolchain.peers.lineup import CUBLASLT, PYTORCH, TF32
+from kforge_toolchain.peers.lineup import CUBLASLT, PYTORCH, TF32, USUAL
 from kforge_toolchain.process import excerpt
 from kforge_toolchain.timing import Ratio
 
@@ -210,7 +210,7 @@ def _verdict(task: TaskBench, rival: Rival) -> str:
 def rival_name(task: TaskBench, rival: Rival) -> str:
     """A peer that was not timed at some shape may have been the fastest there."""
     timed_with = [shape.contenders for shape in task.shapes.values() if rival in shape.speedups]
-    untimed = [peer for peer in PYTORCH if not all(peer in each and each[peer].time_us for each in timed_with)]
+    untimed = [peer for peer in USUAL if not all(peer in each and each[peer].time_us for each in timed_with)]
     return RIVAL_NAMES[rival] + f" that was timed (not {', '.join(untimed)})" * bool(rival == "pytorch" and untimed)
 
 

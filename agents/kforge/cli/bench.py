@@ -32,7 +32,7 @@ def bench(
         Literal["back-to-back", "idle"], typer.Option(help="Whether the GPU is busy or idle before each launch.")
     ] = "back-to-back",
     peers: Annotated[
-        str | None, typer.Option(metavar="LIST", help="Of eager, compile, max-autotune and cublaslt; or none.")
+        str | None, typer.Option(metavar="LIST", help="Of eager, compile, max-autotune, sdpa, flex, cublaslt; or none.")
     ] = None,
     shapes: Annotated[str | None, typer.Option(metavar="LIST", help="The shapes to time. [default: all]")] = None,
     no_baseline: Annotated[

@@ -3,9 +3,11 @@
 import contextlib
 import importlib.metadata
 import random
+import statistics
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import cupy
 
@@ -23,18 +25,19 @@ from kforge_toolchain.outcomes import Entry, PeerTimings, Rejected
 from kforge_toolchain.peers import cublaslt
 from kforge_toolchain.peers.captured import CapturedPeer
 from kforge_toolchain.peers.dispatch import WINNER, peer_fault
-from kforge_toolchain.peers.lineup import CUBLASLT, EAGER, PROTOCOL, TF32, Absent, plain_product
+from kforge_toolchain.peers.lineup import BACK_ENDS, CUBLASLT, EAGER, PROTOCOL, SDPA, TF32, Absent, plain_product
 from kforge_toolchain.peers.settings import load_pytorch
-from kforge_toolchain.peers.step import BACKWARD, Step
+from kforge_toolchain.peers.step import BACKWARD, Step, timed_task
 from kforge_toolchain.pools.card import Use, turn
 from kforge_toolchain.process import excerpt
 from kforge_toolchain.source import Source
-from kforge_toolchain.task import Task
+from kforge_toolchain.task import Sizes, Task
 from kforge_toolchain.task.draw import Arrays, Data
 from kforge_toolchain.task.reference import contained
 
 _COMPILE_PATIENCE = 80  # times a launch's deadline, so 20 minutes by default
 _LIGHT_BYTES = 1 << 28
+_CHOOSING_SAMPLES = 7  # samples that choose among attention's back ends
 
 
 def time_peers(backend: GpuBackend, watch: Watch, folder: Path, job: TimePeers) -> PeerTimings:
@@ -46,13 +49,13 @@ def time_peers(backend: GpuBackend, watch: Watch, folder: Path, job: TimePeers) 
         )
     harness = Harness(backend, watch, choose_setting(backend, task, folder, task.shapes[job.shape]), kernels)
     timer, monitor = Timer(backend.device, idle=job.mode == "idle"), Monitor(backend.device.uuid)
-    peers, entries = dict[str, CapturedPeer](), dict[str, Entry]()
+    peers, entries, notes = dict[str, CapturedPeer](), dict[str, Entry](), list[str]()
     inputs = harness.setting.draw(Data(job.seed, real=True)) if job.peers else {}
     for name in job.peers:
         harness.prepare(inputs, POISONS[0])
         with _blaming(watch, name, _COMPILE_PATIENCE):
             try:
-                peers[name] = _enter(name, harness.setting, harness.addresses, timer)
+                peers[name] = _enter(name, job, harness, timer, notes)
             except Absent as reason:
                 entries[name] = Entry(absent=str(reason))
     del inputs
@@ -62,7 +65,8 @@ def time_peers(backend: GpuBackend, watch: Watch, folder: Path, job: TimePeers) 
         entries[name] = Entry(
             samples_us=tuple(samples), relative_error=sampler.errors[index], miss=sampler.misses.get(name)
         )
-    return PeerTimings(entries=entries, clock_mhz=monitor.clock_mhz, notes=monitor.notes, versions=_versions(peers))
+    said = (*monitor.notes, *notes)
+    return PeerTimings(entries=entries, clock_mhz=monitor.clock_mhz, notes=said, versions=_versions(peers))
 
 
 def _loaded(backend: GpuBackend, watch: Watch, job: TimePeers) -> tuple[Task, list[Kernel]]:
@@ -94,10 +98,10 @@ def _by_protocol(harness: Harness, watch: Watch) -> PeerTimings:
 def precompile(backend: GpuBackend, watch: Watch, folder: Path, job: Precompile) -> PeerTimings:
     """It holds the card only while Inductor times something, so several processes can compile side by side."""
     _start_pytorch(job.peers)
-    sizes, entries = job.task.shapes[job.shape], {}
-    use = Use.LIGHT if job.task.nbytes(sizes) < _LIGHT_BYTES else Use.BULK
+    task, sizes, entries = timed_task(job.task), job.task.shapes[job.shape], {}
+    use = Use.LIGHT if task.nbytes(sizes) < _LIGHT_BYTES else Use.BULK
     with turn(backend.device, use):
-        inputs = Setting(job.task, folder, sizes, cupy).draw(Data(0))
+        inputs = Setting(task, folder, sizes, cupy).draw(Data(0))
         runtime.deviceSynchronize()
     addresses = {name: values.data.ptr for name, values in inputs.items()}
 
@@ -111,7 +115,7 @@ def precompile(backend: GpuBackend, watch: Watch, folder: Path, job: Precompile)
         with _blaming(watch, name, _COMPILE_PATIENCE):
             try:
                 with _as_absence(), its_turns(name):
-                    load_pytorch().Peer(job.task, sizes, addresses, name).warm_up()
+                    _warmed(name, job.task, sizes, addresses)
                 entries[name] = Entry()
             except Absent as reason:
                 entries[name] = Entry(absent=str(reason))
@@ -125,19 +129,39 @@ def _start_pytorch(peers: tuple[str, ...]) -> None:
             load_pytorch().start_afresh()
 
 
-def _enter(name: str, setting: Setting, addresses: Mapping[str, int], timer: Timer) -> CapturedPeer:
-    task = setting.task
+def _enter(name: str, job: TimePeers, harness: Harness, timer: Timer, notes: list[str]) -> CapturedPeer:
+    setting, addresses = harness.setting, harness.addresses
     if name == CUBLASLT:
-        if not (product := plain_product(task, setting.folder)):
+        if not (product := plain_product(setting.task, setting.folder)):
             raise Absent("the reference is not one plain matrix product of two inputs")
-        return cublaslt.Peer(product, setting.sizes, addresses, "tf32" in task.allow, timer.measure)
+        return cublaslt.Peer(product, setting.sizes, addresses, "tf32" in setting.task.allow, timer.measure)
     cupy.get_default_memory_pool().free_all_blocks()
-    with _as_absence():
-        peer = load_pytorch().Peer(task, setting.sizes, addresses, name)
-        peer.warm_up()
-    peer.capture()  # one that fails leaves PyTorch in mid-capture, so that costs the worker
-    captured: CapturedPeer = peer
-    return captured
+    peers: dict[str, CapturedPeer] = {}
+    for form, peer in _warmed(name, job.task, setting.sizes, addresses).items():
+        peer.capture()  # one that fails leaves PyTorch in mid-capture, so that costs the worker
+        peers[form] = peer
+    if name != SDPA:
+        return peers[name]
+    rounds = [{form: timer.measure(peer.launch) for form, peer in peers.items()} for _ in range(_CHOOSING_SAMPLES)]
+    fastest = min(peers, key=lambda form: statistics.median(each[form] for each in rounds))
+    notes.append(f"at {job.shape}, `{SDPA}` is the {fastest} back end: the fastest of {', '.join(peers)}")
+    return peers[fastest]
+
+
+def _warmed(name: str, task: Task, sizes: Sizes, addresses: Mapping[str, int]) -> dict[str, Any]:
+    """A peer, or `sdpa` on each back end that takes the task. Raises `Absent` where none is left."""
+    peers, reasons = {}, []
+    for form in BACK_ENDS if name == SDPA else (name,):
+        try:
+            with _as_absence():
+                peer = load_pytorch().Peer(task, sizes, addresses, form)
+                peer.warm_up()
+            peers[form] = peer
+        except Absent as reason:
+            reasons.append(str(reason))
+    if not peers:
+        raise Absent(reasons[-1])
+    return peers
 
 
 @contextlib.contextmanager

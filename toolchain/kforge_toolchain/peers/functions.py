@@ -364,7 +364,7 @@ def _shape(sizes: Any) -> tuple[int, ...]:
 
 
 def shares_memory(a: Tensor, b: Tensor) -> bool:
-    return bool(a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr())
+    return bool(torch._C._is_alias_of(a, b))
 
 
 def is_same_view(a: Tensor, b: Tensor) -> bool:

@@ -42,7 +42,7 @@ def _replace(graph: Any, parts: list[Node], call: Call) -> None:
     if any(user not in parts for part in parts[:-1] for user in part.users):
         return
     while node is not last:
-        if getattr(getattr(node.target, "_schema", None), "is_mutable", False):
+        if is_mutating(node):
             return
         node = node.next
     last.target, last.args, last.kwargs = call
@@ -50,8 +50,17 @@ def _replace(graph: Any, parts: list[Node], call: Call) -> None:
         graph.erase_node(part)
 
 
-def _is(node: Any, *targets: Any) -> bool:
+def calls(node: Any, *targets: Any) -> bool:
     return isinstance(node, Node) and node.target in targets
+
+
+def is_mutating(node: Node) -> bool:
+    return bool(getattr(getattr(node.target, "_schema", None), "is_mutable", False))
+
+
+def name_of(node: Any) -> str:
+    """Of the operator that it calls, whatever the overload."""
+    return getattr(getattr(getattr(node, "target", None), "overloadpacket", None), "__name__", "")
 
 
 def _value(node: Node) -> Any:
@@ -70,7 +79,7 @@ def _is_row(vector: Node, of: Node) -> bool:
 def _linear(node: Node) -> tuple[list[Node], Call] | None:
     """`x @ w + b`."""
     for product, bias in _either_way(node, aten.add.Tensor):
-        if _is(product, aten.matmul.default) and _value(product.args[1]).ndim == 2 and _is_row(bias, product):
+        if calls(product, aten.matmul.default) and _value(product.args[1]).ndim == 2 and _is_row(bias, product):
             with node.graph.inserting_before(node):
                 weight = node.graph.call_function(aten.t.default, (product.args[1],))
             return [product, node], (aten.linear.default, (product.args[0], weight, bias), {})
@@ -83,7 +92,7 @@ def _affine(node: Node) -> tuple[list[Node], Call] | None:
         scales = node.target == aten.mul.Tensor
         norms = (aten.layer_norm.default, aten.rms_norm.default) if scales else (aten.layer_norm.default,)
         at = 2 if scales else 3
-        if _is(norm, *norms) and _is_row(row, norm) and not any(norm.args[at:-1]):
+        if calls(norm, *norms) and _is_row(row, norm) and not any(norm.args[at:-1]):
             return [norm, node], (norm.target, (*norm.args[:at], row, *norm.args[at + 1 :]), {})
     return None
 
@@ -91,13 +100,13 @@ def _affine(node: Node) -> tuple[list[Node], Call] | None:
 def _mask(node: Node) -> tuple[list[Node], Call] | None:
     """`g * (h > 0)`, which is the one kernel that autograd runs for a ReLU."""
     pairs = _either_way(node, aten.mul.Tensor)
-    if _is(node, aten.where.ScalarOther) and node.args[2] == 0:
+    if calls(node, aten.where.ScalarOther) and node.args[2] == 0:
         pairs = [(node.args[1], node.args[0])]
     for gradient, mask in pairs:
         parts = [mask, node]
-        while _is(parts[0], aten.to.dtype):
+        while calls(parts[0], aten.to.dtype):
             parts.insert(0, parts[0].args[0])
-        if _is(parts[0], aten.gt.Scalar) and parts[0].args[1] == 0:
+        if calls(parts[0], aten.gt.Scalar) and parts[0].args[1] == 0:
             values = [_value(each) for each in (gradient, parts[0].args[0], node)]
             if len({(value.shape, value.dtype) for value in values}) == 1 and values[0].is_floating_point():
                 return parts, (aten.threshold_backward.default, (gradient, parts[0].args[0], 0), {})
@@ -106,7 +115,7 @@ def _mask(node: Node) -> tuple[list[Node], Call] | None:
 
 def _relu_in_place(node: Node) -> tuple[list[Node], Call] | None:
     fresh = (aten.linear.default, aten.matmul.default, aten.add.Tensor)
-    if _is(node, aten.relu.default) and _is(node.args[0], *fresh) and len(node.args[0].users) == 1:
+    if calls(node, aten.relu.default) and calls(node.args[0], *fresh) and len(node.args[0].users) == 1:
         return [node], (aten.relu_.default, node.args, {})
     return None
 
@@ -124,7 +133,7 @@ def _function_of_one(source: Node) -> tuple[list[Node], Call] | None:
     values, parts = {source: probe}, dict[Node, set[Node]]({source: set()})
     for node in itertools.islice(_after(source), _REACH):
         operands = node.all_input_nodes
-        name = getattr(getattr(node.target, "overloadpacket", None), "__name__", None)
+        name = name_of(node)
         if name in _SMOOTH and operands and all(each in values for each in operands):
             with contextlib.suppress(RuntimeError):
                 arguments, options = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from kforge_toolchain.check.observe import PRODUCTS, Operation, evaluate
+from kforge_toolchain.check.observe import PRODUCTS, Operation, evaluate, is_array
 from kforge_toolchain.errors import InputError
 from kforge_toolchain.task import DType, Task, Tensor
 from kforge_toolchain.task.draw import Data, draw_inputs, widen
@@ -17,7 +17,10 @@ from kforge_toolchain.task.trial import same, trial_shape
 from kforge_toolchain.text import suggest
 
 EAGER, COMPILE, MAX_AUTOTUNE, CUBLASLT = "eager", "compile", "max-autotune", "cublaslt"
-PYTORCH = (EAGER, COMPILE, MAX_AUTOTUNE)
+SDPA, FLEX = "sdpa", "flex"  # compiled, with its attention on the fastest fused back end, or on FlexAttention
+USUAL, ATTENTION = (EAGER, COMPILE, MAX_AUTOTUNE), (SDPA, FLEX)
+PYTORCH = (*USUAL, *ATTENTION)
+BACK_ENDS = ("cudnn", "flash", "efficient")
 PROTOCOL = "kernelbench"  # alone among a benchmark's peers, it stands for that benchmark's own check and timing
 PEERS = (*PYTORCH, CUBLASLT)
 TF32 = "+tf32"  # ends the name of a PyTorch peer that may use TF32 where the task's kernels may not
@@ -64,12 +67,22 @@ def lineup(task: Task, folder: Path, chosen: Sequence[str] | None = None) -> tup
     A KernelBench problem has only eager among the latter: none of its figures uses them, and compiling takes minutes.
     """
     if chosen is None:
-        chosen = (EAGER, CUBLASLT) if plain_product(task, folder) else PYTORCH
+        chosen = (EAGER, CUBLASLT) if plain_product(task, folder) else PYTORCH if _attends(task, folder) else USUAL
     if task.dtype is not DType.FLOAT32 or "tf32" in task.allow:
         return tuple(chosen)
     multiplies = (trial := _trial(task, folder)) is None or not PRODUCTS.isdisjoint(trial.operations)
-    doubled = (EAGER,) if task.problem else PYTORCH
+    doubled = (EAGER,) if task.problem else USUAL
     return (*chosen, *(peer + TF32 for peer in chosen if multiplies and peer in doubled))
+
+
+def _attends(task: Task, folder: Path) -> bool:
+    """Whether an exponential stands between two GEMMs, of which the first has a batch on both sides."""
+    if "scaled_dot_product_attention" in (task.stated_peer or ""):
+        return True
+    if not (trial := _trial(task, folder)) or not trial.batched:
+        return False
+    later = trial.operations[trial.batched[0] :]
+    return "exp" in later and not PRODUCTS.isdisjoint(later[later.index("exp") :])
 
 
 def plain_product(task: Task, folder: Path) -> Product | None:
@@ -96,7 +109,10 @@ def plain_product(task: Task, folder: Path) -> Product | None:
 
 @dataclass(frozen=True)
 class _Trial:
+    """`batched` are the places in `operations` of the GEMMs whose operands both have a batch."""
+
     operations: list[str]
+    batched: list[int]
     values: dict[str, Any]
 
 
@@ -104,11 +120,13 @@ def _trial(task: Task, folder: Path) -> _Trial | None:
     """What the reference does at a small shape, if the task has one."""
     if not (sizes := trial_shape(task)):
         return None
-    inputs, operations = draw_inputs(task, folder, sizes, Data(0)), []
+    inputs, operations, batched = draw_inputs(task, folder, sizes, Data(0)), list[str](), []
 
     def note(operation: Operation) -> Any:
+        if operation.name in PRODUCTS and all(each.ndim > 2 for each in operation.operands if is_array(each)):
+            batched.append(len(operations))
         operations.append(operation.name)
         return operation()
 
     outputs = evaluate(task, sizes, inputs, np, note)
-    return _Trial(operations, {name: widen(values) for name, values in inputs.items()} | outputs)
+    return _Trial(operations, batched, {name: widen(values) for name, values in inputs.items()} | outputs)

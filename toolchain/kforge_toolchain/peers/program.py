@@ -7,7 +7,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from kforge_toolchain.peers.functions import Functions, Tensor, is_same_view, shares_memory, torch_dtype
-from kforge_toolchain.peers.fuse import fuse
+from kforge_toolchain.peers.fuse import aten, fuse, is_mutating, name_of
 from kforge_toolchain.peers.lineup import Absent
 from kforge_toolchain.peers.stand_ins import Array, Numpy, Untranslatable
 from kforge_toolchain.task import Sizes, Task
@@ -31,6 +31,20 @@ def trace_peer(task: Task, sizes: Sizes, inputs: Sequence[Tensor]) -> Program:
     module.recompile()
     program: Program = module
     return program
+
+
+def forward_graph(task: Task, sizes: Sizes, inputs: Sequence[Tensor]) -> Any:
+    """A task's or a pair's forward pass, with its operators whole, and none in place. It runs on no data."""
+    function = _function(task, sizes, set())
+    module = make_fx(function, tracing_mode="fake", pre_dispatch=True, _allow_non_fake_inputs=True)(*inputs)
+    for node in filter(is_mutating, module.graph.nodes):
+        target, plain = node.args[0], getattr(aten, name_of(node)[:-1], None)
+        is_fresh = target.op == "call_function" and not getattr(target.target, "is_view", True)
+        if not (is_fresh and plain and len(target.users) == 1):
+            raise Absent(f"its code writes to a tensor that it shares, with `{name_of(node)}`")
+        node.target = getattr(plain, node.target._overloadname)
+    fuse(module.graph)
+    return module
 
 
 def untraced_peer(task: Task, sizes: Sizes, inputs: Sequence[Tensor]) -> Program:

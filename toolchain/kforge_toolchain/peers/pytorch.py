@@ -1,6 +1,7 @@
 """PyTorch's peers on the card: compiled where asked, and captured as CUDA graphs."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import SimpleNamespace
@@ -11,13 +12,17 @@ import cupy
 import torch
 
 from kforge_toolchain.backends.gpu.backend import STREAM
+from kforge_toolchain.peers.attention.program import with_attention
 from kforge_toolchain.peers.functions import Tensor, torch_dtype
-from kforge_toolchain.peers.lineup import COMPILE, EAGER, MAX_AUTOTUNE, TF32, Absent
+from kforge_toolchain.peers.lineup import BACK_ENDS, COMPILE, EAGER, FLEX, MAX_AUTOTUNE, TF32, Absent
 from kforge_toolchain.peers.program import Program, trace_peer, untraced_peer
+from kforge_toolchain.peers.step import timed_task
 from kforge_toolchain.peers.switches import restore_switches
 from kforge_toolchain.task import Sizes, Task
 
-_MODES = {COMPILE: "default", MAX_AUTOTUNE: "max-autotune-no-cudagraphs"}
+_MODES = dict.fromkeys((COMPILE, *BACK_ENDS), "default") | dict.fromkeys(
+    (MAX_AUTOTUNE, FLEX), "max-autotune-no-cudagraphs"
+)
 
 
 def start_afresh() -> None:
@@ -35,6 +40,10 @@ def build(task: Task, sizes: Sizes, inputs: Sequence[Tensor], peer: str) -> Prog
     torch.set_float32_matmul_precision("high" if tf32 else "highest")
     torch.backends.cudnn.allow_tf32 = tf32
     peer = peer.removesuffix(TF32)
+    compiled = functools.partial(torch.compile, fullgraph=True, dynamic=False, mode=_MODES.get(peer))
+    if peer in (*BACK_ENDS, FLEX):
+        return with_attention(task, sizes, inputs, peer, compiled)
+    task = timed_task(task)
     try:
         program = trace_peer(task, sizes, inputs)
     except Absent as untraceable:
@@ -43,13 +52,14 @@ def build(task: Task, sizes: Sizes, inputs: Sequence[Tensor], peer: str) -> Prog
         program = untraced_peer(task, sizes, inputs)
         if peer != EAGER:
             raise Absent(f"it runs only eagerly. When it is traced, {untraceable}") from None
-    return program if peer == EAGER else torch.compile(program, fullgraph=True, dynamic=False, mode=_MODES[peer])
+    return program if peer == EAGER else compiled(program)
 
 
 class Peer:
-    """`addresses` are where the task's tensors lie. The inputs there must be valid."""
+    """`addresses` are where the task's tensors lie. The inputs there must be valid. `whole` may be a `Step`'s pair."""
 
-    def __init__(self, task: Task, sizes: Sizes, addresses: Mapping[str, int], peer: str) -> None:
+    def __init__(self, whole: Task, sizes: Sizes, addresses: Mapping[str, int], peer: str) -> None:
+        task = timed_task(whole)
         self._tensors = {
             tensor.name: tensor_at(
                 addresses[tensor.name], tensor.nbytes(sizes), torch_dtype(tensor.dtype), tensor.extent(sizes)
@@ -62,7 +72,7 @@ class Peer:
         self._stream, self._graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
         self._outputs: Sequence[Tensor] = ()
         with self._own_stream():
-            self._program = build(task, sizes, self._inputs, peer)
+            self._program = build(whole, sizes, self._inputs, peer)
 
     def warm_up(self) -> None:
         """Compiles and tunes, and makes the handles that a capture forbids."""

@@ -94,6 +94,11 @@ class Step:
         )
 
 
+def timed_task(task: Task) -> Task:
+    """A `Step`'s pair as that step, and any other task as it is."""
+    return Step(task).task if task.backward else task
+
+
 def _sheltered(reference: str, tensors: Sequence[Tensor], pair: Task) -> str:
     """The reference, after which those tensors are as they were before it. No task has a name that starts with `__`."""
     written = _written(reference)

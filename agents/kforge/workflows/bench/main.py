@@ -32,7 +32,7 @@ from kforge_toolchain.jobs import Mode
 from kforge_toolchain.outcomes import Failure
 from kforge_toolchain.peers.dispatch import compile_shape
 from kforge_toolchain.peers.lineup import CUBLASLT, EAGER, PYTORCH, TF32, known_peers, lineup
-from kforge_toolchain.peers.step import Step
+from kforge_toolchain.peers.step import Step, timed_task
 from kforge_toolchain.pools.choice import Gpus, Where, open_fleet
 from kforge_toolchain.pools.fleet import Fleet, OneCard
 from kforge_toolchain.pools.kinds import kind
@@ -232,9 +232,9 @@ def compile_peers(
             yield member.path.name, str(member.error)
             continue
         task = (
-            Step.of(member.task, split_pair(member.task, member.folder)).task if member.task.backward else member.task
+            Step.of(member.task, split_pair(member.task, member.folder)).pair if member.task.backward else member.task
         )
-        entered = lineup(task, member.folder, chosen)
+        entered = lineup(timed_task(task), member.folder, chosen)
         compiled = [peer for peer in entered if peer.removesuffix(TF32) not in (EAGER, CUBLASLT)]
         with fleet.alone(member.folder) as pool:
             for shape in member.shapes if compiled else ():

@@ -20,7 +20,7 @@ from kforge_toolchain.jobs import Mode
 from kforge_toolchain.outcomes import Failure
 from kforge_toolchain.peers.dispatch import WINNER, compile_shape, follow_protocol, time_shape
 from kforge_toolchain.peers.lineup import CUBLASLT, PYTORCH, lineup
-from kforge_toolchain.peers.step import Step
+from kforge_toolchain.peers.step import Step, timed_task
 from kforge_toolchain.pools.fleet import Fleet
 from kforge_toolchain.source import Source
 from kforge_toolchain.task import DType, Task
@@ -83,7 +83,7 @@ class Timing:
         pair = read_pair(run)
         runs = [_Searched.of(folder) for folder in (map(pair.run_of, PASSES) if pair else [run])]
         timed = Step.of(pair.task, pair.passes).pair if pair else runs[0].history.task
-        task = Step(timed).task if pair else timed
+        task = timed_task(timed)
         winner = [each.source(each.leader) for each in runs]
         has_baseline = self._with_baseline and all(BASELINE in each.history.candidates for each in runs)
         has_baseline &= any(each.leader != BASELINE for each in runs)
@@ -112,7 +112,7 @@ class Timing:
                 self._step(f"{task.name}: compiling and timing at {name}")
                 sizes, floor_us = task.shapes[name], floors[name].us
                 if with_pytorch and getattr(pool, "overlaps", False):  # while others have the card
-                    compile_shape(pool, task, name, [peer for peer in peers if peer != CUBLASLT])
+                    compile_shape(pool, timed, name, [peer for peer in peers if peer != CUBLASLT])
                 outcome = time_shape(pool, timed, name, winner, baseline, peers, self._mode)
                 if isinstance(outcome, Failure):
                     shapes[name] = ShapeBench(sizes=sizes, floor_us=floor_us, error=outcome.reason)
