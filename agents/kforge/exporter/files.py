@@ -44,11 +44,14 @@ _COMMENT_OR_STRING = re.compile(r'//.*|/\*[\s\S]*?\*/|"(?:\\.|[^"\\\n])*"')
 _HERE = Path(__file__).parent
 # By the CuPy and the PyTorch part.
 _SHARED = [
-    f"{each}.py" for each in "arrays bounds building compilers dims driver library patterns sizes verify wide".split()
+    f"{each}.py"
+    for each in "arrays bounds building compilers dims driver library patterns sizes verify wide windows".split()
 ]
 _TASKS = Path(dims.__file__).parent
 # From the toolchain.
-_BORROWED = {x.name: x for x in (_TASKS / "dims.py", _TASKS / "patterns.py", _TASKS.parent / "dialect/wide.py")}
+_BORROWED = {
+    Path(x).name: _TASKS.parent / x for x in ("task/dims.py", "task/patterns.py", "task/windows.py", "dialect/wide.py")
+}
 _ENVIRONMENT = jinja2.Environment(
     loader=jinja2.FileSystemLoader(_HERE / "templates"),
     undefined=jinja2.StrictUndefined,

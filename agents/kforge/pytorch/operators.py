@@ -37,6 +37,11 @@ _REDUCTIONS |= {*"layer_norm rms_norm group_norm mse_loss cross_entropy nll_loss
 # The front end reads these, but has no kernel for them that could win, or no gradient.
 _LEFT = {*"scaled_dot_product_attention bmm baddbmm embedding index index_select batch_norm detach copy".split()}
 _LEFT |= {"feature_dropout", "prelu", "zeros_like", "ones_like", "full_like"}
+_LEFT |= {
+    f"{name}{rank}d"
+    for name in "conv conv_transpose max_pool avg_pool adaptive_avg_pool adaptive_max_pool".split()
+    for rank in (1, 2, 3)
+}
 _HARMLESS = {*"conv1d conv2d conv3d topk sort argmax cumsum new_ones new_zeros".split()}
 _FACTORIES = {*"arange ones zeros full empty tensor scalar_tensor".split()}
 _ATEN_NAMES = {"cross_entropy": "cross_entropy_loss", "vector_norm": "linalg_vector_norm", "logsigmoid": "log_sigmoid"}

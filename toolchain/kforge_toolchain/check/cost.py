@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from kforge_toolchain.check.observe import PRODUCTS, Operation, evaluate, is_array
+from kforge_toolchain.check.observe import CONVOLUTIONS, PRODUCTS, Operation, evaluate, is_array
 from kforge_toolchain.task import Sizes, Task, fit_shape
 from kforge_toolchain.task.dims import names_in
 from kforge_toolchain.task.draw import Data, draw_inputs
@@ -86,7 +86,7 @@ def _count(task: Task, folder: Path, sizes: Sizes) -> _Counts:
     def count(operation: Operation) -> Any:
         result = operation()
         counts.setdefault((operation.site, "elements"), []).append(max(result.size, 1) if is_array(result) else 1)
-        if operation.name in PRODUCTS and is_array(result):
+        if operation.name in PRODUCTS - CONVOLUTIONS and is_array(result):
             counts.setdefault((operation.site, "batch"), []).append(max(math.prod(result.shape[:-2]), 1))
         return result
 

@@ -18,7 +18,8 @@ from kforge_toolchain.task import Sizes, Task
 from kforge_toolchain.task.draw import Arrays, widen
 from kforge_toolchain.task.reference import ReferenceFailed, run_reference, scope
 
-PRODUCTS = frozenset({"matmul", "dot", "inner", "vdot", "vecdot", "tensordot", "einsum"})
+CONVOLUTIONS = frozenset({"conv", "conv_transpose", "conv_weight"})
+PRODUCTS = CONVOLUTIONS | {"matmul", "dot", "inner", "vdot", "vecdot", "tensordot", "einsum"}
 _BLANKS = frozenset({"zeros", "ones", "empty", "full"})
 _OPERATORS: dict[type[ast.AST], str] = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.MatMult: "matmul", ast.Pow: "pow"},

@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from kforge_toolchain.dialect.steps import Steps
 from kforge_toolchain.dialect.wide import Wide, defaults, device_of, to_array, to_tensor
 from kforge_toolchain.task.model import Task
+from kforge_toolchain.task.windows import Windows
 
 
 @contextlib.contextmanager
@@ -18,6 +19,8 @@ def in_pytorch(task: Task, names: dict[str, Any]) -> Iterator[None]:
     steps = Steps(names["_kforge_call"]) if "_kforge_call" in names else None
     device = device_of(names[task.inputs[0].name])
     del names["np"], names["erf"]
+    if isinstance(names["nn"], Windows):
+        del names["nn"]
     names.setdefault("torch", torch)
     names.setdefault("F", torch.nn.functional)
     names.update({name: float(names[name]) for name in task.scalars}, **(steps.hooks if steps else {}))

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from kforge_toolchain.peers.windows import WindowFunctions
 from kforge_toolchain.task import DType
 
 Tensor = Any
@@ -36,7 +37,7 @@ def _is_tensor(value: Any) -> bool:
     return isinstance(value, torch.Tensor)
 
 
-class Functions:
+class Functions(WindowFunctions):
     """Each public method is NumPy's function of that name. `_float` stands for the reference's float64."""
 
     def __init__(self, dtype: DType, device: Any) -> None:

@@ -90,7 +90,7 @@ def _derived(task: Task, sizes: Sizes, tensors: dict[str, Tensor]) -> dict[str, 
     functions = Functions(task.dtype, next(iter(tensors.values())).device)
     arrays, np = {name: Array(functions, tensor) for name, tensor in tensors.items()}, Numpy(functions)
     try:
-        results = run_reference(task, scope(task, sizes, arrays, np, np.erf))
+        results = run_reference(task, scope(task, sizes, arrays, np, np.erf, np.nn))
     except ReferenceFailed as error:
         if isinstance(error.__cause__, torch.OutOfMemoryError):
             raise error.__cause__ from None

@@ -17,6 +17,7 @@ import numpy as np
 from kforge_toolchain.errors import InputError, MachineError
 from kforge_toolchain.task.model import Sizes, Task
 from kforge_toolchain.task.origin import origin
+from kforge_toolchain.task.windows import Windows
 from kforge_toolchain.text import suggest
 
 INSTALL_PYTORCH = "install it with: python -m pip install torch"
@@ -50,8 +51,10 @@ def erf(values: Any) -> Any:
     return np.fromiter(map(math.erf, array.flat), np.float64, array.size).reshape(array.shape)[()]
 
 
-def scope(task: Task, sizes: Sizes, arrays: Mapping[str, Any], np: Any = np, erf: Any = erf) -> dict[str, Any]:
-    """The names that the task's code sees. `np` and `erf` may be stand-ins, and `import numpy` gives that `np`."""
+def scope(
+    task: Task, sizes: Sizes, arrays: Mapping[str, Any], np: Any = np, erf: Any = erf, nn: Any = None
+) -> dict[str, Any]:
+    """The names that the task's code sees. `np`, `erf` and `nn` may be stand-ins. `import numpy` gives that `np`."""
 
     def import_module(name: str, *arguments: Any, **options: Any) -> Any:
         if name == "numpy":
@@ -64,7 +67,7 @@ def scope(task: Task, sizes: Sizes, arrays: Mapping[str, Any], np: Any = np, erf
 
     # A dataclass looks its module up by this name.
     python = {"__name__": __name__, "__builtins__": {**vars(builtins), "__import__": import_module}}
-    return {**python, "np": np, "erf": erf, **sizes, **_as_passed(task.scalars), **arrays}
+    return {**python, "np": np, "erf": erf, "nn": nn or Windows(np), **sizes, **_as_passed(task.scalars), **arrays}
 
 
 def run_reference(task: Task, names: dict[str, Any]) -> dict[str, Any]:

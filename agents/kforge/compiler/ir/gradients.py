@@ -4,7 +4,7 @@ import string
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 
-from kforge.compiler.ir import contractions, gathers, moving, views
+from kforge.compiler.ir import contractions, gathers, moving, views, windows
 from kforge.compiler.ir.derivatives import Derivatives
 from kforge.compiler.ir.elementwise import call
 from kforge.compiler.ir.graph import Edge, Graph, Kind, Node, Number, readers_of
@@ -53,7 +53,7 @@ class Reverse:
             if each in self._active and (term := self._total(each)):
                 if each in graph.names:
                     self.names[term.view(each.shape).node] = gradient_name(names[each])
-                elif each.kind is Kind.CONTRACT:
+                elif each.kind in (Kind.CONTRACT, Kind.CONV):
                     self.names.setdefault(term.view(each.shape).node, gradient_name(names[each]))
                 if each.kind is Kind.INPUT:
                     self.gradients[each.op] = term.view(each.shape)
@@ -77,6 +77,8 @@ class Reverse:
             steps = self._movements(each, term)
         elif each.kind is Kind.MAP:
             steps = self._map(each, term)
+        elif each.kind in (Kind.CONV, Kind.POOL):
+            steps = windows.gradients(each, term)
         else:
             steps = {Kind.REDUCE: _reduction, Kind.CONTRACT: _gemm, Kind.SCATTER: _scatter}.get(each.kind, _gather)(
                 each, term

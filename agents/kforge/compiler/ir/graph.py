@@ -8,6 +8,7 @@ from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from kforge.compiler.ir.algebra import Expr
+from kforge.compiler.ir.geometry import Geometry
 from kforge.compiler.ir.movements import Movement
 from kforge.compiler.ir.sizes import Shape, Size
 from kforge_toolchain.task import DType
@@ -24,6 +25,11 @@ class Kind(Enum):
     VIEW = auto()  # its operand through index arithmetic, and zero outside the mask
     GATHER = auto()  # as a view, where some indices are data: its other operands, which count as further loops
     SCATTER = auto()  # zeros, plus the first operand at the indices that the others give, for each point of `over`
+    CONV = auto()  # a convolution or one of its gradients; `value` is its geometry, and `over` its operands' axes
+    POOL = auto()  # the same, of one operand
+
+
+PRODUCTS = (Kind.CONTRACT, Kind.CONV)  # their operands are in memory, in the task's type
 
 
 class Number(IntEnum):
@@ -48,7 +54,7 @@ class Edge(NamedTuple):
 
 
 # A view that is not lowered yet has the movement of each operand: a concatenation has several.
-Value = Size | float | str | tuple[Movement, ...] | None
+Value = Size | float | str | tuple[Movement, ...] | Geometry | None
 
 
 @dataclass(frozen=True, eq=False, repr=False)

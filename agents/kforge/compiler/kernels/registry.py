@@ -10,6 +10,8 @@ KINDS: list[KernelType] = [
         "gemm.kernel:Gemm",
         "reduction.rows:RowReduction",
         "reduction.columns:ColumnReduction",
+        "conv.kernel:Convolution",
+        "conv.kernel:Pool",
         "scatter.kernel:ScatterAdd",
         "pointwise.kernel:Pointwise",
         "b2b_gemm.kernel:B2bGemm",

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from kforge.compiler.ir import Edge, Kind, Node, Number
-from kforge.compiler.ir.graph import node
+from kforge.compiler.ir.graph import PRODUCTS, node
 from kforge.compiler.schedule.names import Names
 from kforge.compiler.schedule.program import Buffer, Program
 from kforge.compiler.schedule.region import Region
@@ -47,7 +47,7 @@ def assign(program: Program, add: Callable[[Node], Region]) -> None:
 
 def _may_round(program: Program, each: Node) -> bool:
     """To the task's type: a GEMM's operand, and the result of a GEMM of that type if it reaches no jump."""
-    if each in program.operands or each.kind is not Kind.CONTRACT:
+    if each in program.operands or each.kind not in PRODUCTS:
         return each in program.operands
     dtypes = {program.buffers[edge.node].dtype for edge in each.operands}
     return each in program.smooth and dtypes == {program.task.dtype}

@@ -5,6 +5,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from kforge.compiler.ir import Graph, Kind, Node
+from kforge.compiler.ir.graph import PRODUCTS
+from kforge.compiler.ir.windows import pooled_from_memory
 from kforge.compiler.schedule import accesses, accuracy, aliases, cuts, slices
 from kforge.compiler.schedule.cover import Cover
 from kforge.compiler.schedule.region import Index, Read, Region
@@ -33,9 +35,10 @@ class Program:
         self.smooth, self.magnified = accuracy.smooth(graph), accuracy.magnified(graph)
         self.fast = self.smooth & accuracy.coarse(task, graph) - accuracy.cancelling(graph, self.readers)
         self.aliases = aliases.find(task, graph, self.readers)
-        self.operands = {edge.node for each in graph.nodes if each.kind is Kind.CONTRACT for edge in each.operands}
+        self.operands = {edge.node for each in graph.nodes if each.kind in PRODUCTS for edge in each.operands}
         self.operands |= set(map(self.storage, self.operands))
         stored = self.operands | accesses.sources(graph) | set(graph.outputs.values())
+        stored |= pooled_from_memory(graph.nodes)
         self.cuts = cuts.find(graph, self.readers, stored)
 
         self.cover = Cover()
@@ -82,7 +85,7 @@ class Program:
         """The reference's own name, or one made from that of the value which it goes into."""
         if each in self.graph.names:
             return self.graph.names[each]
-        role = {Kind.CONTRACT: "product", Kind.REDUCE: each.op}.get(each.kind, "part")
+        role = {Kind.CONTRACT: "product", Kind.REDUCE: each.op, Kind.CONV: "conv"}.get(each.kind, "part")
         return f"{self._named_after[each]}_{role}"
 
     def label(self, region: Region) -> str:

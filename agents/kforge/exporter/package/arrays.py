@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from .sizes import Shape
+from .windows import Windows
 
 
 class NumPyArrays:
@@ -171,7 +172,7 @@ def scope(xp: Any, erf: Any, numbers: Mapping[str, float], arrays: Mapping[str, 
 
     # A dataclass looks its module up by this name.
     python = {"__name__": __name__, "__builtins__": {**vars(builtins), "__import__": import_module}}
-    return {**python, "np": xp, "erf": erf, **numbers, **arrays}
+    return {**python, "np": xp, "erf": erf, "nn": Windows(xp), **numbers, **arrays}
 
 
 def host_erf(values: Any) -> Any:

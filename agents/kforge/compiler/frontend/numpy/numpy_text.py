@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
+from kforge.compiler.frontend.numpy.windows import call_text
 from kforge.compiler.ir import gathers, moving
 from kforge.compiler.ir.algebra import Expr
 from kforge.compiler.ir.graph import Edge, Kind, Node, Number, in_order
@@ -13,6 +14,7 @@ from kforge.compiler.ir.movements import Movement, Range, loop_along
 from kforge.compiler.ir.operators import OPERATORS
 from kforge.compiler.ir.sizes import ONE, ZERO, Shape, Size, written
 from kforge.compiler.ir.views import View, long_axes
+from kforge.compiler.ir.windows import geometry_of
 
 AGAIN = "_again"  # ends the name of an output that is computed once more
 _COMPARISON, _BITS, _SUM, _PRODUCT, _SIGN, _ATOM = range(6)
@@ -36,7 +38,7 @@ def numpy_text(
     outputs: Mapping[str, View], given: Mapping[str, View], names: Mapping[Node, str], taken: Collection[str]
 ) -> str:
     """Lines that assign the `outputs` from the `given` variables. Others get their `names`, unless `taken`."""
-    return _Printer(given, names, {*taken, *given, *outputs, "np", "erf"}).lines(outputs)
+    return _Printer(given, names, {*taken, *given, *outputs, "np", "erf", "nn"}).lines(outputs)
 
 
 def needed(roots: Sequence[Node], given: Collection[Node]) -> list[Node]:
@@ -147,6 +149,12 @@ class _Printer:
                 return self._reduction(each)
             case Kind.CONTRACT:
                 text = self._gemm(each)
+            case Kind.CONV | Kind.POOL:
+                geometry = geometry_of(each)
+                pairs = zip(each.operands, geometry.operands, strict=True)
+                operands = [self._spread(View(edge.node, image.shape, image.axes)).text for edge, image in pairs]
+                result = View(each, geometry.result.shape, geometry.result.axes)
+                return _Text(call_text(each, operands), _ATOM, _layout(result))
             case Kind.VIEW if movements := moving.movements_of(each):
                 return self._moved(each, movements)
             case Kind.VIEW | Kind.GATHER:

@@ -70,7 +70,7 @@ class _Module:
         return function
 
 
-NUMPY = _Module("np", np)
+NUMPY, NN = _Module("np", np), _Module("nn", None, "nn.")
 _MODULES = {"numpy": NUMPY, "math": _Module("math", math), "scipy": _Module("scipy", math), "ml_dtypes": ml_dtypes}
 
 

@@ -98,7 +98,7 @@ def _run(task: Task) -> tuple[dict[str, View], _Namespace, Dimensions]:
     values: dict[str, Any] = {name: Array(views.constant(dimensions.size(name))) for name in task.dimensions}
     values |= {name: Array(views.leaf(Kind.SCALAR, name, Number.FLOAT)) for name in task.scalars}
     values |= {tensor.name: Array(input_of(tensor, dimensions)) for tensor in task.inputs}
-    names = _Namespace(scope(task, {}, values, np=stand_ins.NUMPY, erf=stand_ins.erf))
+    names = _Namespace(scope(task, {}, values, np=stand_ins.NUMPY, erf=stand_ins.erf, nn=stand_ins.NN))
     try:
         with names.noting_locals() if is_from_file(task.reference) else contextlib.nullcontext():
             results = run_reference(task, names)

@@ -6,12 +6,12 @@ import torch
 
 from kforge.compiler.frontend.torch.as_numpy import Operands, over
 from kforge.compiler.frontend.torch.capture import Node
-from kforge.compiler.frontend.torch.views import ViewCode
+from kforge.compiler.frontend.torch.windows import WindowCode
 
 _LOSSES = ("", ".mean()", ".sum()")  # by their `reduction`
 
 
-class LayerCode(ViewCode):
+class LayerCode(WindowCode):
     def _softmax(self, x: str, dim: int) -> str:
         e = self.let("e", f"np.exp({x} - {x}.max({over(dim)}))")
         return f"{e} / {e}.sum({over(dim)})"

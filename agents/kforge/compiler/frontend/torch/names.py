@@ -12,7 +12,7 @@ class Names:
     """Gives no name twice, nor one that the gradient of another would have."""
 
     def __init__(self, *taken: str) -> None:
-        self._taken = {"torch", "F", *taken}
+        self._taken = {"torch", "F", "nn", *taken}
 
     def fresh(self, wanted: str, *others: str) -> str:
         """The first of these that is free, else `wanted` with a number. `fc1.weight` becomes `fc1_weight`."""

@@ -1,0 +1,1 @@
+"""Convolutions, their gradients and pools: implicit GEMMs and direct kernels."""
