@@ -1,10 +1,9 @@
 """Convolutions, their gradients and pools, by each kind of kernel that takes them."""
 
-import numpy as np
 import pytest
 
-from codegen.emulate import DEVICE, assert_right, run
-from ir.evaluate import backward_of, draw, truth
+from codegen.emulate import DEVICE, assert_right
+from ir.evaluate import backward_of
 from ir.references import make_task
 from kforge.codegen import Planner
 from kforge.compiler.kernels.conv.config import DirectConfig, ImplicitConfig, WindowConfig

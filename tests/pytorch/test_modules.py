@@ -157,12 +157,14 @@ def test_the_covered_layers_are_numpy_and_give_what_pytorch_gives(read):
     np.testing.assert_allclose(evaluate(task, task.shapes["main"], inputs, np)["y"], module(x).detach(), atol=1e-12)
 
 
-def test_a_convolution_is_in_pytorch_with_autograd_as_its_backward_pass(read, tmp_path):
-    task, notes = read("nn.Conv2d(4, 6, 3, stride=2)", "x=2x4x9x9:bfloat16", backward=True)
+def test_an_uncovered_operator_is_in_pytorch_with_autograd_as_its_backward_pass(read, tmp_path):
+    task, notes = read(
+        "nn.Sequential(nn.Conv2d(4, 6, 3, stride=2), Of(lambda _, x: x.sinc()))", "x=2x4x9x9:bfloat16", backward=True
+    )
     assert (task.dialect, task.module.batch, task.constraints) == ("pytorch", None, ("H >= 3", "W >= 3"))
     assert shapes(task)["y"] == "B, O, (H - 3) // 2 + 1, (W - 3) // 2 + 1"
     assert "torch.autograd.grad" in split_pair(task, tmp_path).backward.reference
-    assert "`conv2d` is not covered" in notes
+    assert "`sinc` is not covered" in notes
 
 
 def test_sizes_in_the_code_stay_sizes_and_what_depends_on_them_is_a_constraint(read):

@@ -28,7 +28,7 @@ class WindowCode(ViewCode):
 
     def _windowed(self, function: str, x: Node, *arguments: str) -> str:
         """An image without a batch gets one."""
-        is_single = x.meta["val"].ndim == self._rank + 1
+        is_single: bool = x.meta["val"].ndim == self._rank + 1
         return f"nn.{function}({', '.join([self.text(x) + '[None]' * is_single, *arguments])})" + "[0]" * is_single
 
     def _write_conv1d(self, o: Operands) -> str:

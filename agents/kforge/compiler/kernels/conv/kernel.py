@@ -143,7 +143,8 @@ class Convolution(Kernel[WindowConfig]):
             kind=self.KIND,
             rank=len(geometry.window),
             axes=[
-                f"kforge::conv::Axis<{transposed}, /*taps=*/{taps}, /*stride=*/{stride}, /*dilation=*/{dilation}, /*pad=*/{pad}>"
+                f"kforge::conv::Axis<{transposed}, /*taps=*/{taps}, /*stride=*/{stride}, /*dilation=*/{dilation}, "
+                f"/*pad=*/{pad}>"
                 for taps, stride, dilation, pad, _ in three_axes(geometry.window)
             ],
             source=source,
