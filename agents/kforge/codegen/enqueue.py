@@ -7,6 +7,7 @@ from kforge.compiler.kernels import expressions
 from kforge.compiler.schedule import streams, workspace
 from kforge.compiler.schedule.kernel import AnyKernel
 from kforge.compiler.schedule.plan import Config, Schedule, Step
+from kforge.compiler.schedule.program import Program
 from kforge.compiler.schedule.selector import Selector
 from kforge_toolchain.task import Sizes
 
@@ -30,7 +31,7 @@ def takes(selector: Selector, schedule: Schedule, sizes: Sizes | None = None) ->
     apart = ([each] for each in workspace.in_memory(selector, schedule))
     for slot in workspace.slots(selector, schedule, sizes) if sizes else apart:
         for at, each in enumerate(slot):
-            (name, dtype), count = buffers[each], expressions.product(each.shape)
+            (name, dtype), count = buffers[each], expressions.product(selector.program.extent(each))
             found.append(f"p.{name} = queue.{'retake' if at else 'take'}<{dtype.c_type}>({count});")
     for each, (source, start, *_) in selector.program.aliases.items():
         address = f"p.{buffers[source].name}" + f" + {expressions.total([expressions.size(start)])}" * (start != ZERO)
@@ -46,10 +47,19 @@ def _in_turn(selector: Selector, schedule: Schedule, reuses: bool) -> list[str]:
     """On one stream, what a kernel takes for itself is free again for the next."""
     launches = launches_of(selector, schedule.steps)
     takers = [at for at, (kernel, config) in enumerate(launches) if reuses and kernel.takes_scratch(config)]
-    found, rewinds = ["const size_t scratch = queue.bytes_taken();"] * (len(takers) > 1), set(takers[1:])
+    loop = [at for at, (kernel, _) in enumerate(launches) if selector.program.is_chunked(kernel.region)]
+    rewinds = {*takers[1:], *set(takers).intersection(loop)}
+    found = ["const size_t scratch = queue.bytes_taken();"] * bool(rewinds)
     for at, (kernel, config) in enumerate(launches):
-        found += ["queue.rewind(scratch);"] * (at in rewinds) + [kernel.call(config)]
+        own = ["queue.rewind(scratch);"] * (at in rewinds) + [kernel.call(config)]
+        found += [_for_each_chunk(selector.program)] if at in loop[:1] else []
+        found += [f"  {line}" for line in own] + ["}"] * (at == loop[-1]) if at in loop else own
     return found
+
+
+def _for_each_chunk(program: Program) -> str:
+    chunk, sizes = f"p.{program.chunk}", f"{expressions.size(program.loop.rows)}, {program.loop.most_rows}"
+    return f"for ({chunk} = kforge::Chunk::from(0, {sizes}); {chunk}.rows; {chunk} = {chunk}.next({sizes})) {{"
 
 
 def _on_streams(selector: Selector, schedule: Schedule) -> list[str]:

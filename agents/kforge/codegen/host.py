@@ -75,6 +75,7 @@ def _file(selector: Selector, schedules: Sequence[Schedule], branches: list[_Bra
         headers=sorted({header for kernel, config in launches for header in kernel.headers(config)}),
         intermediates=[program.buffers[each] for each in program.intermediates],
         aliases=[program.buffers[each] for each in program.aliases],
+        chunk=program.chunk,
         sections=_sections(selector, launches),
         branches=branches,
         other=other,

@@ -113,7 +113,7 @@ class Planner:
                 yield Schedule(steps=steps, overlap=overlap, chained=schedule.chained)
 
     def can_overlap(self, steps: Sequence[Step]) -> bool:
-        return streams.can_overlap(self.selector.cover(steps))
+        return not self.selector.program.chunks and streams.can_overlap(self.selector.cover(steps))
 
     def moves_in(self, *schedules: Schedule) -> list[Move]:
         """Those that change a design, and that some of the schedules hold."""

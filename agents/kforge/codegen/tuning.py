@@ -49,7 +49,7 @@ def trials(
 def _runs_as_alone(kernel: AnyKernel, schedule: Schedule, sizes: Sizes) -> bool:
     """Nothing runs beside it, its inputs do not fit L2, and it finds them unchanged when it runs again."""
     program, parts = kernel.program, kernel.fusion.parts
-    if len(schedule.steps) == 1 or schedule.overlap or program.overwritten:
+    if len(schedule.steps) == 1 or schedule.overlap or program.overwritten or program.is_chunked(kernel.region):
         return False
     inputs = {read.node for part in parts for read in part.reads}.difference(*(part.nodes for part in parts))
     return bytes_of(program, inputs, sizes) > kernel.device.l2_bytes

@@ -29,14 +29,15 @@ class Step:
     @property
     def passes(self) -> tuple[Task, Task]:
         split = self._split
-        forward = forward_task(self.pair, split.saved or ())
+        forward = forward_task(self.pair, split.saved or (), split.forward_reference)
         return forward, backward_task(self.pair, forward, split.reference or "", split.inputs)
 
     @property
     def task(self) -> Task:
         """From the inputs and the outputs' gradients, to the outputs and the inputs' gradients."""
-        pair, backward = self.pair, self.passes[1]
-        reference = _sheltered(pair.reference, pair.inputs, pair) + _sheltered(backward.reference, pair.outputs, pair)
+        pair, (forward, backward) = self.pair, self.passes
+        reference = _sheltered(forward.reference, pair.inputs, pair)
+        reference += _sheltered(backward.reference, pair.outputs, pair)
         tensors = {"inputs": pair.inputs + incoming(pair), "outputs": pair.outputs + outgoing(pair)}
         rest = {"reference": reference, "peer": self._peer, "tolerance": pair.tolerance | backward.tolerance}
         return pair.model_copy(update=tensors | rest | {"backward": None, "module": None})

@@ -16,12 +16,17 @@ class Backward(Frozen):
     """`gradients` are the forward pass's inputs that get one. `gradient_name` names each gradient.
 
     `inputs` are the forward pass's tensors that the backward pass takes. Each None is left to kforge.
+
+    With `in_forward`, the forward pass makes the gradients of its one loss and saves them, so that the backward pass
+    only scales them. Once such a pair is split, `forward_reference` is the reference that does so.
     """
 
     gradients: tuple[str, ...]
     saved: tuple[Saved, ...] | None = None
     inputs: tuple[str, ...] | None = None
     reference: str | None = None
+    in_forward: bool = False
+    forward_reference: str | None = None
 
 
 def gradient_name(tensor: str) -> str:

@@ -9,12 +9,12 @@ from kforge_toolchain.task.document import Value, quote
 from kforge_toolchain.task.fields import read_path
 from kforge_toolchain.task.model import Task
 from kforge_toolchain.task.names import name_problem
-from kforge_toolchain.task.passes import backward_task, forward_task, incoming, outgoing
+from kforge_toolchain.task.passes import backward_task, forward_task, in_forward_problem, incoming, outgoing
 from kforge_toolchain.task.tensors import Declared, read_output
 from kforge_toolchain.task.trial import parse_code, try_reference
 from kforge_toolchain.text import suggest
 
-KEYS = ("gradients", "saved", "inputs", "reference", "baseline")
+KEYS = ("gradients", "saved", "inputs", "reference", "baseline", "in_forward")
 
 
 def read_backward(value: Value, task: Task, folder: Path, has_baseline: bool) -> tuple[Backward, Path | None]:
@@ -25,6 +25,13 @@ def read_backward(value: Value, task: Task, folder: Path, has_baseline: bool) ->
     gradients = _gradients(fields.get("gradients"), task)
     pair = task.model_copy(update={"backward": Backward(gradients=gradients)})
     taken = _taken_names(fields.get("gradients", value), pair)
+    if "in_forward" in fields and (place := fields.pop("in_forward")).flag():
+        if other := next((key for key in ("saved", "inputs", "reference") if key in fields), None):
+            place.fail(f"`in_forward` decides what is saved and how it is used; remove it, or `{other}`")
+        if problem := in_forward_problem(pair):
+            place.fail(f"this pair cannot have `in_forward`: {problem}; remove it")
+        baseline = read_path(fields["baseline"], folder) if "baseline" in fields else None
+        return Backward(gradients=gradients, in_forward=True), baseline
     saved = _saved(fields["saved"], pair, folder, taken) if "saved" in fields else ()
     forward = forward_task(pair, saved)
     known = [tensor.name for tensor in forward.tensors]

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 
 from kforge_toolchain.frozen import Frozen
 from kforge_toolchain.task.backward import Backward, Saved, gradient_name
+from kforge_toolchain.task.dtypes import DType
 from kforge_toolchain.task.model import Task, Tensor
 from kforge_toolchain.task.saved_data import drawn_alone
 
@@ -24,12 +25,14 @@ class Passes(Frozen):
     def as_key(self, pair: Task) -> Backward:
         """The `backward` that fixes this split of the pair."""
         assert pair.backward
-        own = {tensor.name for tensor in self.forward.tensors}
+        own, in_forward = {tensor.name for tensor in self.forward.tensors}, self.forward.reference != pair.reference
         return Backward(
             gradients=pair.backward.gradients,
             saved=tuple(Saved.model_validate(vars(each)) for each in self.forward.outputs[len(pair.outputs) :]),
             inputs=tuple(tensor.name for tensor in self.backward.inputs if tensor.name in own),
             reference=self.backward.reference,
+            in_forward=in_forward,
+            forward_reference=self.forward.reference if in_forward else None,
         )
 
 
@@ -44,9 +47,20 @@ def outgoing(pair: Task) -> tuple[Tensor, ...]:
     return tuple(_gradient(inputs[name]) for name in pair.backward.gradients)
 
 
-def forward_task(pair: Task, saved: Sequence[Saved]) -> Task:
-    """Its outputs are the pair's, and then the saved tensors."""
-    return _pass(pair, "forward", outputs=pair.outputs + tuple(Tensor(**vars(each)) for each in saved))
+def in_forward_problem(pair: Task) -> str | None:
+    """Why its gradients cannot be made before the incoming one is known."""
+    given = incoming(pair)
+    if len(given) != 1 or given[0].shape:
+        return "it needs one output of floats, a loss of shape []"
+    if DType.FLOAT16 in (pair.dtype, *(tensor.dtype for tensor in pair.inputs)):
+        return "in float16, gradients would underflow before a loss scale could lift them"
+    return None if pair.dialect == "numpy" else "it needs a reference in NumPy"
+
+
+def forward_task(pair: Task, saved: Sequence[Saved], reference: str | None = None) -> Task:
+    """Its outputs are the pair's, and then the saved tensors. Another `reference` computes more than the pair's."""
+    outputs = pair.outputs + tuple(Tensor(**vars(each)) for each in saved)
+    return _pass(pair, "forward", outputs=outputs, reference=reference or pair.reference)
 
 
 def backward_task(pair: Task, forward: Task, reference: str, inputs: Collection[str] | None = None) -> Task:

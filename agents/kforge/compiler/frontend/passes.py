@@ -1,11 +1,13 @@
 """Splits a pair into its two tasks, for each set of saved tensors that is worth a thought."""
 
+import itertools
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from kforge.compiler.frontend.numpy.numpy_text import AGAIN, needed, numpy_text
-from kforge.compiler.frontend.numpy.tracer import input_of, trace_as_written
+from kforge.compiler.frontend.numpy.tracer import input_of, trace, trace_as_written
 from kforge.compiler.ir import views
 from kforge.compiler.ir.dimensions import Dimensions
 from kforge.compiler.ir.errors import Underivable, Untraceable
@@ -14,11 +16,12 @@ from kforge.compiler.ir.graph import Kind, Node, Number
 from kforge.compiler.ir.sizes import ONE
 from kforge.compiler.ir.terms import number
 from kforge.compiler.ir.views import View
+from kforge.compiler.schedule.chunks import chunked
 from kforge_toolchain.check.gradients import gradient_fault
 from kforge_toolchain.task import DType, Task
 from kforge_toolchain.task.backward import Saved, gradient_name
 from kforge_toolchain.task.names import name_problem
-from kforge_toolchain.task.passes import Passes, backward_task, forward_task, incoming
+from kforge_toolchain.task.passes import Passes, backward_task, forward_task, in_forward_problem, incoming
 
 _REMEDY = "Write the backward pass yourself, as `reference` under `backward`"
 
@@ -54,9 +57,16 @@ def _choices(pair: Task, folder: Path) -> Iterator[Passes]:
     except Untraceable as error:
         cause = str(error).removeprefix("the built-in Coder ")
         raise Underivable(f"no backward pass can be derived, as kforge {cause}. {_REMEDY}") from None
+    if backward.in_forward:
+        if (asked := deriver.in_forward()) is None:
+            raise Underivable("the gradients failed their check in the forward pass. Remove `in_forward`")
+        yield asked
+        return
     yield deriver.first
     if backward.saved is None:
         yield from deriver.others()
+        if not in_forward_problem(pair) and (early := deriver.in_forward(only_in_chunks=True)):
+            yield early
 
 
 def _by_autograd(pair: Task) -> Passes:
@@ -126,6 +136,44 @@ class _Deriver:
                 if not gradient_fault(self._pair, split, self._folder):
                     yield split
 
+    def in_forward(self, only_in_chunks: bool = False) -> Passes | None:
+        """The forward pass goes on to the gradients for an incoming one of 1, and the backward pass scales them.
+
+        That spares a GEMM where logits are made in chunks. Elsewhere it would only slow a call that needs no gradient.
+        """
+        pair, (loss,) = self._pair, (each for each in self._pair.outputs if each.dtype.is_float)
+        taken = self._taken | set(re.findall(r"\w+", pair.reference))
+        wanted = [tensor for name in self._backward.gradients for tensor in pair.inputs if tensor.name == name]
+        kept = {tensor.name: _claimed(f"{tensor.name}_gradient", taken) for tensor in wanted}
+
+        # The reference may have given an input's name to something else
+        leaves = {tensor.name: self._leaves[tensor.name] for tensor in pair.inputs}
+        moved = {name: _claimed(f"{name}_given", taken) for name in leaves if self._variables.get(name) != leaves[name]}
+        given = {moved.get(name, name): view for name, view in leaves.items()} | self._given(self._variables)
+        reverse = Reverse(self._graph, {loss.name: number(1).node}, self._backward.gradients, (), self._steady)
+        outputs = {kept[name]: view for name, view in self._gradients(reverse).items()}
+        text = "".join(f"{new} = {name}.copy()\n" for name, new in moved.items()) + pair.reference.rstrip() + "\n"
+        text += numpy_text(outputs, given, {**reverse.names, **self._graph.names}, taken)
+
+        saved = [Saved(name=kept[tensor.name], shape=tensor.shape, dtype=DType.FLOAT32) for tensor in wanted]
+        forward = forward_task(pair, saved, text)
+        if only_in_chunks and not _has_chunks(forward):
+            return None
+        scaled = "".join(f"{gradient_name(name)} = {gradient_name(loss.name)} * {own}\n" for name, own in kept.items())
+        backward = backward_task(pair, forward, scaled)
+        drawn = tuple(each.model_copy(update={"expression": None}) for each in backward.inputs)  # any values will do
+        split = Passes(forward=forward, backward=_with_axes_of(pair, backward.model_copy(update={"inputs": drawn})))
+        return None if gradient_fault(pair, split, self._folder) else split
+
+    def _gradients(self, reverse: Reverse) -> dict[str, View]:
+        """By the name of each input that gets one, and with that input's axes."""
+        found = {}
+        for name in self._backward.gradients:
+            leaf = self._leaves[name]
+            view = reverse.gradients.get(name) or views.broadcast(number(0), leaf.node.shape)
+            found[name] = View(view.node, leaf.shape, tuple(leaf.axes[axis] for axis in view.axes))
+        return found
+
     def _savable(self) -> dict[Node, str]:
         """An extreme that has a gradient is not: rounded, it would equal none of the values that are computed again."""
         found = {}
@@ -167,11 +215,8 @@ class _Deriver:
 
     def _split(self, saved: Sequence[Saved], kept: Sequence[str]) -> Passes:
         pair, given = self._pair, self._given(kept)
-        reverse, outputs = self._reverse(given), {}
-        for name in self._backward.gradients:
-            leaf = self._leaves[name]
-            view = reverse.gradients.get(name) or views.broadcast(number(0), leaf.node.shape)
-            outputs[gradient_name(name)] = View(view.node, leaf.shape, tuple(leaf.axes[axis] for axis in view.axes))
+        reverse = self._reverse(given)
+        outputs = {gradient_name(name): view for name, view in self._gradients(reverse).items()}
         names = {each: name for each, name in self._graph.names.items() if not pair.writes(name)}
         names |= {each: name + AGAIN for name, each in self._graph.outputs.items()}
         names |= {each: name for each, name in reverse.names.items() if each not in names}
@@ -186,6 +231,20 @@ class _Deriver:
                 )
             backward = backward_task(pair, forward, text, inputs)
         return Passes(forward=forward, backward=_with_axes_of(pair, backward))
+
+
+def _claimed(wanted: str, taken: set[str]) -> str:
+    numbered = (f"{wanted[:60]}_{count}" for count in itertools.count(2))
+    name = next(each for each in itertools.chain([wanted], numbered) if each not in taken and not name_problem(each))
+    taken.add(name)
+    return name
+
+
+def _has_chunks(task: Task) -> bool:
+    try:
+        return bool(chunked(task, trace(task))[1])
+    except Untraceable:
+        return False
 
 
 def _with_axes_of(pair: Task, backward: Task) -> Task:

@@ -7,6 +7,9 @@ from kforge.compiler.schedule.selector import KernelType
 KINDS: list[KernelType] = [
     pkgutil.resolve_name(f"{__package__}.{each}")
     for each in (
+        "chunked.gemm:ChunkGemm",
+        "chunked.rows:ChunkRows",
+        "chunked.columns:ChunkColumns",
         "gemm.kernel:Gemm",
         "reduction.rows:RowReduction",
         "reduction.columns:ColumnReduction",

@@ -34,6 +34,7 @@ def assign(program: Program, add: Callable[[Node], Region]) -> None:
         buffers[output] = Buffer(name, dtypes[name])
 
     stored = {program.storage(read.node) for region in program.cover.regions for read in region.reads}
+    program.chunk = names.claim("chunk") if program.chunks else ""
     for each in graph.nodes:
         if each in stored and each not in buffers:
             exact = DType.FLOAT32 if each.number is Number.FLOAT else DType.INT64
@@ -46,7 +47,12 @@ def assign(program: Program, add: Callable[[Node], Region]) -> None:
 
 
 def _may_round(program: Program, each: Node) -> bool:
-    """To the task's type: a GEMM's operand, and the result of a GEMM of that type if it reaches no jump."""
+    """To the task's type: a GEMM's operand, and the result of a GEMM of that type if it reaches no jump.
+
+    Chunked logits are rounded in any case, as PyTorch's are, and a sum over chunks never is.
+    """
+    if program.chunks and (each is program.chunks.logits or each in program.chunks.sums):
+        return each is program.chunks.logits
     if each in program.operands or each.kind not in PRODUCTS:
         return each in program.operands
     dtypes = {program.buffers[edge.node].dtype for edge in each.operands}

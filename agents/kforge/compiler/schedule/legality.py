@@ -26,5 +26,7 @@ def hazard(program: Program, fusion: Fusion) -> str | None:
 
 
 def cycle(program: Program, fusion: Fusion) -> str | None:
+    if program.chunks and len({program.chunks.side(part.nodes[0]) for part in fusion.parts}) > 1:
+        return "a loop over chunks of rows holds one of them, or has to run between them"
     blocker = program.cover.blocker(fusion.parts)
     return f"`{program.label(blocker)}` has to run between them" if blocker else None

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from kforge.compiler.ir import Graph, Kind, Node
 from kforge.compiler.ir.graph import PRODUCTS
+from kforge.compiler.ir.sizes import Shape
 from kforge.compiler.ir.windows import pooled_from_memory
-from kforge.compiler.schedule import accesses, accuracy, aliases, cuts, slices
+from kforge.compiler.schedule import accesses, accuracy, aliases, chunks, cuts, slices
 from kforge.compiler.schedule.cover import Cover
 from kforge.compiler.schedule.region import Index, Read, Region
 from kforge_toolchain.task import DType, Task
@@ -26,7 +27,7 @@ class Program:
     """
 
     def __init__(self, task: Task, graph: Graph) -> None:
-        graph = slices.narrowed(task, graph)
+        graph, self.chunks = chunks.chunked(task, slices.narrowed(task, graph))
         self.task, self.graph = task, graph
         self.readers: dict[Node, list[Node]] = {each: [] for each in graph.nodes}
         for each in graph.nodes:
@@ -39,16 +40,30 @@ class Program:
         self.operands |= set(map(self.storage, self.operands))
         stored = self.operands | accesses.sources(graph) | set(graph.outputs.values())
         stored |= pooled_from_memory(graph.nodes)
-        self.cuts = cuts.find(graph, self.readers, stored)
+        self.cuts = cuts.find(graph, self.readers, stored | (self.chunks.cuts if self.chunks else set()))
 
         self.cover = Cover()
         self.buffers: dict[Node, Buffer] = {}
         self.intermediates: dict[Node, None] = {}
         self.overwritten: dict[Node, Node] = {}
+        self.chunk = ""  # the name of the chunk at hand, where there are `chunks`
         self._named_after: dict[Node, str] = dict(graph.names)
         for each in reversed(graph.nodes):
             if each not in self._named_after:
                 self._named_after[each] = self._named_after[self.readers[each][0]]
+
+    @property
+    def loop(self) -> chunks.Chunks:
+        """For the kernels within it."""
+        assert self.chunks
+        return self.chunks
+
+    def is_chunked(self, region: Region) -> bool:
+        return bool(self.chunks and self.chunks.side(region.nodes[0]) is chunks.Side.INSIDE)
+
+    def extent(self, each: Node) -> Shape:
+        """Of what is in memory of it at a time."""
+        return self.chunks.extent if self.chunks and self.chunks.holds(each) else each.shape
 
     def regions(self, kind: str) -> list[Region]:
         return [region for region in self.cover.regions if region.kind == kind]

@@ -9,11 +9,12 @@ which ends once the kernel before it has finished, and that one has waited in it
 from collections.abc import Sequence
 
 from kforge.compiler.ir import Node
+from kforge.compiler.ir.sizes import count
 from kforge.compiler.schedule import streams
 from kforge.compiler.schedule.plan import Schedule
+from kforge.compiler.schedule.program import Program
 from kforge.compiler.schedule.region import Region
 from kforge.compiler.schedule.selector import Selector
-from kforge.compiler.schedule.work import bytes_of
 from kforge_toolchain.task import Sizes
 
 
@@ -36,17 +37,43 @@ def slots(selector: Selector, schedule: Schedule, sizes: Sizes) -> list[list[Nod
                 users[each] |= 1 << at
                 before.setdefault(each, finished[at])
 
+    # The next chunk may need again whatever the loop uses
+    loop = [at for at, step in enumerate(schedule.steps) if program.is_chunked(selector[step].kernel.region)]
+    for each in [each for each in values if any(users[each] >> at & 1 for at in loop)]:
+        users[each] |= sum(1 << at for at in loop)
+        before[each] &= finished[loop[0]]
+    in_place = _stored_over_logits(program)
+
     def are_apart(one: Node, other: Node) -> bool:
+        if {one, other} == in_place:
+            return True
         return not users[one] & ~before[other] or not users[other] & ~before[one]
 
     found: list[list[Node]] = []
-    for each in sorted(values, key=lambda each: -bytes_of(program, [each], sizes)):
+    for each in sorted(values, key=lambda each: -_bytes(program, each, sizes)):
         if slot := next((slot for slot in found if all(are_apart(each, other) for other in reversed(slot))), None):
             slot.append(each)
         else:
             found.append([each])
     places = {each: at for at, each in enumerate(values)}
     return sorted((sorted(slot, key=users.__getitem__) for slot in found), key=lambda slot: places[slot[0]])
+
+
+def bytes_taken(selector: Selector, schedule: Schedule, sizes: Sizes) -> int:
+    """By its intermediates. What a kernel takes for itself, such as for partial sums, comes on top."""
+    return sum(max(_bytes(selector.program, each, sizes) for each in slot) for slot in slots(selector, schedule, sizes))
+
+
+def _bytes(program: Program, each: Node, sizes: Sizes) -> int:
+    return count(program.extent(each)).at(sizes) * program.buffers[each].dtype.size
+
+
+def _stored_over_logits(program: Program) -> set[Node]:
+    """A chunk of logits, and the first result of their type. Each thread stores the very elements that it has read."""
+    if not (loop := program.chunks):
+        return set()
+    dtype, others = program.buffers[loop.logits].dtype, (x for x in program.intermediates if x is not loop.logits)
+    return {loop.logits, *[each for each in others if loop.holds(each) and program.buffers[each].dtype is dtype][:1]}
 
 
 def _finished_before(placed: Sequence[streams.Placed]) -> list[int]:

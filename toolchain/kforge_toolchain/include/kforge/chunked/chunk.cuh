@@ -1,0 +1,61 @@
+// A loop over chunks of rows, for a matrix that is never whole in memory, such as a language model's logits. The host
+// runs each kernel of the loop once for each chunk:
+//
+//   for (p.chunk = Chunk::from(0, rows, most); p.chunk.rows; p.chunk = p.chunk.next(rows, most)) ...
+//
+// The chunk's rows lie `chunk_pitch` apart, so every one is aligned for TMA and for vectors, whatever its length.
+#pragma once
+
+#include "kforge/columns.cuh"
+
+namespace kforge {
+
+struct Chunk {
+  int64_t first, rows;
+
+  static Chunk from(int64_t first, int64_t all_rows, int64_t most) { return {first, least(all_rows - first, most)}; }
+  Chunk next(int64_t all_rows, int64_t most) const { return from(first + rows, all_rows, most); }
+
+  // Its first row in a whole matrix. While the workspace is only counted, there is no matrix.
+  template <class T>
+  KFORGE_ANYWHERE T* within(T* matrix, int64_t columns) const { return matrix ? matrix + first * columns : nullptr; }
+};
+
+KFORGE_ANYWHERE constexpr int64_t chunk_pitch(int64_t columns) { return ceil_div(columns, 64) * 64; }
+
+// An epilogue that stores the totals as they are. PADDED rows have room for a whole last vector.
+template <class T, bool PADDED>
+struct StoreRows {
+  T* first;
+  int64_t pitch;
+
+  struct Inputs {};
+  template <class At>
+  KFORGE_DEVICE Inputs load(const At&) const { return {}; }
+  template <class At>
+  KFORGE_DEVICE void apply(const At& at, const Values<float>& total, const Inputs&) const {
+    if constexpr (PADDED && std::is_base_of_v<Span, At>) at.as_whole().store(first + at.row * pitch, total);
+    else at.store_result(0, first + at.row * pitch, total);
+  }
+};
+
+// An epilogue that adds the totals to those of the earlier chunks. Chunks come in order, so sums repeat bit for bit.
+struct AddToEarlier {
+  float* sums;
+  int64_t columns;
+  bool has_earlier;
+
+  struct Inputs { Packed<float> earlier; };
+  template <class At>
+  KFORGE_DEVICE Inputs load(const At& at) const {
+    return {has_earlier ? at.load(sums + at.row * columns) : Packed<float>{}};
+  }
+  template <class At>
+  KFORGE_DEVICE void apply(const At& at, Values<float> total, const Inputs& in) const {
+#pragma unroll
+    for (int i = 0; i < SPAN; i++) total[i] += in.earlier[i];
+    at.store(sums + at.row * columns, total);
+  }
+};
+
+}  // namespace kforge
