@@ -178,7 +178,7 @@ def _is_covered_form(node: Node) -> bool:
     if name in RESHAPES:
         return bool(value_of(node).dtype == operands[0].dtype)
     if name in ("cross_entropy", "nll_loss"):
-        return len(operands) == 2 and not operands[1].is_floating_point()
+        return len(operands) in (2, 3) and not operands[1].is_floating_point()
     return node.kwargs.get("rounding_mode") is None
 
 

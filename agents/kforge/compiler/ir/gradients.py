@@ -4,7 +4,7 @@ import string
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 
-from kforge.compiler.ir import contractions, gathers, moving, views, windows
+from kforge.compiler.ir import contractions, gathers, moving, one_hot, views, windows
 from kforge.compiler.ir.derivatives import Derivatives
 from kforge.compiler.ir.elementwise import call
 from kforge.compiler.ir.graph import Edge, Graph, Kind, Node, Number, readers_of
@@ -178,7 +178,9 @@ def _summed(term: Term, shape: Shape, kept: tuple[int, ...]) -> Term:
     outside = Term(
         term.coefficient / inside.coefficient, {e: p for e, p in term.factors.items() if e not in inside.factors}
     )
-    return (outside * factor(views.reduce("sum", inside.view(shape), over))).along(kept)
+    terms = inside.view(shape)
+    closed = one_hot.summed(terms, over[0]) if len(over) == 1 else None
+    return (outside * factor(closed or views.reduce("sum", terms, over))).along(kept)
 
 
 def _reduction(each: Node, term: Term) -> Iterator[tuple[Node, Term]]:

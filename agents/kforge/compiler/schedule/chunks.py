@@ -94,10 +94,11 @@ def _find(task: Task, graph: Graph) -> Chunks | None:
     """A tensor that is updated in place might still be read by a later chunk."""
     if any(task.writes(tensor.name) for tensor in task.inputs):
         return None
-    return next(filter(None, (_loop(task, graph, each) for each in graph.nodes if _is_wide(task, each))), None)
+    return next(filter(None, (_loop(task, graph, each) for each in graph.nodes if is_wide(task, each))), None)
 
 
-def _is_wide(task: Task, each: Node) -> bool:
+def is_wide(task: Task, each: Node) -> bool:
+    """Whether it is a GEMM whose result is worth making in chunks."""
     if each.kind is not Kind.CONTRACT or count_batch_axes(each) or not _has_rows_first(each, each.operands[0]):
         return False
     return any(

@@ -15,6 +15,7 @@ from kforge.compiler.ir.errors import Untraceable
 from kforge.compiler.ir.graph import Graph, Kind, Node, Number, in_order
 from kforge.compiler.ir.sizes import ONE, show
 from kforge.compiler.ir.views import View
+from kforge.compiler.schedule.row_slices import sliced_early
 from kforge_toolchain.task import DType, Task, Tensor
 from kforge_toolchain.task.origin import is_from_file
 from kforge_toolchain.task.reference import ReferenceFailed, place_of, run_reference, scope
@@ -31,6 +32,15 @@ class _Namespace(dict[str, Any]):
         if isinstance(value, Array):
             self.given.setdefault(value.view.node, name)
         super().__setitem__(name, value)
+
+    def follow(self, new: Mapping[Node, Node]) -> None:
+        """Gives each rewritten node the name and the variables of the one that it replaces."""
+        changed = {old: each for old, each in new.items() if each is not old}
+        self.given = {changed.get(each, each): name for each, name in self.given.items()}
+        for name, value in list(self.items()):
+            with contextlib.suppress(Untraceable):  # a stale view
+                if isinstance(value, Array) and value.view.node in changed:
+                    self[name] = Array(value.view._replace(node=changed[value.view.node]))
 
     @contextlib.contextmanager
     def noting_locals(self) -> Iterator[None]:
@@ -117,7 +127,9 @@ def _run(task: Task) -> tuple[dict[str, View], _Namespace, Dimensions]:
         if [size for size in view.shape if size != ONE] != [size for size in shape if size != ONE]:
             raise Untraceable(f"the output `{tensor.name}`, which is {show(view.shape)} and not {show(shape)}")
         found[tensor.name] = view
-    return found, names, dimensions
+    new = sliced_early(task, (view.node for view in found.values()))
+    names.follow(new)
+    return {name: view._replace(node=new[view.node]) for name, view in found.items()}, names, dimensions
 
 
 def _number(tensor: Tensor) -> Number:

@@ -121,11 +121,15 @@ class Axes:
     def _paired(self, left: Expression, right: Expression) -> list[tuple[Expression, Expression]]:
         """Two tensors that are flattened to one length, as logits and labels are, keep like axes alike."""
         order = list(self._values)
-        if not all(side.is_Mul and all(each.is_Symbol for each in side.args) for side in (left, right)):
+        left, right = sympy.factor(left), sympy.factor(right)
+        if not all(side.is_Mul and all(x.as_coeff_Add()[1].is_Symbol for x in side.args) for side in (left, right)):
             return []
-        first, second = (sorted(set(a.args) - set(b.args), key=order.index) for a, b in ((left, right), (right, left)))
+        first, second = (
+            sorted(a.free_symbols - b.free_symbols, key=order.index) for a, b in ((left, right), (right, left))
+        )
         is_alike = [self._values[each] for each in first] == [self._values[each] for each in second]
-        return list(zip(second, first, strict=True)) if is_alike else []
+        pairs = list(zip(second, first, strict=True)) if is_alike else []
+        return pairs if right.xreplace(dict(pairs)) == left else []
 
     def _solutions(self, gap: Expression) -> Iterator[tuple[Expression, Expression]]:
         """Of `gap == 0`. A sole symbol that cannot be doubled is fixed at the example's size."""

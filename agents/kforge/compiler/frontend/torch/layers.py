@@ -124,7 +124,7 @@ class LayerCode(WindowCode):
 
     def _picked_loss(self, logs: str, o: Operands) -> str:
         """An ignored label adds nothing, and does not count in a mean. So the mean of none is NaN, with no gradient."""
-        self._require(not o["target"].meta["val"].is_floating_point() and o["weight"] is None)
+        self._require(not o["target"].meta["val"].is_floating_point())
         rows, classes, *rest = self.axes.shape(o["x"])
         kept = self.let("kept", f"{self.named(o['target'])} != {self.text(o['ignore_index'])}")
         label = self.let("label", f"np.where({kept}, {self._unwrapped(o['target'], classes)}, 0)")
@@ -132,10 +132,17 @@ class LayerCode(WindowCode):
             picked = f"np.take_along_axis({logs}, {label}[:, None], axis=1)[:, 0]"
         else:
             picked = f"{logs}[np.arange({rows}), {label}]"
+        counted = kept
+        if o["weight"] is not None:
+            weight = self.named(o["weight"])
+            own = self.let("label_weight", f"{weight}[{label}]")
+            picked, counted = f"({own} * {picked})", f"np.where({kept}, {own}, 0)"
+            by_class = f"{weight}[:{', None' * len(rest)}]" if rest else weight
+            logs = f"({logs} * {by_class})"
         if smoothing := o.get("label_smoothing"):
             picked = f"({1 - smoothing!r} * {picked} + {smoothing!r} * {logs}.mean(axis=1))"
         losses = f"np.where({kept}, -{picked}, 0)"
         if (reduction := _LOSSES[int(o["reduction"])]) != ".mean()":
             return losses + reduction
         # As a weight of each row, the count is known before the backward pass goes over the logits.
-        return f"({kept} / {kept}.sum() * {losses}).sum()"
+        return f"({kept} / {counted}.sum() * {losses}).sum()"
