@@ -144,6 +144,8 @@ def _backward() -> Schema:
         "inputs": ("The forward pass's tensors that the backward pass takes.", _NAMES),
         "reference": ("The backward pass, in place of the one that would be derived.", _TEXT),
         "baseline": ("A kernel file to start the backward pass from, relative to this file.", _TEXT),
+        "in_forward": ("Whether the forward pass makes the gradients of its loss.", {"type": "boolean"}),
+        "max_mib": ("The most memory that the step may take beyond its inputs.", _number(exclusiveMinimum=0)),
     }
     return {"anyOf": [{"const": True}, _fields(keys, backward_key.KEYS, [])]}
 

@@ -41,11 +41,11 @@ def loss(*variants, dtype="bfloat16", sizes=SIZES):
         "y = np.where(kept, -picked, 0).sum() / (kept.sum() + 1)" + of("z_loss", " + 0.05 * (lse**2).mean()"),
     ]
     inputs = "x[B,T,K] w[V,K] labels[B,T]:int64" + of("bias", " b[V]") + of("weights", " c[V]")
-    reference = "\n".join(filter(None, lines)) + "\n"
+    reference = "\n".join(filter(None, lines))
     task = make_task(inputs, "y[]:float32", reference, dtype, {"main": sizes}, constraints=["T >= 3"])
     own = {"w": {"scale": 0.3}, "labels": {"range": ("0", "V"), "ignore_index": -100}}
     inputs = tuple(each.model_copy(update=own.get(each.name, {})) for each in task.inputs)
-    return task.model_copy(update={"inputs": inputs, "dynamic": ("B", "T")})
+    return task.model_copy(update={"inputs": inputs, "dynamic": ("B", "T"), "reference": reference + "\n"})
 
 
 def pair_of(task):
@@ -55,6 +55,5 @@ def pair_of(task):
 
 def step_of(task):
     """The split whose forward pass makes the gradients."""
-    pair = pair_of(task)
-    (split,) = (each for each in choices(pair, Path()) if each.as_key(pair).in_forward)
+    (split,) = (each for each in choices(pair_of(task), Path()) if each.in_forward)
     return split

@@ -9,7 +9,7 @@ from torch._functorch._aot_autograd.utils import make_boxed_func
 
 from kforge.pytorch import emulated, inductor, session
 from kforge.pytorch.machine import Machine
-from kforge.workflows.model.memory import Memory
+from kforge.workflows.optimize.step_memory import Memory
 
 
 class Scripted(Machine):

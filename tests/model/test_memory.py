@@ -7,7 +7,8 @@ from torch import nn
 
 from kforge.compiler.frontend.passes import choices
 from kforge.pytorch import graphs, reading, survey
-from kforge.workflows.model.memory import Claim, Memory, Saving, fix, within
+from kforge.workflows.model.memory import Claim, Saving, fix, within
+from kforge.workflows.optimize.step_memory import Memory
 from kforge_toolchain.device import emulated
 from kforge_toolchain.task import load_task
 

@@ -13,8 +13,8 @@ from kforge.pytorch.inductor import Function
 from kforge.pytorch.kernels import Kernel
 from kforge.pytorch.outline import Outline
 from kforge.pytorch.steps import Feed
-from kforge.workflows.model.memory import Memory
 from kforge.workflows.model.store import Found
+from kforge.workflows.optimize.step_memory import Memory
 from kforge_toolchain.backends.gpu.driver import find_gpus, usable
 from kforge_toolchain.device import Device
 from kforge_toolchain.pools.card import turn

@@ -17,10 +17,11 @@ from kforge.pytorch.survey import NO_TIME, Region, scales
 from kforge.runs import events as ev
 from kforge.runs.group.folder import GroupWriter
 from kforge.runs.group.model import Model
-from kforge.workflows.model.memory import Claim, Memory, fix, within
+from kforge.workflows.model.memory import Claim, fix, within
 from kforge.workflows.model.store import Entry, Store
 from kforge.workflows.model.winners import Unfinished, refuse
 from kforge.workflows.optimize.group import run_side_by_side
+from kforge.workflows.optimize.step_memory import Memory
 from kforge_toolchain.device import Device
 from kforge_toolchain.errors import InputError, KforgeError
 from kforge_toolchain.pools.choice import Where, open_fleet

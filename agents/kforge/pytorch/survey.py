@@ -17,8 +17,8 @@ from kforge.pytorch.outline import Outline, Unfit, outline
 from kforge.pytorch.regions import Site, sites_in
 from kforge.pytorch.steps import Feed, Tensor, same_modes
 from kforge.runs.group.model import RegionResult, RegionStatus
-from kforge.workflows.model.memory import Memory
 from kforge.workflows.model.store import Found, digest
+from kforge.workflows.optimize.step_memory import Memory
 
 NO_TIME = "the budget of minutes was spent"
 

@@ -12,8 +12,8 @@ from kforge.pytorch.machine import Machine
 from kforge.pytorch.steps import Feed
 from kforge.pytorch.survey import Region
 from kforge.runs.group.model import RegionStatus, StepTimes
-from kforge.workflows.model.memory import Memory
 from kforge.workflows.model.search import Say
+from kforge.workflows.optimize.step_memory import Memory
 from kforge_toolchain.outcomes import Times
 from kforge_toolchain.timing import Ratio, speedup
 

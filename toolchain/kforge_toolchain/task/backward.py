@@ -19,12 +19,15 @@ class Backward(Frozen):
 
     With `in_forward`, the forward pass makes the gradients of its one loss and saves them, so that the backward pass
     only scales them. Once such a pair is split, `forward_reference` is the reference that does so.
+
+    `max_mib` bounds the step's memory beyond its inputs, where kforge chooses what to save.
     """
 
     gradients: tuple[str, ...]
     saved: tuple[Saved, ...] | None = None
     inputs: tuple[str, ...] | None = None
     reference: str | None = None
+    max_mib: float | None = None
     in_forward: bool = False
     forward_reference: str | None = None
 

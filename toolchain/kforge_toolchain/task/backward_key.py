@@ -14,7 +14,7 @@ from kforge_toolchain.task.tensors import Declared, read_output
 from kforge_toolchain.task.trial import parse_code, try_reference
 from kforge_toolchain.text import suggest
 
-KEYS = ("gradients", "saved", "inputs", "reference", "baseline", "in_forward")
+KEYS = ("gradients", "saved", "inputs", "reference", "baseline", "in_forward", "max_mib")
 
 
 def read_backward(value: Value, task: Task, folder: Path, has_baseline: bool) -> tuple[Backward, Path | None]:
@@ -25,13 +25,14 @@ def read_backward(value: Value, task: Task, folder: Path, has_baseline: bool) ->
     gradients = _gradients(fields.get("gradients"), task)
     pair = task.model_copy(update={"backward": Backward(gradients=gradients)})
     taken = _taken_names(fields.get("gradients", value), pair)
+    max_mib = _positive(fields.pop("max_mib")) if "max_mib" in fields else None
     if "in_forward" in fields and (place := fields.pop("in_forward")).flag():
         if other := next((key for key in ("saved", "inputs", "reference") if key in fields), None):
             place.fail(f"`in_forward` decides what is saved and how it is used; remove it, or `{other}`")
         if problem := in_forward_problem(pair):
             place.fail(f"this pair cannot have `in_forward`: {problem}; remove it")
         baseline = read_path(fields["baseline"], folder) if "baseline" in fields else None
-        return Backward(gradients=gradients, in_forward=True), baseline
+        return Backward(gradients=gradients, max_mib=max_mib, in_forward=True), baseline
     saved = _saved(fields["saved"], pair, folder, taken) if "saved" in fields else ()
     forward = forward_task(pair, saved)
     known = [tensor.name for tensor in forward.tensors]
@@ -48,8 +49,16 @@ def read_backward(value: Value, task: Task, folder: Path, has_baseline: bool) ->
             f"from {', '.join(known)}, and declare any other under `saved`"
         )
     is_fixed = has_baseline or fields.keys() - {"gradients"}
-    backward = Backward(gradients=gradients, saved=saved if is_fixed else None, inputs=inputs, reference=reference)
+    backward = Backward(
+        gradients=gradients, saved=saved if is_fixed else None, inputs=inputs, reference=reference, max_mib=max_mib
+    )
     return backward, read_path(fields["baseline"], folder) if "baseline" in fields else None
+
+
+def _positive(value: Value) -> float:
+    if not (number := value.number()) > 0:
+        value.fail(f"{value.what} must be above 0; give the step's memory in MiB, like `max_mib: 2048`")
+    return number
 
 
 def _gradients(value: Value | None, task: Task) -> tuple[str, ...]:

@@ -16,6 +16,7 @@ class Passes(Frozen):
     forward: Task
     backward: Task
     warnings: tuple[str, ...] = ()
+    in_forward: bool = False  # as in `Backward`
 
     @property
     def saved(self) -> tuple[str, ...]:
@@ -25,14 +26,14 @@ class Passes(Frozen):
     def as_key(self, pair: Task) -> Backward:
         """The `backward` that fixes this split of the pair."""
         assert pair.backward
-        own, in_forward = {tensor.name for tensor in self.forward.tensors}, self.forward.reference != pair.reference
+        own = {tensor.name for tensor in self.forward.tensors}
         return Backward(
             gradients=pair.backward.gradients,
             saved=tuple(Saved.model_validate(vars(each)) for each in self.forward.outputs[len(pair.outputs) :]),
             inputs=tuple(tensor.name for tensor in self.backward.inputs if tensor.name in own),
             reference=self.backward.reference,
-            in_forward=in_forward,
-            forward_reference=self.forward.reference if in_forward else None,
+            in_forward=self.in_forward,
+            forward_reference=self.forward.reference if self.in_forward else None,
         )
 
 

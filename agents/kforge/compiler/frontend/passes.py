@@ -162,7 +162,8 @@ class _Deriver:
         scaled = "".join(f"{gradient_name(name)} = {gradient_name(loss.name)} * {own}\n" for name, own in kept.items())
         backward = backward_task(pair, forward, scaled)
         drawn = tuple(each.model_copy(update={"expression": None}) for each in backward.inputs)  # any values will do
-        split = Passes(forward=forward, backward=_with_axes_of(pair, backward.model_copy(update={"inputs": drawn})))
+        backward = _with_axes_of(pair, backward.model_copy(update={"inputs": drawn}))
+        split = Passes(forward=forward, backward=backward, in_forward=True)
         return None if gradient_fault(pair, split, self._folder) else split
 
     def _gradients(self, reverse: Reverse) -> dict[str, View]:

@@ -9,23 +9,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kforge.compiler.frontend.passes import choices
-from kforge.compiler.schedule.work import bytes_of
-from kforge.compiler.schedule.workspace import slots
-from kforge.roles.planning import Planning
 from kforge.runs.group.pair import fixing_key
 from kforge.workflows.optimize.saved_tensors import ranked
+from kforge.workflows.optimize.step_memory import Memory, memory_of
 from kforge_toolchain.device import Device
 from kforge_toolchain.frozen import Frozen
-from kforge_toolchain.task import Task, load_task
+from kforge_toolchain.task import load_task
 
 _MEASURED = 3  # of its choices, a pair picks among so many
-
-
-class Memory(NamedTuple):
-    """Bytes beyond the inputs: at the most, and between the forward and the backward pass."""
-
-    peak: int
-    kept: int
 
 
 class Saving(Frozen):
@@ -48,11 +39,8 @@ def savings_of(path: Path, device: Device) -> list[Saving]:
     loaded, found = load_task(path), []
     for choice in ranked(choices(loaded.task, loaded.folder), device) if loaded.task.backward else ():
         if choice.estimate_us:
-            forward, backward = choice.halves.forward, choice.halves.backward
-            kept = _written(forward)
-            peak = kept + max(_workspace(forward, device), _workspace(backward, device) + _written(backward))
-            key = fixing_key(choice.halves, loaded.task)
-            found.append(Saving(estimate_us=sum(choice.estimate_us.values()), memory=Memory(peak, kept), key=key))
+            memory, key = memory_of(choice.halves, device), fixing_key(choice.halves, loaded.task)
+            found.append(Saving(estimate_us=sum(choice.estimate_us.values()), memory=memory, key=key))
     return found
 
 
@@ -95,15 +83,3 @@ def within(calls: Sequence[str], claims: Mapping[str, Claim], step: Memory, extr
         for name, own in chosen.items()
         if any(excess(chosen | {name: each}) > 0 for each in claims[name].savings[:_MEASURED])
     }
-
-
-def _written(task: Task) -> int:
-    return sum(each.nbytes(sizes) for sizes in task.shapes.values() for each in task.outputs)
-
-
-def _workspace(task: Task, device: Device) -> int:
-    """Of the likeliest plan's intermediates."""
-    planning, ((shape, sizes),) = Planning(task, device), task.shapes.items()
-    selector = planning.planner.selector
-    shared = slots(selector, planning.favourite.shapes[shape], sizes)
-    return int(sum(max(bytes_of(selector.program, [each], sizes) for each in slot) for slot in shared))

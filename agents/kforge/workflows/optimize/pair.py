@@ -49,6 +49,8 @@ def optimize_pair(
         raise InputError(f"{replay}: this is no run of a pair, so a pair cannot replay it")
     if played:  # a replay saves what the run that it plays did
         splits = [next((each for each in splits if each.saved == played.passes.saved), splits[0])]
+    assert loaded.task.backward
+    splits = saved_tensors.affordable(splits, loaded.task.backward.max_mib, fleet.device)
     device, kept = fleet.device, saved_tensors.checkable(splits, loaded.folder, fleet.device)
     order = saved_tensors.ranked(kept, device)
     starts: dict[str, Start] = {}
@@ -127,7 +129,7 @@ class PairSearch(GroupSearch):
             both = "; ".join(f"{name} {times_text(each)}" for name, each in times.items())
             self._say(f"  {saved_text(pair.choices[number].halves.saved)}: {both}")
         self.writer.note(*notes)
-        best = saved_tensors.fastest(pair.choices, screened.times_us)
+        best = saved_tensors.fastest(pair.choices, screened.times_us, pool.device)
         if pair.chosen and pair.chosen.choice == best:
             self._charge(screened.minutes / shares)
             self.writer.log(screened)

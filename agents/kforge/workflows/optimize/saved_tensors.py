@@ -15,8 +15,10 @@ from kforge.roles.planning import Planning
 from kforge.runs.group.pair import Choice, Screened
 from kforge.runs.text.describe import saved_text
 from kforge.runs.types import PASSES, Pass
+from kforge.workflows.optimize.step_memory import memory_of
 from kforge_toolchain.check.settings import fits_on_card
 from kforge_toolchain.device import Device
+from kforge_toolchain.errors import InputError
 from kforge_toolchain.evaluator import Evaluator, Pool
 from kforge_toolchain.outcomes import Failure, Swept
 from kforge_toolchain.source import Source
@@ -39,8 +41,25 @@ def checkable(splits: Sequence[Passes], folder: Path, device: Device) -> list[Pa
     return fitting or list(splits)
 
 
+def affordable(splits: Sequence[Passes], most_mib: float | None, device: Device) -> list[Passes]:
+    """Those whose step stays within the task's `max_mib`, by estimate."""
+    if most_mib is None:
+        return list(splits)
+    peaks = [memory_of(each, device).peak / 2**20 for each in splits]
+    if (least := min(peaks)) > most_mib:
+        raise InputError(
+            f"`max_mib` under `backward` is {most_mib:g}, and the leanest step, which saves "
+            f"{saved_text(splits[peaks.index(least)].saved)}, takes about {math.ceil(least)} MiB; "
+            "raise it, or time a smaller shape"
+        )
+    return [each for each, peak in zip(splits, peaks, strict=True) if peak <= most_mib]
+
+
 def ranked(splits: Sequence[Passes], device: Device) -> tuple[Choice, ...]:
-    """By the estimate for both passes. Those that the built-in Coder cannot take come last, by their bytes."""
+    """By the estimate for both passes, and by memory where that ties with the best.
+
+    Those that the built-in Coder cannot take come last, by their bytes.
+    """
     if len(splits) == 1:
         return (Choice(halves=splits[0]),)
     card = device if device.is_gpu else device.model_copy(update={"name": "card"})  # a CPU would rule out wgmma
@@ -56,13 +75,17 @@ def ranked(splits: Sequence[Passes], device: Device) -> tuple[Choice, ...]:
         times = choice.estimate_us
         return not times, geometric_mean(times.values()) if times else _bytes(choice.halves)
 
-    return tuple(sorted(map(rated, splits), key=cost))
+    order = sorted(map(rated, splits), key=cost)
+    tied = [each for each in order if each.estimate_us and cost(each)[1] <= (1 + NOISE) * cost(order[0])[1]]
+    if tied[1:]:
+        order[: len(tied)] = sorted(tied, key=lambda each: memory_of(each.halves, card))
+    return tuple(order)
 
 
 def shortlist(choices: Sequence[Choice]) -> list[int]:
     """Those that are worth measuring against each other: none, or at least two."""
     times = [geometric_mean(choice.estimate_us.values()) for choice in choices if choice.estimate_us]
-    close = [number for number, own in enumerate(times[:_MOST]) if own <= _WITHIN * times[0]]
+    close = [number for number, own in enumerate(times[:_MOST]) if own <= _WITHIN * min(times)]
     return close if close[1:] else []
 
 
@@ -124,14 +147,14 @@ def measure(
     return screened, [*failures.values()]
 
 
-def fastest(choices: Sequence[Choice], measured: Measured) -> int:
-    """Of those that tie with the fastest, the one that keeps least in memory. With no times, the first."""
+def fastest(choices: Sequence[Choice], measured: Measured, device: Device) -> int:
+    """Of those that tie with the fastest, the one with the lowest peak of memory. With no times, the first."""
     steps = {
         number: geometric_mean(own + times["backward"][shape] for shape, own in times["forward"].items())
         for number, times in measured.items()
     }
     tied = [number for number, own in steps.items() if own <= (1 + NOISE) * min(steps.values())]
-    return min(tied, key=lambda number: _bytes(choices[number].halves), default=0)
+    return min(tied, key=lambda number: memory_of(choices[number].halves, device)) if tied[1:] else [*tied, 0][0]
 
 
 def _estimate(task: Task, device: Device) -> dict[str, float]:
