@@ -1,6 +1,6 @@
 """Moves a slice of the logits' rows ahead of their GEMM, as where a language model drops its last position.
 
-It is done to the graph as it was written. The gradient is then padded at the GEMM's narrow input, and not at the logits.
+It is done to the graph as it was written. The gradient is then padded at the GEMM's narrow input, not at the logits.
 """
 
 from collections.abc import Iterable, Sequence

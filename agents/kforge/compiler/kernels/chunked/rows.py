@@ -1,4 +1,4 @@
-"""All work along the rows of a chunk of logits, in one kernel: a block takes a row from its logits to their gradient."""
+"""All work along the rows of a chunk of logits, in one kernel: a block takes a row from logits to gradient."""
 
 from collections.abc import Callable, Sequence
 
@@ -97,7 +97,8 @@ class _Printer(RowPrinter):
     def _declare(self, place: Place) -> None:
         program, logits = self._program, self._program.loop.logits
         if place != (logits, home(logits)):
-            return super()._declare(place)
+            super()._declare(place)
+            return
         buffer = program.buffers[logits].name
         self.setup.insert(0, f"auto {self._name(place, buffer)} = group.keep(p.{buffer}, p.{program.chunk});")
 
