@@ -41,9 +41,12 @@ def test_a_deep_chain_is_cut_and_its_first_part_computes_again(tmp_path, monkeyp
     monkeypatch.setattr(reading, "run_bounded", in_this_process)
     layers = (each for at in range(6) for each in (nn.Linear(128 if at else 64, 128), nn.ReLU()))
     model, regions, size = nn.Sequential(*layers, nn.Linear(128, 4)).bfloat16(), [], 256 * MIB
-    torch.compiler.reset()
-    torch.compile(model, backend=backend)(torch.empty(MIB, 64, dtype=torch.bfloat16))
-    assert [each.outline.name for each in regions] == ["linear4_relu", "linear3_relu"]
+    for names in (["linear7_relu"], ["linear4_relu", "linear3_relu"]):  # its weights fit on chip, and then do not
+        regions.clear()
+        torch.compiler.reset()
+        torch.compile(model, backend=backend)(torch.empty(MIB, 64, dtype=torch.bfloat16))
+        assert [each.outline.name for each in regions] == names
+        monkeypatch.setattr("kforge.pytorch.regions._ON_CHIP_BYTES", 96 << 10)
     first, second = (reading.read(x.outline, survey.scales(x), tmp_path / x.outline.name, emulated()) for x in regions)
     # PyTorch keeps each layer's result, and in the backward pass has one gradient beside those.
     claims = {"first": Claim(Memory(5 * size, 4 * size), first.savings)}

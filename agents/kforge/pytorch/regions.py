@@ -14,7 +14,7 @@ from kforge.pytorch import operators as ops
 from kforge.pytorch.operators import Node, Role, learns, name_of, role_of, tensors_of, value_of
 
 _MOST_GEMMS = 10  # or its inputs would be more than a task has
-_DEEPEST, _ON_CHIP_BYTES = 4, 96 << 10  # GEMMs one after the other; their weights
+_DEEPEST, _ON_CHIP_BYTES = 4, 192 << 10  # GEMMs one after the other; their weights
 _COMPUTING = (Role.GEMM, Role.REDUCTION, Role.POINTWISE)
 _OUTSIDE = (Role.KEPT, Role.OTHER)
 

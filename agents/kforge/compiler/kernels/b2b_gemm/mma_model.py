@@ -17,14 +17,33 @@ _SPARE_REGISTERS = 72  # the sums of the four fragments in hand, their operands,
 _CYCLES_PER_US = 1700
 START_US = 5  # before the first tile, and after the last
 _ENOUGH_IN_FLIGHT = 40e3  # bytes on their way to a multiprocessor, with which memory's latency is hidden
+_DEEP = 3  # GEMMs
+
+
+def is_deep(chain: Chain) -> bool:
+    """Whether it runs as in mma_deep.cuh."""
+    return len(chain.weights) >= _DEEP and not chain.accumulating
+
+
+def buffered(chain: Chain) -> list[Node]:
+    """The results that leave through the store buffer."""
+    return [each for each in chain.staged if chain.width(each) % 8 == 0] if is_deep(chain) else []
+
+
+def staged(chain: Chain) -> list[Node]:
+    """Those with a tile of their own. A deep chain stores a very narrow one straight from its registers."""
+    if not is_deep(chain):
+        return chain.staged
+    return [each for each in chain.staged if chain.width(each) % 8 and chain.width(each) > 8]
 
 
 def configs(chain: Chain, device: Device) -> list[MmaPipelineConfig]:
     if len(chain.accumulating) > MOST_SUMS or not chain.loaded:
         return []
+    stage_counts = (1, 2, 3, 4) if is_deep(chain) else (2, 3, 4)
     options = (
         MmaPipelineConfig(rows=own * warps * _FRAGMENT, warps=warps, blocks=blocks, stages=stages)
-        for own, warps, blocks, stages in itertools.product((1, 2), (4, 8), (1, 2, 3), (2, 3, 4))
+        for own, warps, blocks, stages in itertools.product((1, 2), (4, 8), (1, 2, 3), stage_counts)
     )
     return [config for config in options if _fits(chain, config, device)]
 
@@ -41,11 +60,10 @@ def _fits(chain: Chain, config: MmaPipelineConfig, device: Device) -> bool:
 
 
 def _shared_bytes(chain: Chain, config: MmaPipelineConfig) -> int:
-    tiles = config.stages * _across(chain, chain.loaded) + _across(chain, chain.staged)
+    tiles = config.stages * _across(chain, chain.loaded) + _across(chain, staged(chain))
     per_column = sum(128 * math.ceil(chain.width(each) / 32) for each in chain.per_column)
-    return (
-        tiles * config.rows // _FRAGMENT + sum(_area(chain, each) for each in chain.weights)
-    ) * _FRAGMENT_BYTES + per_column
+    fragments = tiles * config.rows // _FRAGMENT + sum(_area(chain, each) for each in chain.weights)
+    return (fragments + 2 * config.warps * bool(buffered(chain))) * _FRAGMENT_BYTES + per_column
 
 
 def microseconds(chain: Chain, config: MmaPipelineConfig, device: Device) -> float:
@@ -54,7 +72,7 @@ def microseconds(chain: Chain, config: MmaPipelineConfig, device: Device) -> flo
     blocks = min(tiles, device.multiprocessors * config.blocks)
     turns, high = math.ceil(tiles / device.multiprocessors), config.rows // _FRAGMENT
     loaded = high * _across(chain, chain.loaded) * _FRAGMENT_BYTES
-    in_flight = loaded * (config.stages - 1) * config.blocks
+    in_flight = loaded * max(config.stages - 1, 0.8) * config.blocks  # one stage loads for most of a turn
     moved = loaded + high * _across(chain, chain.stored) * _FRAGMENT_BYTES
     memory = moved * device.multiprocessors / device.bytes_per_us * (1 + 0.1 * _ENOUGH_IN_FLIGHT / in_flight)
     warps = config.warps * min(config.blocks, turns)

@@ -33,6 +33,8 @@ class MmaPipeline(Pipeline[MmaPipelineConfig]):
         return mma_model.microseconds(self.chain, config, self.device)
 
     def header(self) -> str:
+        if mma_model.is_deep(self.chain):
+            return "b2b_gemm/mma_deep.cuh"
         return "b2b_gemm/mma_accumulators.cuh" if self.chain.accumulating else "b2b_gemm/mma_pipeline.cuh"
 
     def call(self, config: MmaPipelineConfig) -> str:
@@ -43,7 +45,7 @@ class MmaPipeline(Pipeline[MmaPipelineConfig]):
     def describe(self, config: MmaPipelineConfig) -> str:
         rows, warps, blocks, stages = config.rows, config.warps, config.blocks, config.stages
         each = f"{blocks} block{'s' * (blocks > 1)} a multiprocessor"
-        return f"on tiles of {rows} rows, {warps} warps, {stages} stages, {each}"
+        return f"on tiles of {rows} rows, {warps} warps, {stages} stage{'s' * (stages > 1)}, {each}"
 
     def emit(self) -> str:
         chain = self.chain
@@ -52,7 +54,9 @@ class MmaPipeline(Pipeline[MmaPipelineConfig]):
             weights=[self._value(each, *chain.extent(each)) for each in chain.weights],
             per_column=[self._value(each)._replace(arguments=str(chain.width(each))) for each in chain.per_column],
             loaded=[self._value(each, chain.width(each)) for each in chain.loaded],
-            staged=[self._value(each, chain.width(each)) for each in chain.staged],
+            staged=[self._value(each, chain.width(each)) for each in mma_model.staged(chain)],
+            is_deep=mma_model.is_deep(chain),
+            buffer_type=self.program.task.dtype.c_type if mma_model.buffered(chain) else None,
             computed=[self._value(each, chain.width(each)) for each in chain.computed],
             phases=[self._phase(link) for link in chain.row_wise],
             summed=[self._tile(each) for each in chain.summed],
@@ -70,12 +74,16 @@ class MmaPipeline(Pipeline[MmaPipelineConfig]):
         chain, region = self.chain, link.region
         places = {each: self._tile(each) for each in (*chain.loaded, *chain.per_column)}
         places |= {each: f"regs.{self.names[each]}" for each in chain.computed}
-        stores, after = region.writes, []
+        stores, after, staged = region.writes, [], mma_model.staged(chain)
+        if mma_model.is_deep(chain) and link is [x for x in chain.links if {*x.row_reads} & {*chain.loaded}][-1]:
+            after.append("release();")
         for each in stores:
-            if each in chain.staged:
+            if each in staged:
                 after.append(f"{self._tile(each)}.put({places[each]});")
-            if each in chain.stored:
-                source = self._tile(each) if each in chain.staged else places[each]
+            if each in mma_model.buffered(chain):
+                after.append(f"smem.store_buffer.store({places[each]}, {self.pointer(each)}, rows);")
+            elif each in chain.stored:
+                source = self._tile(each) if each in staged else places[each]
                 after.append(f"{source}.store(p.{self.program.buffers[each].name}, rows);")
         call = f"for_each_fragment<Tiling, {chain.width(stores[0])}>(rows"
         if link.weights:

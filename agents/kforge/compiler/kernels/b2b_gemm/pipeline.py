@@ -27,7 +27,7 @@ class Phase(NamedTuple):
 class Pipeline(ABC, Generic[C]):
     def __init__(self, chain: Chain, name: str, device: Device) -> None:
         self.chain, self.name, self.device, self.program = chain, name, device, chain.program
-        self._scope = Names(["Stage", "stages", "Tiling", "Pipeline", "Consumer", "T"])
+        self._scope = Names(["Stage", "stages", "Tiling", "Pipeline", "Consumer", "T", "store_buffer"])
 
     @cached_property
     def names(self) -> dict[Node, str]:

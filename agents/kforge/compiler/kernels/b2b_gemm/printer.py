@@ -20,7 +20,7 @@ class FragmentBody(Body):
     def __init__(self, program: Program, region: Region, places: Mapping[Node, str]) -> None:
         super().__init__(program, region, dict.fromkeys(region.anchors, "total[i]"))
         self._places, self._own = places, region
-        for name in ("regs", "stage", "smem", "rows", "Tiling", "resident", "subtile"):
+        for name in ("regs", "stage", "smem", "rows", "Tiling", "resident", "subtile", "release"):
             self._names.claim(name)
 
     def _load(self, each: Node, index: Index) -> Code:

@@ -81,6 +81,11 @@ struct alignas(128) SharedMatrix {
     });
   }
 
+  // The eight elements from `column` on, in one row of fragment row `m`.
+  KFORGE_DEVICE uint4 vector(unsigned m, unsigned row, unsigned column) const {
+    return *reinterpret_cast<const uint4*>(elements + offset(m, column / FRAGMENT, row, column / SPAN % 2));
+  }
+
  private:
   // The widest access to which every row in global memory is aligned.
   static constexpr int UNIT = least(WIDTH & -WIDTH, SPAN);

@@ -15,7 +15,6 @@ struct Tiling {
   static constexpr int ROWS = ROWS_, WARPS = WARPS_, STAGES = STAGES_, BLOCKS = BLOCKS_, THREADS = 32 * WARPS;
   static constexpr int WARP_M = ROWS / WARPS / FRAGMENT;  // a warp's rows, in fragments
   static_assert(WARP_M * FRAGMENT * WARPS == ROWS, "each warp takes whole fragment rows");
-  static_assert(STAGES >= 2, "one stage loads while another is read");
 
   static KFORGE_DEVICE unsigned first_fragment() { return threadIdx.x / 32 * WARP_M; }
 
@@ -181,6 +180,7 @@ template <class Tiling, bool CROSS_WARP, class Stage, class Prologue, class Load
 KFORGE_DEVICE void for_each_tile(int64_t rows, Stage* stages, const Prologue& prologue, const Load& load,
                                  const Compute& compute) {
   constexpr int STAGES = Tiling::STAGES;
+  static_assert(STAGES >= 2, "one stage loads while another is read");
   const int64_t stride = int64_t(gridDim.x) * Tiling::ROWS, start = int64_t(blockIdx.x) * Tiling::ROWS;
   const auto warp_rows = [&](int64_t top) {
     const int64_t first = top + Tiling::first_fragment() * FRAGMENT;
