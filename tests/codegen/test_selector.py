@@ -56,7 +56,7 @@ def test_nothing_is_forwarded_through_an_alias():
 
 
 def test_a_fusion_waits_for_all_that_its_parts_need_and_takes_each_region_once():
-    task = task_of("a[H,H] y[H,H] z[H,H]", "a = x @ u\nz = a @ a\nm = v / v.sum(1)[:, None]\ny = m @ u")
+    task = task_of("a[H,H] y[H,H] z[H,H]", "a = x @ u\nz = a @ a\nm = v - v.sum(1)[:, None]\ny = m @ u")
     _, selector = with_eager_kind(task)
     unfused = [each.first(SIZES["main"]) for each in selector.plain.values()]
     assert [step.name for step in unfused] == ["a", "m", "y", "z"]

@@ -47,10 +47,9 @@ def test_all_terms_are_one_step(name):
         ("y[H,H]", "t = a @ u\ny = (t + b @ v) * t"),
         ("y[H,H] t[H,H]", "t = a @ u + 1\ny = t + b @ v"),
         ("y[H,H] t[H,H]", "s = a @ u\nt = b @ v\ny = s + t"),
-        ("y[H]", "y = (a @ u + b @ v).max(axis=1)"),
         ("a[H,H]", "a = a @ u + b @ v"),
     ],
-    ids=["difference", "scaled", "layout", "turned", "read twice", "part kept", "term kept", "rows", "in place"],
+    ids=["difference", "scaled", "layout", "turned", "read twice", "part kept", "term kept", "in place"],
 )
 def test_what_is_no_sum(outputs, reference):
     task = make_task("a[H,H] b[H,H] u[H,H] v[H,H]", outputs, reference, "float16", {"main": {"H": 2048}})

@@ -72,10 +72,10 @@ class _Point:
         return np.concatenate([each.ravel() for each in weighted])
 
     def _run(self, task: Task, inputs: Arrays) -> Arrays:
-        return evaluate(task, self._sizes, {name: np.asarray(x) for name, x in inputs.items()}, np, _unrounded)
+        return evaluate(task, self._sizes, {name: np.asarray(x) for name, x in inputs.items()}, np, unrounded)
 
 
-def _unrounded(operation: Operation) -> Any:
+def unrounded(operation: Operation) -> Any:
     """A gradient passes through a cast to a narrower float, as in PyTorch, and a small step would not."""
     result = operation()
     narrows = operation.name in ("astype", "asarray", "array", "float32", "float16") and is_float(operation.operands[0])

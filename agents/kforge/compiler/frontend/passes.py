@@ -23,6 +23,7 @@ from kforge_toolchain.task.backward import Saved, gradient_name
 from kforge_toolchain.task.names import name_problem
 from kforge_toolchain.task.passes import Passes, backward_task, forward_task, in_forward_problem, incoming
 
+_DEEP, _NARROW = 4, 256  # operands, and their columns
 _REMEDY = "Write the backward pass yourself, as `reference` under `backward`"
 
 
@@ -128,7 +129,8 @@ class _Deriver:
         outputs = [each for each in self._graph.outputs.values() if each in usable]
         sets = [list(latest(Kind.CONTRACT)), operands, list(latest(Kind.REDUCE)), outputs]
         seen: set[frozenset[str]] = {frozenset()}
-        for nodes in map(set, (*sets, [each for part in sets for each in part])):
+        thinned = [[*part, *sets[0][-1:]] for part in self._thinned(operands)]
+        for nodes in map(set, (*sets, [each for part in sets for each in part], *thinned)):
             names = self._read([usable[each] for each in self._graph.nodes if each in nodes])
             if frozenset(names) not in seen:
                 seen.add(frozenset(names))
@@ -175,6 +177,12 @@ class _Deriver:
             found[name] = View(view.node, leaf.shape, tuple(leaf.axes[axis] for axis in view.axes))
         return found
 
+    def _thinned(self, operands: list[Node]) -> list[list[Node]]:
+        """In a deep, narrow chain, a kernel can compute an operand again from the one before, which it has on chip."""
+        widths = (each.shape[-1].at(sizes) for each in operands for sizes in self._pair.shapes.values())
+        is_chain = len(operands) >= _DEEP and max(widths) <= _NARROW
+        return [operands[1:-1], operands[1::2], operands[::2]] if is_chain else []
+
     def _savable(self) -> dict[Node, str]:
         """An extreme that has a gradient is not: rounded, it would equal none of the values that are computed again."""
         found = {}
@@ -205,7 +213,7 @@ class _Deriver:
         floats = (tensor.name for tensor in self._pair.outputs if tensor.dtype.is_float)
         seeds = {name: self._leaves[gradient_name(name)].node for name in floats}
         saved = {view.node for view in given.values()}
-        return Reverse(self._graph, seeds, self._backward.gradients, saved, self._steady)
+        return Reverse(self._graph, seeds, self._backward.gradients, saved, self._steady, self._pair.dtype)
 
     def _read(self, names: Sequence[str]) -> list[str]:
         """Those that the backward pass reads, if it is given them all."""

@@ -13,6 +13,7 @@ from kforge.compiler.ir.reductions import REDUCTIONS
 from kforge.compiler.ir.sizes import ZERO, Shape
 from kforge.compiler.ir.terms import Term, factor, total
 from kforge.compiler.ir.views import View, whole
+from kforge_toolchain.task import DType
 from kforge_toolchain.task.backward import gradient_name
 
 _MOST_FACTORS = 12  # a gradient with more is computed and goes on as one, so that a long chain takes linear time
@@ -22,7 +23,8 @@ class Reverse:
     """Takes the gradients of `graph`'s outputs, which are `incoming`, back to the inputs that are `wanted`.
 
     `gradients` has those, laid out as the inputs' nodes are, and `names` a name for each gradient on the way.
-    Nothing flows into the `steady` maxima, which is right where they only keep an exponential in range.
+    Nothing flows into the `steady` maxima, which is right where they only keep an exponential in range. GEMMs take
+    operands of `dtype`.
     """
 
     def __init__(
@@ -32,8 +34,9 @@ class Reverse:
         wanted: Collection[str],
         saved: Collection[Node],
         steady: Collection[Node],
+        dtype: DType = DType.FLOAT32,
     ) -> None:
-        self._derivatives = Derivatives(graph, saved)
+        self._derivatives, self._dtype = Derivatives(graph, saved), dtype
         self._terms: dict[Node, list[Term]] = defaultdict(list)
         self._pieces: dict[Node, list[tuple[Movement, View]]] = defaultdict(list)  # the gradients of its slices
         self._active: set[Node] = set()
@@ -73,6 +76,8 @@ class Reverse:
 
     def _pass_on(self, each: Node, term: Term) -> None:
         """Each step gives terms that are laid out as the operands are."""
+        if each.kind is Kind.CONTRACT:
+            term = self._narrowed(each, term)
         if moving.movements_of(each):
             steps = self._movements(each, term)
         elif each.kind is Kind.MAP:
@@ -86,6 +91,16 @@ class Reverse:
         for operand, part in steps:
             if operand in self._active and part.coefficient:
                 self._terms[operand].append(part)
+
+    def _narrowed(self, gemm: Node, term: Term) -> Term:
+        """The float32 gradient of a 16-bit GEMM is rounded, as under autocast. Only then can tensor cores take it."""
+        view = term.view(gemm.shape)
+        is_16_bit = self._dtype.size == 2 and all(edge.node.storage is not DType.FLOAT32 for edge in gemm.operands)
+        if not (is_16_bit and view.node.storage is DType.FLOAT32):
+            return term
+        rounded = views.apply(self._dtype.value, Number.FLOAT, view)
+        self.names[rounded.node] = f"{view.node.op}_rounded"
+        return factor(rounded)
 
     def _map(self, each: Node, term: Term) -> Iterator[tuple[Node, Term]]:
         for operand, partial in self._derivatives.of(each):

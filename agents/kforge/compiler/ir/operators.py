@@ -201,9 +201,10 @@ _define("copy", "{}", lambda d: 1, types=Types.INTERNAL, instructions=0)
 _define("float", "float({})", types=Types.INTERNAL, numpy=".astype(np.float64)", instructions=1)
 _define("int", "int64_t({})", types=Types.INTERNAL, numpy=".astype(np.int64)", instructions=1)
 _define("bool", "bool({})", types=Types.INTERNAL, numpy=".astype(bool)", instructions=1)
-_define("float16", "__half2float(__float2half({}))", lambda d: 1, types=Types.INTERNAL, numpy=".astype(np.float16)")
+_define("float16", "__half2float(__float2half({}))", lambda d: 1,
+        types=Types.INTERNAL, numpy=".astype(np.float16).astype(np.float64)")
 _define("bfloat16", "__bfloat162float(__float2bfloat16({}))", lambda d: 1,
-        types=Types.INTERNAL, numpy='.astype("bfloat16")')
+        types=Types.INTERNAL, numpy='.astype("bfloat16").astype(np.float64)')
 for _name in NARROW_INTEGERS:
     _define(_name, f"int64_t({_name}_t({{}}))", types=Types.INTERNAL, numpy=f".astype(np.{_name})")
 # An index into an axis of the second operand's length. A negative one counts from the end.

@@ -53,9 +53,9 @@ def _may_round(program: Program, each: Node) -> bool:
     """
     if program.chunks and (each is program.chunks.logits or each in program.chunks.sums):
         return each is program.chunks.logits
-    if each in program.operands or each.kind not in PRODUCTS:
+    if each in program.operands or not (each.kind in PRODUCTS or each in program.totals):
         return each in program.operands
-    dtypes = {program.buffers[edge.node].dtype for edge in each.operands}
+    dtypes = {program.buffers[edge.node].dtype for gemm in program.totals.get(each, [each]) for edge in gemm.operands}
     return each in program.smooth and dtypes == {program.task.dtype}
 
 

@@ -8,7 +8,7 @@ from kforge.compiler.ir import Graph, Kind, Node
 from kforge.compiler.ir.graph import PRODUCTS
 from kforge.compiler.ir.sizes import Shape
 from kforge.compiler.ir.windows import pooled_from_memory
-from kforge.compiler.schedule import accesses, accuracy, aliases, chunks, cuts, slices
+from kforge.compiler.schedule import accesses, accuracy, aliases, chunks, cuts, linearity, slices
 from kforge.compiler.schedule.cover import Cover
 from kforge.compiler.schedule.region import Index, Read, Region
 from kforge_toolchain.task import DType, Task
@@ -28,6 +28,7 @@ class Program:
 
     def __init__(self, task: Task, graph: Graph) -> None:
         graph, self.chunks = chunks.chunked(task, slices.narrowed(task, graph))
+        graph, self.totals, factors = (graph, {}, set()) if self.chunks else linearity.rewritten(task, graph)
         self.task, self.graph = task, graph
         self.readers: dict[Node, list[Node]] = {each: [] for each in graph.nodes}
         for each in graph.nodes:
@@ -40,6 +41,7 @@ class Program:
         self.operands |= set(map(self.storage, self.operands))
         stored = self.operands | accesses.sources(graph) | set(graph.outputs.values())
         stored |= pooled_from_memory(graph.nodes)
+        stored |= {*self.totals, *factors}
         self.cuts = cuts.find(graph, self.readers, stored | (self.chunks.cuts if self.chunks else set()))
 
         self.cover = Cover()

@@ -86,6 +86,9 @@ class Selector:
         """The earliest first, from the last region that it reads on. So no region has to be put off."""
         cover = self.program.cover
         for host in cover.regions[max(map(cover.regions.index, cover.needs(guest)), default=0) : -1]:
+            # A reduction would gain only a launch there, and its readers would have to load its terms again
+            if guest.loop and not host.loop and not _shares_a_tensor(host, guest):
+                continue
             for kind in dict.fromkeys([host.kind, guest.kind]):
                 yield self._plain_kinds[kind].absorb(host, guest)
 
@@ -200,3 +203,7 @@ class Selector:
                     cover.fuse(fusion)
                     step_of[fusion.region] = step
         return [step_of[region] for region in cover.regions]
+
+
+def _shares_a_tensor(host: Region, guest: Region) -> bool:
+    return not {*host.members, *(read.node for read in host.reads)}.isdisjoint(read.node for read in guest.reads)

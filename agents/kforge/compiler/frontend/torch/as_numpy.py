@@ -10,7 +10,7 @@ from kforge.compiler.frontend.torch.axes import Axes
 from kforge.compiler.frontend.torch.capture import Node, Program, operands_of, operator_of
 from kforge.compiler.frontend.torch.code import OPERATORS, Code, Text
 from kforge.compiler.frontend.torch.errors import Unreadable
-from kforge.compiler.frontend.torch.roundings import compared, round_trip, wrapped
+from kforge.compiler.frontend.torch.roundings import compared, for_gemm, round_trip, wrapped
 from kforge_toolchain.dialect.wide import Tensor
 
 _SAME_NAME = "exp expm1 log log1p log2 sqrt square sin cos tanh floor ceil logical_not zeros_like ones_like"
@@ -82,7 +82,7 @@ Operands = dict[str, Any]
 class NumpyCode(Code):
     """A method `_write_NAME` takes the operator NAME. What it overlooks is found by the check against the module.
 
-    With `rounds`, a cast to a narrow float and back is kept.
+    With `rounds`, a cast to a narrow float and back is kept, and so is that of a float32 input for a GEMM.
     """
 
     formulas = _FORMULAS
@@ -196,6 +196,8 @@ class NumpyCode(Code):
         before, after = o["x"].meta["val"].dtype, self._node.meta["val"].dtype
         if self._rounds and (narrow := round_trip(self._node, self.program)):
             return f"{self.text(o['x'])}.astype({'np.' * (narrow == 'float16')}{narrow}).astype(np.float64)"
+        if self._rounds and (narrow := for_gemm(self._node, self.program)):
+            return f'{self.text(o["x"])}.astype("{narrow}").astype(np.float64)'
         if before == after or (before.is_floating_point and after.is_floating_point):
             return self.text(o["x"])
         if after.is_floating_point or after == torch.bool:

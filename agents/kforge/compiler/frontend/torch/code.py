@@ -20,7 +20,7 @@ Text = str | list[str]  # an operator with several results has a list
 OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "truediv": "/", "pow": "**", "matmul": "@"}
 OPERATORS |= {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!=", "__and__": "&", "__or__": "|"}
 _NUMBERS = {"sym_float": "{}", "_sym_sqrt": "{} ** 0.5", "sym_sqrt": "{} ** 0.5", "neg": "-{}"}
-_GEMMS = ("linear", "matmul", "mm", "bmm", "addmm", "einsum")
+GEMMS = ("linear", "matmul", "mm", "bmm", "addmm", "einsum")
 _LONGEST_INLINED = 56
 _END = 2**62  # a slice that stops here or later has no stop
 
@@ -134,7 +134,7 @@ class Code(ABC):
         if len(node.users) != 1 or len(text) > _LONGEST_INLINED or self.program.mutates or self._ends_layer(node):
             return False
         is_view = is_aten(node) and node.target.is_view
-        return is_view or not {operator_of(node), operator_of(next(iter(node.users)))} & set(_GEMMS)
+        return is_view or not {operator_of(node), operator_of(next(iter(node.users)))} & set(GEMMS)
 
     def _ends_layer(self, node: Node) -> bool:
         path = layer_of(node)[0]
@@ -144,7 +144,7 @@ class Code(ABC):
         if self._ends_layer(node):
             return layer_of(node)[0]
         name = operator_of(node).rstrip("_") if node.op == "call_function" else "given"
-        return "part" if name == "getitem" else "h" if name in (*OPERATORS, *_GEMMS, "to") else name
+        return "part" if name == "getitem" else "h" if name in (*OPERATORS, *GEMMS, "to") else name
 
 
 def _tidy(text: str) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from kforge.compiler.frontend.torch.capture import Node, Program, is_aten, operator_of
+from kforge.compiler.frontend.torch.code import GEMMS
 
 NARROW_INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.int32)
 _NARROW_FLOATS = (torch.float16, torch.bfloat16)
@@ -49,6 +50,20 @@ def round_trip(node: Node, program: Program) -> str | None:
         return None
     leaves = any(_is_cast(user) and user.args[0] is node and user.meta["val"].dtype != dtype for user in node.users)
     return str(dtype).removeprefix("torch.") if leaves else None
+
+
+def for_gemm(node: Node, program: Program) -> str | None:
+    """The type of a cast that makes a float32 input into a GEMM's operand. Without it, the GEMM would be in float32."""
+    if not _is_cast(node) or (dtype := node.meta["val"].dtype) not in _NARROW_FLOATS:
+        return None
+    source, users = node.args[0], list(node.users)
+    while is_aten(source) and source.target.is_view and not _is_cast(source):
+        source = source.args[0]
+    for user in users:
+        users += user.users if is_aten(user) and user.target.is_view and not _is_cast(user) else ()
+    is_wide = source in program.inputs and source.meta["val"].dtype == torch.float32
+    is_operand = any(is_aten(user) and operator_of(user) in GEMMS for user in users)
+    return str(dtype).removeprefix("torch.") if is_wide and is_operand else None
 
 
 def _is_cast(node: Node) -> bool:

@@ -15,6 +15,7 @@ from kforge.compiler.frontend.torch.draft import FIXED
 from kforge.compiler.frontend.torch.errors import Unreadable, blaming
 from kforge.compiler.frontend.torch.example import Example
 from kforge.compiler.frontend.torch.reduced import Reduced
+from kforge_toolchain.check.gradients import unrounded
 from kforge_toolchain.check.observe import evaluate
 from kforge_toolchain.errors import InputError
 from kforge_toolchain.task import Sizes, Task, TaskFile, fit_shape
@@ -186,7 +187,8 @@ def _at(sizes: Sizes) -> str:
 
 def _derived(split: Passes, sizes: Sizes, inputs: Arrays, given: Arrays) -> Arrays:
     known = inputs | evaluate(split.forward, sizes, inputs, np) | given
-    return evaluate(split.backward, sizes, {each.name: known[each.name] for each in split.backward.inputs}, np)
+    taken = {each.name: known[each.name] for each in split.backward.inputs}
+    return evaluate(split.backward, sizes, taken, np, unrounded)
 
 
 def _nudged(values: Any, rng: np.random.Generator) -> Any:
