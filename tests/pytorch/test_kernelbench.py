@@ -76,7 +76,9 @@ def test_every_sample_has_a_result_or_a_reason_and_every_one_counts(tmp_path):
 def test_a_problem_with_a_misspelt_name_still_counts(tmp_path):
     (tmp_path / "typo.py").write_text(SCALE.replace("get_inputs", "get_input"))
     (member,) = gather([tmp_path], None)
-    assert member.is_problem and "it has no `get_inputs`" in str(member.error)
+    assert member.is_problem
+    with pytest.raises(InputError, match="it has no `get_inputs`"):
+        member.read()
 
 
 def test_a_suite_without_a_solution_scores_nothing():

@@ -12,6 +12,7 @@ from kforge_toolchain.peers.lineup import EAGER
 from kforge_toolchain.timing import geometric_mean
 
 THRESHOLDS = (0, 0.5, 0.8, 1, 1.5, 2)
+SLOWER = 0.9
 # The benchmark's tolerance for float32, and the one of its versions 0 and 0.1, which it keeps for 16-bit types.
 TOLERANCE, WIDE_TOLERANCE = 1e-4, 1e-2
 
@@ -20,6 +21,8 @@ class ProblemBench(Frozen):
     """`cost_usd` and `minutes` are its run's. The rest is the protocol's, and None where an error says why.
 
     Times are means. `difference` is the least tolerance at which the winner agrees with the module in every trial.
+    `level` is the name of its file's folder, and `shortcut` says why it can be solved without its work. One that went
+    `whole` through `kforge.compile` has only `over_compile`, and that only if a region was used.
     """
 
     cost_usd: float | None = 0
@@ -30,6 +33,10 @@ class ProblemBench(Frozen):
     difference: float | None = None
     tolerance: float = TOLERANCE
     error: str | None = None
+    level: str = ""
+    shortcut: str | None = None
+    whole: bool = False
+    over_compile: float | None = None
 
     @classmethod
     def of(cls, timings: PeerTimings, tolerance: float) -> Self:
@@ -73,6 +80,38 @@ class Score(Frozen):
             median=round(statistics.median(counted), 4),
             geometric_mean=round(geometric_mean(timed), 4) if timed else None,
             fast_p={f"{p:g}": share(sum(each > p for each in counted)) if p else correct for p in THRESHOLDS},
+        )
+
+
+class Level(Frozen):
+    """The problems of one folder. One that is not `solved` by kforge's own kernels falls back to PyTorch.
+
+    The figures leave out the `shortcuts`. `geometric_mean` counts a fallback as 1, and `fast_p` as 0.
+    """
+
+    name: str
+    problems: int
+    solved: int
+    shortcuts: tuple[str, ...]
+    geometric_mean: float | None
+    slower: int
+    fast_p: dict[str, float]
+    minutes: float
+
+    @classmethod
+    def of(cls, name: str, problems: Sequence[tuple[str, ProblemBench, float | None]]) -> Self:
+        """Each has its name and its speedup, which is as for a `Score`."""
+        speedups = [speedup for _, problem, speedup in problems if not problem.shortcut]
+        timed = [1 if each is None else each for each in speedups if each != 0]
+        return cls(
+            name=name,
+            problems=len(problems),
+            solved=sum(speedup is not None for _, _, speedup in problems),
+            shortcuts=tuple(task for task, problem, _ in problems if problem.shortcut),
+            geometric_mean=round(geometric_mean(timed), 4) if timed else None,
+            slower=sum(each < SLOWER for each in timed),
+            fast_p=Score.of(speedups).fast_p if speedups else {},
+            minutes=round(sum(problem.minutes for _, problem, _ in problems), 3),
         )
 
 

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Literal, Self
 
-from kforge.bench.problems import ProblemBench, Score, Scores
+from kforge.bench.problems import Level, ProblemBench, Score, Scores
 from kforge_toolchain.frozen import Frozen
 from kforge_toolchain.jobs import Mode
 from kforge_toolchain.outcomes import Entry, PeerTimings, Times
@@ -87,6 +87,11 @@ class TaskBench(Frozen):
         times = [time for name in over if name in timed and (time := timed[name].time_us)]
         return min(times, default=0) / (timed[WINNER].time_us or math.inf)
 
+    @property
+    def solved_speedup(self) -> float | None:
+        """Of a problem, over the fastest PyTorch that it was timed beside. None if no kernel of kforge's runs in it."""
+        return self.problem.over_compile if self.problem and self.problem.whole else self.strict_speedup(PYTORCH)
+
     def with_shapes(self, shapes: Mapping[str, ShapeBench]) -> Self:
         def times(names: Mapping[str, str]) -> Times:
             return Times(samples={shape: shapes[shape].contenders[name].samples_us for shape, name in names.items()})
@@ -113,7 +118,7 @@ class Bench(Frozen):
     """`out` is the folder that it is saved in. It is `finished` once every task has been tried.
 
     `suite` is a digest of all tasks' keys, and `runs` has by key the folder of each run that the bench has begun.
-    `software` is a digest of the releases of PyTorch and CUDA's libraries.
+    `software` is a digest of the releases of PyTorch and CUDA's libraries. With `tf32`, both sides could use that.
     """
 
     format: int = FORMAT
@@ -131,12 +136,14 @@ class Bench(Frozen):
     software: str | None = None
     runs: dict[str, str] = {}
     kernelbench: Scores | None = None
+    levels: tuple[Level, ...] = ()
+    tf32: bool = False
 
     def with_task(self, task: TaskBench, versions: Mapping[str, str]) -> Self:
         tasks = (*self.tasks, task)
         found = {rival: [each.speedups[rival].value for each in tasks if rival in each.speedups] for rival in RIVALS}
         means = {rival: Mean(value=round(geometric_mean(v), 4), tasks=len(v)) for rival, v in found.items() if v}
-        figures = {"tasks": tasks, "speedups": means, "kernelbench": _scores(tasks)}
+        figures = {"tasks": tasks, "speedups": means, "kernelbench": _scores(tasks), "levels": _levels(tasks)}
         return self.model_copy(update=figures | {"versions": {**self.versions, **versions}})
 
     @property
@@ -144,8 +151,14 @@ class Bench(Frozen):
         return next((task.exit_status for task in self.tasks if task.exit_status), 0)
 
 
+def _levels(tasks: Sequence[TaskBench]) -> tuple[Level, ...]:
+    problems = [(task.task, task.problem, task.solved_speedup) for task in tasks if task.problem]
+    names = sorted({problem.level for _, problem, _ in problems})
+    return tuple(Level.of(name, [each for each in problems if each[1].level == name]) for name in names)
+
+
 def _scores(tasks: Sequence[TaskBench]) -> Scores | None:
-    if not (problems := [task.problem for task in tasks if task.problem]):
+    if not (problems := [task.problem for task in tasks if task.problem and not task.problem.whole]):
         return None
     fastest, eager = ([task.strict_speedup(over) for task in tasks if task.problem] for over in (PYTORCH, (EAGER,)))
     return Scores.of(problems, Score.of(fastest), Score.of(eager))

@@ -1,12 +1,12 @@
 """A bench in words and columns. The columns are laid out here, so that a narrow terminal never cuts a figure."""
 
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 from rich.cells import cell_len
 
-from kforge.bench.problems import WIDE_TOLERANCE, ProblemBench, Scores
+from kforge.bench.problems import SLOWER, THRESHOLDS, WIDE_TOLERANCE, Level, ProblemBench, Scores
 from kforge.bench.result import Bench, Rival, ShapeBench, TaskBench, Timed
 from kforge.runs.text.markdown import printable
 from kforge.runs.usage import dollars
@@ -56,6 +56,10 @@ def task_lines(task: TaskBench) -> list[str]:
     """The table of one task, what its marks mean, and how the winner fared."""
     if task.error:
         return [f"Nothing was timed: {one_line(task.error)}"]
+    if task.problem and task.problem.whole:
+        if speedup := task.problem.over_compile:
+            return [f"Through kforge.compile it is {speedup:.2f}x over torch.compile."]
+        return ["No region is used, so it falls back to torch.compile."]
     table = task_table(task)
     tf32 = [WITH_TF32, *aligned(table.tf32)] if table.tf32 else []
     return [*aligned(table.times), *tf32, *table.remarks, *table.verdicts, *_protocol_lines(task.problem)]
@@ -89,6 +93,26 @@ def _score_lines(scores: Scores) -> list[str]:
         f"KernelBench, counting all of {count} problem{'s' * (count > 1)}. One that is not solved has a speedup of 0."
     )
     return [head, *aligned(rows), f"The searches took {scores.minutes:.1f} min and {cost} in all."]
+
+
+def level_rows(levels: Sequence[Level]) -> list[list[str]]:
+    thresholds = [f"{p:g}" for p in THRESHOLDS if p >= 1]
+    heads = ["level", "problems", "solved", "fallbacks", "geomean", f"under {SLOWER}x"]
+    rows = [[*heads, *(f"fast_{p}" for p in thresholds), "minutes"]]
+    for each in levels:
+        counts = map(str, (each.problems, each.solved, each.problems - each.solved))
+        mean = f"{each.geometric_mean:.2f}x" if each.geometric_mean else "-"
+        shares = (f"{each.fast_p[p]:.0%}" if each.fast_p else "-" for p in thresholds)
+        rows.append([one_line(each.name) or "-", *counts, mean, str(each.slower), *shares, f"{each.minutes:.0f}"])
+    return rows
+
+
+def shortcut_lines(levels: Sequence[Level]) -> list[str]:
+    names = (f"{each.name}/" * bool(each.name) + name for each in levels for name in each.shortcuts)
+    listed = ", ".join(map(one_line, names))
+    return [f"Left out of those figures, as their output is constant or algebra removes their work: {listed}"] * bool(
+        listed
+    )
 
 
 class Tally(NamedTuple):
@@ -126,12 +150,16 @@ def closing_lines(bench: Bench) -> list[str]:
     if failed := [one_line(task.task) for task in bench.tasks if task.exit_status]:
         lines.append(f"Failed: {', '.join(failed)}")
     lines += _score_lines(bench.kernelbench) if bench.kernelbench else []
-    return [*lines, f"{conditions(bench)}. Saved in {bench.out}: bench.json and bench.svg"]
+    if bench.levels:
+        lines.append("By level, over the fastest PyTorch that was timed. A fallback to PyTorch counts as 1x.")
+        lines += [*aligned(level_rows(bench.levels)), *shortcut_lines(bench.levels)]
+    files = f"bench.json{', bench.csv' * bool(bench.levels)} and bench.svg"
+    return [*lines, f"{conditions(bench)}. Saved in {bench.out}: {files}"]
 
 
 def conditions(bench: Bench) -> str:
     torch = f", PyTorch {bench.versions['torch']}" if "torch" in bench.versions else ""
-    return f"{bench.device}{torch}, {bench.mode} mode"
+    return f"{bench.device}{torch}, {bench.mode} mode{', TF32 allowed' * bench.tf32}"
 
 
 def one_line(text: str) -> str:

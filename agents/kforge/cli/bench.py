@@ -44,6 +44,9 @@ def bench(
     model: Model = None,
     base_url: BaseUrl = None,
     max_rounds: MaxRounds = None,
+    max_minutes: Annotated[float | None, typer.Option(metavar="N", help="The budget of each search.")] = None,
+    tf32: Annotated[bool, typer.Option("--tf32", help="Allow TF32 on both sides, in every float32 task.")] = False,
+    whole: Annotated[bool, typer.Option("--whole", help="Put KernelBench problems through kforge.compile.")] = False,
     runs_dir: RunsDir = Path("runs"),
     gpus: Gpus = None,
     ray: Ray = None,
@@ -60,9 +63,12 @@ def bench(
         if not compile_only:
             optimizing = {"model": model, "base_url": base_url, "max_rounds": max_rounds, "runs_dir": runs_dir}
             timing = {"out": out, "mode": mode, "with_baseline": not no_baseline, "fresh": fresh, **chosen}
+            timing |= {"max_minutes": max_minutes, "tf32": tf32, "whole": whole}
             result = shown_bench(terminal, targets or [], **timing, **optimizing, gpus=gpus, ray=ray, card=card)
             terminal.document(result.model_dump_json())
             raise typer.Exit(result.exit_status)
+        if tf32 or whole:
+            raise InputError(f"--compile-only takes tasks as they are, so it has no {'--tf32' if tf32 else '--whole'}")
         if where:
             raise InputError(f"--compile-only fills this machine's cache on its first GPU, so it has no {where[0]}")
         compiled = []

@@ -14,11 +14,12 @@ from pydantic import ValidationError
 
 from kforge.bench.chart import chart
 from kforge.bench.result import FORMAT, Bench, TaskBench
+from kforge.bench.sheet import sheet
 from kforge.runs.disk import write_whole
 from kforge.runs.folder import new_folder
 from kforge_toolchain.errors import InputError, MachineError, is_disk_full
 
-_SUFFIXES = (".json", ".svg")
+_SUFFIXES = (".json", ".svg", ".csv")
 
 
 def digest(*facts: object) -> str:
@@ -59,6 +60,8 @@ class BenchFolder:
         self.result = result.model_copy(update={"tasks": tasks, "finished": len(tasks) == len(self._order)})
         write_whole(Path(self.result.out, "bench.json"), self.result.model_dump_json(indent=2) + "\n")
         write_whole(Path(self.result.out, "bench.svg"), chart(self.result))
+        if self.result.levels:
+            write_whole(Path(self.result.out, "bench.csv"), sheet(self.result))
 
 
 @contextlib.contextmanager
@@ -120,5 +123,16 @@ def _cut_short(runs: Path, blank: Bench) -> Path | None:
 def _read(folder: Path) -> Bench | None:
     with contextlib.suppress(OSError, ValidationError):
         earlier = Bench.model_validate_json((folder / "bench.json").read_bytes())
-        return earlier if earlier.format == FORMAT else None
+        return _moved(earlier, folder.absolute()) if earlier.format == FORMAT else None
     return None
+
+
+def _moved(bench: Bench, folder: Path) -> Bench:
+    """Runs that have been copied with its folder, as to another machine, are taken where they now are."""
+
+    def found(run: str) -> str:
+        beside = os.path.normpath(folder / os.path.relpath(run, bench.out))
+        return beside if Path(beside).is_dir() else run
+
+    tasks = tuple(each.model_copy(update={"run": each.run and found(each.run)}) for each in bench.tasks)
+    return bench.model_copy(update={"runs": {key: found(run) for key, run in bench.runs.items()}, "tasks": tasks})

@@ -22,10 +22,12 @@ from kforge.runs.result import Result
 from kforge.runs.types import BUILTIN, MANUAL
 from kforge.workflows.bench.folder import BenchFolder, digest, open_bench_folder
 from kforge.workflows.bench.parallel import in_parallel
-from kforge.workflows.bench.suite import Member, Unreadable, gather, traceable
+from kforge.workflows.bench.suite import Entry, Member, Problem, gather, traceable
 from kforge.workflows.bench.timing import Timing
+from kforge.workflows.bench.whole import whole_model
 from kforge.workflows.inputs.tasks import PathLike
 from kforge.workflows.optimize.settings import chosen_model
+from kforge_toolchain.check.shortcuts import shortcut
 from kforge_toolchain.device import Device
 from kforge_toolchain.errors import InputError, KforgeError, MachineError
 from kforge_toolchain.jobs import Mode
@@ -63,6 +65,9 @@ def bench(
     model: str | None = None,
     base_url: str | None = None,
     max_rounds: int | None = None,
+    max_minutes: float | None = None,
+    tf32: bool = False,
+    whole: bool = False,
     runs_dir: PathLike = "runs",
     gpus: Gpus = None,
     ray: str | None = None,
@@ -74,18 +79,23 @@ def bench(
 ) -> Bench:
     """Optimizes each task of `targets`, takes each run as it is, and saves the figures in `out` after each.
 
+    With `tf32`, float32 tasks allow it on both sides. With `whole`, each problem goes through `kforge.compile`.
     Tasks go side by side where they can. Unless `fresh`, it keeps what the same bench has done before.
     Bad arguments raise `InputError`, and a machine that can time nothing `MachineError`. A task that fails is a result.
     """
     chosen, told = None if peers is None else known_peers(peers), progress or Progress()
-    suite, model = gather(targets, shapes, told.step), chosen_model(model)
+    suite, model = gather(targets, shapes), chosen_model(model)
     if base_url and model == BUILTIN:
         raise InputError("--base-url needs --model, to name the model that the endpoint serves")
-    if model == MANUAL and any(isinstance(each, Member) and not each.is_run for each in suite):
+    if model == MANUAL and any(map(_is_searched, suite)):
         raise InputError("a bench cannot wait for replies: optimize with --model manual, and then bench that run")
-    optimizing = _Optimizing(model, base_url, max_rounds, Path(runs_dir))
+    if tf32 and any(isinstance(each, Member) and each.is_run for each in suite):
+        raise InputError("--tf32 is for tasks; a run is timed as it was searched")
+    if whole and (gpus or ray or card or peers or not all(isinstance(each, Problem) for each in suite)):
+        raise InputError("--whole takes only KernelBench problems, on this machine's first GPU, with no --peers")
+    optimizing = _Optimizing(model, base_url, max_rounds, max_minutes, tf32, whole, Path(runs_dir))
     with open_fleet(Where(gpus, ray, card), given=_fleet) as fleet:
-        _require(fleet, chosen or ())
+        _require(fleet, PYTORCH if whole else chosen or ())
         if not targets and model == BUILTIN:
             suite = traceable(suite, fleet.device)
         blank = Bench(
@@ -95,6 +105,7 @@ def bench(
             device=fleet.device.name,
             arch=fleet.device.arch,
             mode=mode,
+            tf32=tf32,
             versions={"kforge": __version__, "python": platform.python_version()},
             software=_software(fleet.device),
         )
@@ -102,19 +113,25 @@ def bench(
         members = _keyed(suite, options, optimizing)
 
         def work(key: str) -> TaskBench:
-            member, timing = members[key], Timing(fleet, chosen, mode, with_baseline, told.step)
+            entry, timing = members[key], Timing(fleet, chosen, mode, with_baseline, told.step)
+            facts: dict[str, object] = {"whole": whole, "level": entry.path.absolute().parent.name}
             try:
-                if isinstance(member, Unreadable):
-                    raise member.error
-                run = member.path if member.is_run else optimizing.run_of(member, key, store, fleet, told.event)
-                figures = timing.of(run, member.shapes, member.own if member.is_run else ())
-                figures = figures.model_copy(update={"notes": (*figures.notes, *edit_notes(run))})
+                if isinstance(entry, Problem):
+                    told.step(f"{'searching' if whole else 'reading'} {entry.path.name}")
+                if whole:
+                    figures = optimizing.as_model(entry)
+                else:
+                    member = entry.read()
+                    facts["shortcut"] = shortcut(member.task, member.folder) if member.is_problem else None
+                    run = member.path if member.is_run else optimizing.run_of(member, key, store, fleet, told.event)
+                    figures = timing.of(run, member.shapes, member.own if member.is_run else ())
+                    figures = figures.model_copy(update={"notes": (*figures.notes, *edit_notes(run))})
             except Exception as error:  # even a fault of kforge's own is no reason to give the others up
                 if fleet.fault:
                     raise MachineError(f"{fleet.fault}. The same command goes on with {store.result.out}") from None
-                figures = _failed(member.name, error)
-            if member.is_problem and fleet.has_pytorch and (chosen is None or set(chosen) & set(PYTORCH)):
-                figures = _counted(figures, Path(figures.run) if figures.run else store.run(key) or member.path)
+                figures = _failed(entry.name, error)
+            if entry.is_problem and fleet.has_pytorch and (chosen is None or set(chosen) & set(PYTORCH)):
+                figures = _counted(figures, Path(figures.run) if figures.run else store.run(key) or entry.path, facts)
             store.add(key, figures, timing.versions)
             return figures
 
@@ -125,7 +142,7 @@ def bench(
                 told.task(figures)
 
             def concurrency() -> int:
-                return min(fleet.concurrency, len(members))
+                return 1 if whole else min(fleet.concurrency, len(members))
 
             tally = Tally(len(members), len(kept), concurrency(), store.result.out)
             told.suite(tally)
@@ -140,13 +157,21 @@ class _Optimizing:
     model: str
     base_url: str | None
     max_rounds: int | None
+    max_minutes: float | None
+    tf32: bool
+    whole: bool
     runs_dir: Path
 
     @property
     def state(self) -> list[object]:
         """What a search depends on. Two endpoints may serve different models by one name."""
         endpoint = None if self.model == BUILTIN else self.base_url or os.environ.get("OPENAI_BASE_URL") or None
-        return [self.model, endpoint, self.max_rounds]
+        return [self.model, endpoint, self.max_rounds, self.max_minutes, self.tf32, self.whole]
+
+    def as_model(self, problem: Entry) -> TaskBench:
+        budget = {"max-rounds": self.max_rounds, "max-minutes": self.max_minutes}
+        options = {"model": self.model, "base-url": self.base_url, "runs-dir": self.runs_dir, **budget}
+        return whole_model(problem.name, problem.path, self.tf32, options)
 
     def run_of(self, member: Member, key: str, store: BenchFolder, fleet: Fleet, listener: Listener | None) -> Path:
         """The run that this bench has begun for the task, taken to its end, or else a new one."""
@@ -165,9 +190,11 @@ class _Optimizing:
                 model=self.model,
                 base_url=self.base_url,
                 max_rounds=self.max_rounds,
+                max_minutes=self.max_minutes,
                 runs_dir=self.runs_dir,
                 _listener=listener,
                 _fleet=fleet,
+                _tf32=self.tf32,
                 _began=lambda folder: store.began(key, folder),
             )
         if run.status == "stopped":
@@ -193,20 +220,22 @@ def _result(run: Path) -> Result | None:
     return None
 
 
-def _counted(figures: TaskBench, run: Path) -> TaskBench:
+def _counted(figures: TaskBench, run: Path, facts: dict[str, object]) -> TaskBench:
     """As a KernelBench problem, with what its search has taken if it had one, to whatever end."""
     result = _result(run) if run.is_dir() else None
     spent = {"cost_usd": result.cost_usd, "minutes": result.minutes} if result else {}
-    return figures.model_copy(update={"problem": (figures.problem or ProblemBench()).model_copy(update=spent)})
+    return figures.model_copy(update={"problem": (figures.problem or ProblemBench()).model_copy(update=spent | facts)})
 
 
-def _keyed(
-    suite: Sequence[Member | Unreadable], options: Sequence[object], optimizing: _Optimizing
-) -> dict[str, Member | Unreadable]:
+def _is_searched(entry: Entry) -> bool:
+    return isinstance(entry, Problem) or (isinstance(entry, Member) and not entry.is_run)
+
+
+def _keyed(suite: Sequence[Entry], options: Sequence[object], optimizing: _Optimizing) -> dict[str, Entry]:
     """By a digest of all that a task's figures depend on. One that is named twice is done twice."""
     members, seen = {}, Counter[str]()
     for member in suite:
-        search = [] if isinstance(member, Member) and member.is_run else optimizing.state
+        search = optimizing.state if _is_searched(member) else []
         key = digest(member.state, options, search)
         seen[key] += 1
         members[digest(key, seen[key])] = member
@@ -227,9 +256,11 @@ def compile_peers(
     chosen, suite = None if peers is None else known_peers(peers), gather(targets, shapes)
     fleet = OneCard(local_device())
     _require(fleet, PYTORCH)
-    for member in suite:
-        if isinstance(member, Unreadable):
-            yield member.path.name, str(member.error)
+    for entry in suite:
+        try:
+            member = entry.read()
+        except InputError as error:
+            yield entry.path.name, str(error)
             continue
         task = (
             Step.of(member.task, split_pair(member.task, member.folder)).pair if member.task.backward else member.task

@@ -1,7 +1,8 @@
 """Turns the arguments of `bench` into tasks and runs."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from kforge_toolchain.device import Device
 from kforge_toolchain.errors import InputError
 from kforge_toolchain.python.files import MODULE, NATIVE
 from kforge_toolchain.task import Task
+from kforge_toolchain.task.load import name_from
 from kforge_toolchain.text import suggest
 
 
@@ -32,6 +34,9 @@ class Member:
     baselines: tuple[Path, ...] = ()
     own: tuple[Path, ...] = ()
 
+    def read(self) -> "Member":
+        return self
+
     @property
     def is_problem(self) -> bool:
         return self.task.problem is not None
@@ -42,14 +47,16 @@ class Member:
 
     @property
     def state(self) -> list[object]:
-        """What its figures depend on. A file that cannot be read is left for its run to report."""
+        """What its figures depend on, on any machine. A file that cannot be read is left for its run to report."""
         facts: list[object] = [self.task.model_dump_json(), self.shapes]
         files = [self.folder / each.file.path for each in self.task.inputs if each.file]
         with contextlib.suppress(OSError, InputError):
-            facts += [(each.stat().st_size, each.stat().st_mtime_ns) for each in files]
+            for path in files:
+                with path.open("rb") as data:
+                    facts.append(hashlib.file_digest(data, "sha256").hexdigest())
             if self.is_run:
                 logs = [self.path / LOG, *sorted(self.path.glob(f"*/{LOG}"))]  # a pair's runs have their own
-                facts += [str(self.path.resolve()), *(log.stat().st_size for log in logs)]
+                facts += [self.path.resolve().name, *(log.stat().st_size for log in logs)]
             for each in self.own or self.baselines:
                 file = KernelFile.of(each)  # a grid may be for one pass, and not fit the pair
                 source = read_kernel(each, self.task) if file.is_python else read_cuda(file.path)
@@ -63,10 +70,10 @@ class Unreadable:
 
     path: Path
     error: InputError
+    is_problem = False
 
-    @property
-    def is_problem(self) -> bool:
-        return _is_problem(self.path)
+    def read(self) -> Member:
+        raise self.error
 
     @property
     def name(self) -> str:
@@ -77,36 +84,55 @@ class Unreadable:
         return [self.name]
 
 
-def gather(
-    targets: Sequence[PathLike], shapes: Sequence[str] | None, step: Callable[[str], None] = lambda what: None
-) -> list[Member | Unreadable]:
+@dataclass(frozen=True)
+class Problem:
+    """A KernelBench problem. Reading takes seconds, and so waits until a bench has work to do on it."""
+
+    path: Path
+    is_problem, shapes = True, ("main",)
+
+    def read(self) -> Member:
+        return _member(self.path, None)
+
+    @property
+    def name(self) -> str:
+        return name_from(self.path)
+
+    @property
+    def state(self) -> list[object]:
+        return [self.name, problems.read_source(self.path)]
+
+
+Entry = Member | Problem | Unreadable
+
+
+def gather(targets: Sequence[PathLike], shapes: Sequence[str] | None) -> list[Entry]:
     """With no target, the shipped tasks. A task that has none of `shapes` is left out. Every problem counts.
 
     A kernel file belongs to the task or run before it.
     """
-    found: list[Member | Unreadable] = []
+    found: list[Entry] = []
     is_folder = False
     for target in map(Path, targets or list(shipped_tasks().values())):
         if _is_kernel(target) and (found or not _is_problem(target)):
-            found[-1:] = [_with_kernel(found[-1] if found and not is_folder else None, target)]
+            found[-1:] = [_with_kernel(found[-1].read() if found and not is_folder else None, target)]
             continue
         is_folder = target.is_dir() and not is_run(target)
         for path in _within(target) if is_folder else [target]:
-            if is_problem := _is_problem(path):
-                step(f"reading {path.name}")
-            found.append(_tried(path, shapes) if is_folder or is_problem else _member(path, shapes))
+            found.append(Problem(path) if _is_problem(path) else (_tried if is_folder else _member)(path, shapes))
     known = dict.fromkeys(shape for each in found if isinstance(each, Member) for shape in each.task.shapes)
+    known |= dict.fromkeys(shape for each in found if isinstance(each, Problem) for shape in each.shapes)
     for shape in shapes or ():
         if shape not in known:
             raise InputError(f"--shapes names {shape!r}, which none of these tasks has; {suggest(shape, known)}")
-    return [each for each in found if isinstance(each, Unreadable) or each.shapes]
+    return [each for each in found if isinstance(each, Unreadable) or set(each.shapes) & set(shapes or known)]
 
 
-def traceable(suite: Sequence[Member | Unreadable], device: Device) -> list[Member | Unreadable]:
+def traceable(suite: Sequence[Entry], device: Device) -> list[Entry]:
     """Without the tasks that only a model can take."""
     from kforge.codegen import obstacle
 
-    return [each for each in suite if isinstance(each, Unreadable) or not obstacle(each.task, device)]
+    return [each for each in suite if not isinstance(each, Member) or not obstacle(each.task, device)]
 
 
 def _is_kernel(path: Path) -> bool:
@@ -119,9 +145,7 @@ def _is_kernel(path: Path) -> bool:
     return False
 
 
-def _with_kernel(member: Member | Unreadable | None, path: Path) -> Member:
-    if isinstance(member, Unreadable):
-        raise member.error
+def _with_kernel(member: Member | None, path: Path) -> Member:
     if not member:
         raise InputError(f"{path}: a kernel comes right after its task or run, as in: kforge bench TASK {path}")
     is_python = KernelFile.of(path).is_python

@@ -5,6 +5,7 @@ import dataclasses
 import os
 import re
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ from kforge_toolchain.errors import InputError
 from kforge_toolchain.evaluator import Pool
 from kforge_toolchain.pools.choice import Gpus, Where, open_fleet
 from kforge_toolchain.pools.fleet import Fleet
-from kforge_toolchain.task import review_task
+from kforge_toolchain.task import DType, review_task
 
 Say = Callable[[str], None]
 
@@ -74,6 +75,7 @@ def optimize(
     _fleet: Fleet | None = None,
     _began: Callable[[Path], None] = lambda folder: None,
     _eager: bool = False,
+    _tf32: bool = False,
 ) -> Result:
     """Refines a kernel for `task`, which is a task file or the name of a shipped task, in a new run folder.
 
@@ -101,6 +103,8 @@ def optimize(
         agent_minutes,
     )
     loaded, where = find_task(task), Where(gpus, ray, card, arch)
+    if _tf32 and loaded.task.dtype is DType.FLOAT32 and "tf32" not in loaded.task.allow:
+        loaded = replace(loaded, task=loaded.task.model_copy(update={"allow": (*loaded.task.allow, "tf32")}))
     baseline = baseline or loaded.baseline
     if loaded.task.backward:
         baselines = baseline, backward_baseline or loaded.backward_baseline
