@@ -19,6 +19,8 @@ _MAPS = {
     "bfloat16": lambda a: a.astype(ml_dtypes.bfloat16),
     "wrap": lambda index, size: np.clip(np.where(index < 0, index + size, index), 0, size - 1),
     "erf": erf,
+    "rank_key": lambda a, index: np.unique(a, return_inverse=True)[1].reshape(a.shape) * 2**32 + (2**32 - 1 - index),
+    "index_of_key": lambda key, _: 2**32 - 1 - key % 2**32,
 }
 
 
@@ -51,6 +53,18 @@ def _accessed(source, edge, at, loops):
     return np.where(inside, source[tuple(np.where(inside, index, 0) for index in indices)], 0)
 
 
+def _scanned(node, operands):
+    """Step by step."""
+    steps = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum, "logsumexp": np.logaddexp}
+    step = steps.get(node.op, lambda h, a, b: a * h + b)
+    state = {"prod": 1, "max": -np.inf, "min": np.inf, "logsumexp": -np.inf}.get(node.op, 0)
+    terms, result = [np.moveaxis(x, node.value.axis, 0) for x in operands], np.empty(operands[0].shape)
+    for t in range(len(terms[0]))[:: -1 if node.value.reverse else 1]:
+        before, state = state, step(state, *(x[t] for x in terms))
+        np.moveaxis(result, node.value.axis, 0)[t] = before if node.value.exclusive else state
+    return result
+
+
 @np.errstate(all="ignore")  # a value under a mask is computed all the same
 def evaluate(graph, task, sizes, inputs):
     names, values = scope(task, sizes, widened(inputs)), {}
@@ -71,6 +85,8 @@ def evaluate(graph, task, sizes, inputs):
                 value = (_MAPS.get(node.op) or getattr(np, node.op))(*operands)
             case Kind.REDUCE:
                 value = getattr(np, node.op)(operands[0], axis=over)
+            case Kind.SCAN:
+                value = _scanned(node, operands)
             case Kind.CONTRACT:
                 value = (operands[0] * operands[1]).sum(axis=over)
             case Kind.VIEW | Kind.GATHER:

@@ -49,8 +49,9 @@ def test_idioms(shape, reference):
 @pytest.mark.parametrize(
     ("reference", "named"),
     [
-        ("y = np.cumsum(x, axis=1)", "`np.cumsum`"),
-        ("y = x.argmax(axis=1)", "`.argmax`"),
+        ("y = np.sort(x, axis=1)", "`np.sort`"),
+        ("y = x.argsort(axis=1)", "`.argsort`"),
+        ("y = np.subtract.accumulate(x)", "`np.subtract.accumulate`"),
         ("y = np.linalg.inv(x)", "`np.linalg.inv`"),
         ("y = np.exp(x, out=x)", "`np.exp`"),
         ("y = x.sum(axis=1, where=x > 0)", "`where=`"),

@@ -74,7 +74,7 @@ def test_a_hand_kernel_is_tuned_once_and_in_no_round(tmp_path):
 
 def test_no_round_needs_no_reference_that_the_built_in_coder_can_trace(tmp_path):
     (tmp_path / "k.cu").write_text(kernel(TWO))
-    task = write_task(tmp_path, "y = np.cumsum(x, axis=1)", shape="{R: 8, C: 8}")
+    task = write_task(tmp_path, "y = np.sort(x, axis=1)", shape="{R: 8, C: 8}")
     result = kforge.optimize(task, baseline=tmp_path / "k.cu", max_rounds=0, runs_dir=tmp_path, _pool=ValuePool())
     assert read_history(Path(result.run)).leader == 1
 

@@ -55,7 +55,7 @@ class Stack(nn.Module):
         self.steps += 1
         x = self.norm(x).unflatten(0, (2, -1))
         for mlp in self.mlps:
-            x = self.drop(mlp(x)).cumsum(-1)
+            x = self.drop(mlp(x)).logcumsumexp(-1)
         return {"loss": scale * x.flatten().sort().values[-1], "y": x}
 
 

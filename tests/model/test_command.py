@@ -29,7 +29,7 @@ class Net(nn.Module):
     def forward(self, x):
         x = self.head(self.norm(self.drop(self.mlp(x))))
         torch._dynamo.graph_break()
-        return {"loss": self.last(x).cumsum(0)[-1, 0], "logits": x}
+        return {"loss": self.last(x).logcumsumexp(0)[-1, 0], "logits": x}
 
 
 MODELS = {"small": lambda: (Net(16), {"x": torch.randn(8, 16)})}

@@ -145,7 +145,7 @@ def probed(m, x):
 
 def linear(x, weight):
     """It has the name of PyTorch's function, and nothing else."""
-    return x.cumsum(-1) * weight[0]
+    return x.logcumsumexp(-1) * weight[0]
 
 
 torch.compiler.allow_in_graph(linear)

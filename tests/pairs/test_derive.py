@@ -133,8 +133,8 @@ def test_a_wrong_rule_is_caught_when_the_pass_is_derived(tmp_path, monkeypatch):
 
 
 def test_what_cannot_be_derived_is_named_with_the_remedy(tmp_path):
-    with pytest.raises(Underivable, match=r"cannot trace `np.cumsum` \(line 1 .* `reference` under `backward`"):
-        split_of(tmp_path, "y = np.cumsum(x * w, axis=1)")
+    with pytest.raises(Underivable, match=r"cannot trace `np.sort` \(line 1 .* `reference` under `backward`"):
+        split_of(tmp_path, "y = np.sort(x * w, axis=1)")
 
 
 def test_the_gradient_of_an_embedding_is_a_scatter_add(tmp_path):

@@ -86,7 +86,7 @@ def test_results_that_only_lie_side_by_side_are_no_obstacle(read_function):
         ("x + torch.no_grad()(F.relu)(x - 1e4)", "torch.no_grad may change"),
         ("x * (random.random() < 2)", "draws random numbers from `random`"),
         ("x.float().add_(1) * 2", "overwrites `x` through a cast"),
-        ("x.half().float().cumsum(0)", "rounds values to float16 and back"),
+        ("x.half().float().sort(0).values", "rounds values to float16 and back"),
     ],
 )
 def test_what_no_trial_would_show_is_refused(expression, words, read_function):

@@ -34,6 +34,8 @@ _TYPES = (*NARROW, torch.float32, torch.int64, torch.int32, torch.bool)
 _GEMMS = {*"linear matmul mm addmm einsum".split()}
 _REDUCTIONS = {*"sum mean prod var std amax amin max min logsumexp softmax log_softmax vector_norm normalize".split()}
 _REDUCTIONS |= {*"layer_norm rms_norm group_norm mse_loss cross_entropy nll_loss".split()}
+_REDUCTIONS |= {*"cumsum cumprod l1_loss smooth_l1_loss huber_loss kl_div binary_cross_entropy_with_logits".split()}
+_REDUCTIONS |= {*"soft_margin_loss hinge_embedding_loss margin_ranking_loss cosine_embedding_loss any all dot".split()}
 # The front end reads these, but has no kernel for them that could win, or no gradient.
 _LEFT = {*"scaled_dot_product_attention bmm baddbmm embedding index index_select batch_norm detach copy".split()}
 _LEFT |= {"feature_dropout", "prelu", "zeros_like", "ones_like", "full_like"}
@@ -42,7 +44,9 @@ _LEFT |= {
     for name in "conv conv_transpose max_pool avg_pool adaptive_avg_pool adaptive_max_pool".split()
     for rank in (1, 2, 3)
 }
-_HARMLESS = {*"conv1d conv2d conv3d topk sort argmax cumsum new_ones new_zeros".split()}
+_LEFT |= {*"argmax argmin logcumsumexp binary_cross_entropy poisson_nll_loss triplet_margin_loss norm".split()}
+_LEFT |= {*"pairwise_distance cosine_similarity tensordot eye diag diag_embed diagonal trace".split()}
+_HARMLESS = {*"conv1d conv2d conv3d topk sort new_ones new_zeros".split()}
 _FACTORIES = {*"arange ones zeros full empty tensor scalar_tensor".split()}
 _ATEN_NAMES = {"cross_entropy": "cross_entropy_loss", "vector_norm": "linalg_vector_norm", "logsigmoid": "log_sigmoid"}
 _ATEN_NAMES |= {"truediv": "div", "and_": "__and__", "or_": "__or__", "invert": "bitwise_not", "getitem": "slice"}

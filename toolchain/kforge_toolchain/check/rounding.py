@@ -15,14 +15,15 @@ from kforge_toolchain.task import DType, Task
 # Operations that move or choose values, and so round nothing.
 EXACT = frozenset(
     """widen neg abs absolute fabs negative positive copysign maximum minimum fmax fmin max min amax amin nanmax
-    nanmin clip maximum.reduce minimum.reduce maximum.at minimum.at where select choose sort partition reshape
+    nanmin clip maximum.reduce minimum.reduce maximum.at minimum.at maximum.accumulate minimum.accumulate
+    where select choose sort partition reshape
     transpose permute_dims matrix_transpose swapaxes moveaxis squeeze expand_dims ravel flatten view copy astype array
     asarray ascontiguousarray broadcast_to repeat tile roll flip pad take take_along_axis tril triu diag diagonal
     zeros_like ones_like full_like empty_like sliding_window_view as_strided nan_to_num float64 flatnonzero extract
     compress delete max_pool""".split()
 )
 _SUMS = PRODUCTS | {"sum", "nansum", "mean", "cumsum", "bincount", "trace", "convolve", "correlate"}
-_SUMS |= {"add.reduce", "add.reduceat", "add.accumulate", "add.at", "sum_pool"}
+_SUMS |= {"add.reduce", "add.reduceat", "add.accumulate", "add.at", "sum_pool", "linear_scan"}
 _ADDITIONS = frozenset({"add", "sub", "subtract"})
 # Operations whose result jumps when an operand moves by a hair.
 _DECISIONS = PICKS | frozenset(

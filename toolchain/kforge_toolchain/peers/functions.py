@@ -10,6 +10,7 @@ import torch
 
 from kforge_toolchain.peers.windows import WindowFunctions
 from kforge_toolchain.task import DType
+from kforge_toolchain.task.windows import Windows
 
 Tensor = Any
 Axis = int | Sequence[int] | None
@@ -174,6 +175,26 @@ class Functions(WindowFunctions):
 
     def cumprod(self, a: Tensor, axis: int | None = None) -> Tensor:
         return a.flatten().cumprod(0) if axis is None else a.cumprod(axis)
+
+    def add_accumulate(self, array: Tensor, axis: int = 0) -> Tensor:
+        return array.cumsum(axis)
+
+    def multiply_accumulate(self, array: Tensor, axis: int = 0) -> Tensor:
+        return array.cumprod(axis)
+
+    def maximum_accumulate(self, array: Tensor, axis: int = 0) -> Tensor:
+        return array.cummax(axis).values
+
+    def minimum_accumulate(self, array: Tensor, axis: int = 0) -> Tensor:
+        return array.cummin(axis).values
+
+    def logaddexp_accumulate(self, array: Tensor, axis: int = 0) -> Tensor:
+        return array.logcumsumexp(axis)
+
+    def nn_linear_scan(self, a: Any, b: Any, axis: int = -1) -> Tensor:
+        """PyTorch has none. This is the reference's own doubling, in float32."""
+        a, b = (self._floating(self._tensor(each)) for each in (a, b))
+        return Windows(torch).linear_scan(a.float(), b.float(), axis).to(torch.result_type(a, b))
 
     def sort(self, a: Tensor, axis: int = -1) -> Tensor:
         return a.sort(axis).values

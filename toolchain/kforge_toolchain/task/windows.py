@@ -1,4 +1,4 @@
-"""`nn`, the convolutions and pools of a NumPy reference. Each goes tap by tap, so no value outgrows its tensors.
+"""`nn`, the convolutions, pools and recurrence of a NumPy reference. No value in them outgrows its tensors.
 
 An export gets this module whole, so it imports nothing of kforge.
 """
@@ -63,6 +63,18 @@ class Windows:
 
     def __init__(self, xp: Any) -> None:
         self._xp = xp
+
+    def linear_scan(self, a: Any, b: Any, axis: int = -1) -> Any:
+        """`h[t] = a[t] * h[t - 1] + b[t]` along `axis`, from `h[-1] = 0`. Each round doubles the steps taken."""
+        xp = self._xp
+        ones = xp.ones_like(a * 1.0 + b)
+        a, b = (xp.moveaxis(each * ones, axis, 0) for each in (a, b))
+        h, taken = xp.concatenate([a[:1] * 0 + b[:1], b[1:]]), 1
+        while taken < h.shape[0]:
+            h = xp.concatenate([h[:taken], a[taken:] * h[:-taken] + h[taken:]])
+            a = xp.concatenate([a[:taken], a[taken:] * a[:-taken]])
+            taken *= 2
+        return xp.moveaxis(h, 0, axis)
 
     def conv(self, x: Any, w: Any, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1) -> Any:
         window = window_of(x.ndim, w.shape[2:], stride, padding, dilation)

@@ -4,7 +4,7 @@ import string
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 
-from kforge.compiler.ir import contractions, gathers, moving, one_hot, views, windows
+from kforge.compiler.ir import contractions, gathers, moving, one_hot, scans, views, windows
 from kforge.compiler.ir.derivatives import Derivatives
 from kforge.compiler.ir.elementwise import call
 from kforge.compiler.ir.graph import Edge, Graph, Kind, Node, Number, readers_of
@@ -84,6 +84,8 @@ class Reverse:
             steps = self._map(each, term)
         elif each.kind in (Kind.CONV, Kind.POOL):
             steps = windows.gradients(each, term)
+        elif each.kind is Kind.SCAN:
+            steps = _scan(each, term)
         else:
             steps = {Kind.REDUCE: _reduction, Kind.CONTRACT: _gemm, Kind.SCATTER: _scatter}.get(each.kind, _gather)(
                 each, term
@@ -203,6 +205,11 @@ def _reduction(each: Node, term: Term) -> Iterator[tuple[Node, Term]]:
     values, result = View(edge.node, each.loops, edge.axes), whole(each)._replace(shape=each.loops)
     term *= REDUCTIONS[each.op].derivative(values, result, range(len(each.shape), len(each.loops)))
     yield edge.node, _summed(term, each.loops, edge.axes)
+
+
+def _scan(each: Node, term: Term) -> Iterator[tuple[Node, Term]]:
+    for edge, gradient in zip(each.operands, scans.gradients(each, term.view(each.shape)), strict=True):
+        yield edge.node, _summed(factor(gradient), each.shape, edge.axes)
 
 
 def _gemm(each: Node, term: Term) -> Iterator[tuple[Node, Term]]:

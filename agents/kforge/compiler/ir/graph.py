@@ -21,6 +21,7 @@ class Kind(Enum):
     IOTA = auto()  # the index along its one axis
     MAP = auto()  # `op` is applied element by element, to operands that are already of the type it takes
     REDUCE = auto()  # `op` is sum, prod, max or min
+    SCAN = auto()  # `op` runs along one axis, as its `value` says, and each step's result is kept
     CONTRACT = auto()  # a GEMM: its axes are batches, rows and one of columns
     VIEW = auto()  # its operand through index arithmetic, and zero outside the mask
     GATHER = auto()  # as a view, where some indices are data: its other operands, which count as further loops
@@ -53,8 +54,17 @@ class Edge(NamedTuple):
     mask: tuple[Expr, ...] = ()
 
 
+@dataclass(frozen=True)
+class Sweep:
+    """How a scan goes along its `axis`. An `exclusive` result leaves its own element out."""
+
+    axis: int
+    reverse: bool = False
+    exclusive: bool = False
+
+
 # A view that is not lowered yet has the movement of each operand: a concatenation has several.
-Value = Size | float | str | tuple[Movement, ...] | Geometry | None
+Value = Size | float | str | tuple[Movement, ...] | Geometry | Sweep | None
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -55,6 +55,16 @@ def cut(source: Node, axis: int, start: Size, length: Size) -> Node:
     return _own(_Reader(shape, sinks=True).access(source, indices, ()))
 
 
+def read_at(source: Node, indices: Sequence[Expr], shape: Shape) -> View:
+    """A node that is lowered already, over the loops `shape`. Where an index is out of bounds, the value is any."""
+    return _Reader(shape, sinks=True).inner(source, indices, is_masked=True)
+
+
+def masked(source: Node, mask: Sequence[Expr]) -> Node:
+    """A node that is lowered already, and zero outside the mask."""
+    return _own(_Reader(source.shape, sinks=False).access(source, loops(source.shape), mask))
+
+
 def strides_of(each: Node) -> tuple[Size, Shape] | None:
     """Where the first element of a view or a copy lies in its source, and each axis's step, if those say it all."""
     if not (each.kind is Kind.VIEW or (each.kind is Kind.MAP and each.op == "copy")) or each.operands[0].mask:
@@ -129,7 +139,7 @@ class _Reader:
         if not parts[1:]:
             return self.access(*parts[0])
         # The parts of a concatenation are in order, so each needs only the test of its end
-        *firsts, result = (self._inner(source, indices, is_masked=True) for source, indices, _ in parts)
+        *firsts, result = (self.inner(source, indices, is_masked=True) for source, indices, _ in parts)
         for value, (_, _, mask) in zip(firsts[::-1], parts[-2::-1], strict=True):
             result = self._where(mask[-1:], value, result)
         return result
@@ -141,7 +151,7 @@ class _Reader:
             return self._load(source, indices, mask)
         return self._where(mask, self._read(source, tuple(indices), bool(mask)), self._zero(source))
 
-    def _inner(self, source: Node, indices: Sequence[Expr], is_masked: bool) -> View:
+    def inner(self, source: Node, indices: Sequence[Expr], is_masked: bool) -> View:
         if source.kind is not Kind.VIEW and not self._is_computed(source):
             return self._load(source, indices, _bounds(indices, source.shape) if is_masked else ())
         return self._read(source, tuple(indices), is_masked)

@@ -211,6 +211,9 @@ for _name in NARROW_INTEGERS:
 _define("wrap", "kforge::wrap({}, {})", arity=2, types=Types.INTERNAL, numpy="np.where({0} < 0, {0} + {1}, {0})")
 # A value that was picked by the index in the second operand, which a kernel must hold against the length in the third.
 _define("checked", derivative=lambda d: (1, 0, 0), arity=3, types=Types.INTERNAL, numpy="{}")
+# A value and its index as one integer, whose maximum is the first of the largest; and that index, given the length.
+_define("rank_key", "kforge::rank_key({}, {})", arity=2, types=Types.INTERNAL, instructions=8)
+_define("index_of_key", "kforge::index_of_key({}, {})", arity=2, types=Types.INTERNAL, instructions=2)
 
 # fmt: on
 

@@ -50,7 +50,7 @@ def _factors(nodes: Sequence[Node]) -> dict[_Axis, Shape]:
         # Kernels take vectors along the last axis, and a GEMM has one axis of columns
         whole += [(each, len(each.shape) - 1)] * (len(each.shape) > 1)
         whole += [(each, axis) for axis in range(len(each.shape)) if each.kind is Kind.SCATTER]
-        whole += [(each, axis) for axis in range(len(each.loops)) if each.kind in (Kind.CONV, Kind.POOL)]
+        whole += [(each, axis) for axis in range(len(each.loops)) if each.kind in (Kind.CONV, Kind.POOL, Kind.SCAN)]
         for edge in each.operands:
             for axis, loop in enumerate(edge.axes):
                 classes.join((edge.node, axis), (each, loop))

@@ -64,6 +64,7 @@ class Body:
         self._loops = group.shape + over
         self._lane = len(group.shape) - 1
         self._counters = {self._ROW: tuple(range(self._lane)), "k": tuple(range(len(group.shape), len(self._loops)))}
+        self._merged: Index = ()  # axes before the last, which the column counts through too
         self._names = Names(text.removesuffix("[i]") for text in known.values())
         self._values = {(each, home(each)): Code(text) for each, text in known.items()}
         self._depth = 0
@@ -155,9 +156,13 @@ class Body:
         places, program = operands(each, index), self._program
         if len(left := [place for place in places if not self._is_absorbed(place[0])]) < len(places):
             return value(*left[0])
-        if each.op == "divide" and each in program.smooth and self._lane in index and self._lane not in places[1][1]:
+        if each.op == "divide" and each in program.smooth and self._is_shared(places[1][1], index):
             return expressions.operation("multiply", each.number, [value(*places[0]), self._reciprocal(*places[1])])
         return expressions.operation(each.op, each.number, [value(*place) for place in places], each in program.fast)
+
+    def _is_shared(self, divisor: Index, index: Index) -> bool:
+        """Whether a thread has several quotients at `index` with the same divisor."""
+        return self._lane in index and self._lane not in divisor
 
     def _is_absorbed(self, each: Node) -> bool:
         is_sum = bool(self.absorbed) and each.kind is Kind.MAP and each.op == "add"
@@ -255,7 +260,7 @@ class Body:
         while at < len(index):
             whole = [name for name, axes in self._counters.items() if axes and index[at : at + len(axes)] == axes]
             first, at = at, at + (len(self._counters[whole[0]]) if whole else 1)
-            if index[first] != self._lane:
+            if index[first] not in (self._lane, *self._merged):
                 position = Code(whole[0]) if whole else self._coordinate(index[first])
                 terms.append(expressions.product([position, *each.shape[at:]]))
         return expressions.total(terms)

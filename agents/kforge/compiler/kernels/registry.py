@@ -15,6 +15,7 @@ KINDS: list[KernelType] = [
         "reduction.columns:ColumnReduction",
         "conv.kernel:Convolution",
         "conv.kernel:Pool",
+        "scan.kernel:Scan",
         "scatter.kernel:ScatterAdd",
         "pointwise.kernel:Pointwise",
         "b2b_gemm.kernel:B2bGemm",

@@ -102,7 +102,9 @@ class Program:
         """The reference's own name, or one made from that of the value which it goes into."""
         if each in self.graph.names:
             return self.graph.names[each]
-        role = {Kind.CONTRACT: "product", Kind.REDUCE: each.op, Kind.CONV: "conv"}.get(each.kind, "part")
+        role = {Kind.CONTRACT: "product", Kind.REDUCE: each.op, Kind.CONV: "conv", Kind.SCAN: "scan"}.get(
+            each.kind, "part"
+        )
         return f"{self._named_after[each]}_{role}"
 
     def label(self, region: Region) -> str:

@@ -5,6 +5,7 @@ A stored array has a tensor's own type, and a wide one float64, int64 or bool.
 
 import builtins
 import contextlib
+import functools
 import importlib
 import math
 from collections.abc import Iterator, Mapping
@@ -15,6 +16,8 @@ import numpy as np
 
 from .sizes import Shape
 from .windows import Windows
+
+_SCANS = {"add": "cumsum", "multiply": "cumprod", "maximum": "cummax", "minimum": "cummin", "logaddexp": "logcumsumexp"}
 
 
 class NumPyArrays:
@@ -69,14 +72,24 @@ class NumPyArrays:
 
 
 class _TorchNumPy:
-    """PyTorch's implementation of NumPy, with the padding and the windows that it lacks."""
+    """PyTorch's implementation of NumPy, with the padding, the windows and the scans that it lacks."""
 
     def __init__(self) -> None:
         self._own: Any = importlib.import_module("torch._numpy")
         self.lib = SimpleNamespace(stride_tricks=SimpleNamespace(sliding_window_view=self._windows))
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._own, name)
+        own = getattr(self._own, name)
+        if name not in _SCANS:
+            return own
+
+        def accumulate(array: Any, axis: int = 0) -> Any:
+            result = getattr(self._own.asarray(array).tensor, _SCANS[name])(axis)
+            return self._own.asarray(result[0] if isinstance(result, tuple) else result)
+
+        ufunc = functools.partial(own)
+        vars(ufunc).update(vars(own), accumulate=accumulate)
+        return ufunc
 
     def pad(self, array: Any, pad_width: Any, mode: Any = "constant", constant_values: float = 0) -> Any:
         values = self._own.asarray(array).tensor

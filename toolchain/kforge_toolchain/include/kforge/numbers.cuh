@@ -77,6 +77,14 @@ KFORGE_DEVICE int64_t wrap(int64_t index, int64_t size) {
   return least(greatest(index < 0 ? index + size : index, int64_t(0)), size - 1);
 }
 
+// Keys are ordered as their values are, with NaN on top. Of equal values, the one with the lowest index has the highest.
+KFORGE_DEVICE int64_t rank_key(float value, int64_t index) {
+  const int bits = __float_as_int(value), rank = value != value ? INT32_MAX : bits < 0 ? -(bits & INT32_MAX) : bits;
+  return int64_t(uint64_t(uint32_t(rank)) << 32 | uint32_t(~index));
+}
+// A key has 32 bits for its index, so a longer axis gives -1.
+KFORGE_DEVICE int64_t index_of_key(int64_t key, int64_t length) { return (length - 1) >> 32 ? -1 : int64_t(uint32_t(~key)); }
+
 // From a storage type to its compute type.
 KFORGE_DEVICE float widen(float a) { return a; }
 KFORGE_DEVICE float widen(__half a) { return __half2float(a); }

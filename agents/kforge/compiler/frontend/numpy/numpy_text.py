@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from kforge.compiler.frontend.numpy.windows import call_text
-from kforge.compiler.ir import gathers, moving
+from kforge.compiler.ir import gathers, moving, scans
 from kforge.compiler.ir.algebra import Expr
 from kforge.compiler.ir.graph import Edge, Kind, Node, Number, in_order
 from kforge.compiler.ir.movements import Movement, Range, loop_along
@@ -147,6 +147,9 @@ class _Printer:
                 text = self._map(each)
             case Kind.REDUCE:
                 return self._reduction(each)
+            case Kind.SCAN:
+                values = ", ".join(self._spread(View(x.node, each.shape, x.axes)).text for x in each.operands)
+                text = _Text(f"{scans.SCANS[each.op].numpy}({values}, axis={scans.sweep_of(each).axis})")
             case Kind.CONTRACT:
                 text = self._gemm(each)
             case Kind.CONV | Kind.POOL:

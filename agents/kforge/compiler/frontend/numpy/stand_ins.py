@@ -12,6 +12,7 @@ import numpy as np
 from kforge.compiler.frontend.numpy.array import Array, add_at, call, lift
 from kforge.compiler.frontend.numpy.functions import astype
 from kforge.compiler.frontend.numpy.registry import FUNCTIONS
+from kforge.compiler.frontend.numpy.scans import ACCUMULATES
 from kforge.compiler.ir import operators
 from kforge.compiler.ir.elementwise import size_of
 from kforge.compiler.ir.errors import Untraceable
@@ -63,10 +64,11 @@ class _Module:
                 return getattr(self._real, name)(*operands)
             return call(name, *operands)
 
-        def scatter(*_: Any) -> None:
-            raise Untraceable(f"`{self._name}.{name}.at`")
+        def refuse(method: str, *_: Any, **__: Any) -> None:
+            raise Untraceable(f"`{self._name}.{name}.{method}`")
 
-        vars(function)["at"] = add_at if name == "add" else scatter
+        vars(function)["at"] = add_at if name == "add" else functools.partial(refuse, "at")
+        vars(function)["accumulate"] = ACCUMULATES.get(name, functools.partial(refuse, "accumulate"))
         return function
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from kforge.compiler.frontend.numpy import stand_ins
 from kforge.compiler.frontend.numpy.array import Array, lift
-from kforge.compiler.ir import gathers, lowering, moving, refinement, views
+from kforge.compiler.ir import gathers, lowering, moving, picks, refinement, sweeps, views
 from kforge.compiler.ir.dimensions import Dimensions
 from kforge.compiler.ir.errors import Untraceable
 from kforge.compiler.ir.graph import Graph, Kind, Node, Number, in_order
@@ -75,7 +75,7 @@ def trace(task: Task) -> Graph:
     for each in in_order(outputs.values()):  # a view's name outlives it, if it becomes one with a GEMM's copy of it
         if each.op == "copy" and each.operands and (view := each.operands[0].node).source and view in given:
             given.setdefault(each, given[view])
-    for rewrite in (refinement.refined, lowering.lowered):
+    for rewrite in (picks.keyed, refinement.refined, lowering.lowered, sweeps.directed):
         new = rewrite(outputs.values())
         outputs = {name: new[each] for name, each in outputs.items()}
         given = {new[each]: name for each, name in reversed(given.items()) if each in new}

@@ -67,7 +67,8 @@ _GELUS = {
     "tanh": "0.5 * {x} * (1 + np.tanh(np.sqrt(2 / np.pi) * ({x} + 0.044715 * {x} ** 3)))",
 }
 _MAY_OVERFLOW = {
-    *"add sub rsub mul neg abs pow square bitwise_not to copy matmul mm bmm einsum sum prod arange".split()
+    *"add sub rsub mul neg abs pow square bitwise_not to copy matmul mm bmm einsum sum prod arange".split(),
+    *"cumsum cumprod addcmul dot tensordot".split(),
 }
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _ALIASES = {"multiply": "mul", "divide": "div", "true_divide": "div", "subtract": "sub", "clip": "clamp"}
@@ -220,7 +221,10 @@ class NumpyCode(Code):
         if "other" in o:
             return self._write_maximum(o)
         values = self._write_sum(o)
-        return [values] if isinstance(self._node.meta["val"], tuple | list) else values
+        return [values, self._indices(o)] if isinstance(self._node.meta["val"], tuple | list) else values
+
+    def _indices(self, o: Operands) -> str:
+        return self._reduced(self.text(o["x"]), f"arg{self._name}", o)
 
     _write_min = _write_max
 
@@ -232,6 +236,12 @@ class NumpyCode(Code):
     def _root(self, square: str) -> str:
         return f"np.sqrt({square})"
 
+    def _magnitude(self, name: str) -> str:
+        return f"np.abs({name})"
+
+    def _at_least(self, text: str, bound: float) -> str:
+        return f"np.maximum({text}, {bound!r})"
+
     def _write_var(self, o: Operands) -> str:
         lost = int(o["unbiased"]) if "unbiased" in o else 1 if o["correction"] is None else o["correction"]
         variance = self._reduced(self.text(o["x"]), "var", o, *[f"ddof={lost}"] * bool(lost))
@@ -242,6 +252,15 @@ class NumpyCode(Code):
         if o["ord"] == 1:
             return self._reduced(self._write_abs(o), "sum", o)
         return self._root(self._reduced(self._fill("{x} * {x}", o), "sum", o))
+
+    def _write_norm(self, o: Operands) -> str:
+        return self._write_linalg_vector_norm(o | {"ord": 2 if o["p"] is None else o["p"]})
+
+    def _write_linalg_norm(self, o: Operands) -> str:
+        """Of a vector, or else Frobenius's."""
+        is_vector = len(o["dim"] or range(o["x"].meta["val"].ndim)) == 1
+        self._require(is_vector or o["ord"] in (None, "fro"))
+        return self._write_linalg_vector_norm(o | {"ord": 2 if o["ord"] in (None, "fro") else o["ord"]})
 
 
 def over(dim: int | list[int] | None, keep: bool = True, *options: str) -> str:

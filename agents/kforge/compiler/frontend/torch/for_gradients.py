@@ -50,7 +50,7 @@ class GradientCode(LayerCode):
         """Its derivative is 0 at NaN too."""
         if not self._moves(o["x"]):
             return super()._write_abs(o)
-        return self._fill("np.where({x} > 0, {x}, np.where({x} < 0, -{x}, np.where({x} == 0, 0, np.nan)))", o)
+        return self._magnitude(self.named(o["x"]))
 
     def _write_pow(self, o: Operands) -> str:
         """At a base of 0 the exponent has no gradient, and its logarithm must not be taken."""
@@ -112,7 +112,7 @@ class GradientCode(LayerCode):
         size, after = shape[dim], len(shape) - 1 - dim % len(shape)
         place = self.let("place", f"np.arange({size})" + f"[:{', None' * after}]" * bool(after))
         first = self.let("first", f"np.where(({x} == {peak}) | np.isnan({x}), {place}, {size}).min({over(dim)})")
-        return [self._reduced(f"np.where({place} == {first}, {x}, 0)", "sum", o)]
+        return [self._reduced(f"np.where({place} == {first}, {x}, 0)", "sum", o), self._indices(o)]
 
     _write_min = _write_max
 
@@ -129,6 +129,21 @@ class GradientCode(LayerCode):
         sizes = [*(shape[axis] for axis in kept), " * ".join(f"({shape[axis]})" for axis in axes)]
         peak = formula.format(f"{x}.reshape({', '.join(sizes)})", "axis=-1")
         return f"{peak}.reshape({', '.join(self.axes.shape(self._node))})" if o.get("keepdim") else peak
+
+    def _magnitude(self, name: str) -> str:
+        return f"np.where({name} > 0, {name}, np.where({name} < 0, -{name}, np.where({name} == 0, 0, np.nan)))"
+
+    def _at_least(self, text: str, bound: float) -> str:
+        name = self.let("unclamped", text)
+        return f"np.where({name} >= {bound!r}, {name}, np.where({name} < {bound!r}, {bound!r}, np.nan))"
+
+    def _write_binary_cross_entropy(self, o: Operands) -> str:
+        """At 0 and 1 autograd gives 1e12 and not the derivative, which only a sigmoid's slope there hides."""
+        source = o["x"]
+        while source.op == "call_function" and getattr(source.target, "is_view", False):
+            source = source.args[0]
+        self._require(not self._moves(source) or operator_of(source) == "sigmoid")
+        return super()._write_binary_cross_entropy(o)
 
     def _root(self, square: str) -> str:
         """A row of zeros, as padding is, has the gradient 0."""

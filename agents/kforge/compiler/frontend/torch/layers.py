@@ -5,13 +5,16 @@ from collections.abc import Callable
 import torch
 
 from kforge.compiler.frontend.torch.as_numpy import Operands, over
+from kforge.compiler.frontend.torch.assorted import FORMULAS, AssortedCode
 from kforge.compiler.frontend.torch.capture import Node
+from kforge.compiler.frontend.torch.losses import REDUCED, LossCode
+from kforge.compiler.frontend.torch.scans import ScanCode
 from kforge.compiler.frontend.torch.windows import WindowCode
 
-_LOSSES = ("", ".mean()", ".sum()")  # by their `reduction`
 
+class LayerCode(WindowCode, AssortedCode, LossCode, ScanCode):
+    formulas = WindowCode.formulas | FORMULAS
 
-class LayerCode(WindowCode):
     def _softmax(self, x: str, dim: int) -> str:
         e = self.let("e", f"np.exp({x} - {x}.max({over(dim)}))")
         return f"{e} / {e}.sum({over(dim)})"
@@ -110,7 +113,7 @@ class LayerCode(WindowCode):
         return ["" if each is None else grouped(each) for each in operands]
 
     def _write_mse_loss(self, o: Operands) -> str:
-        return self._fill("(({x} - {target}) ** 2)" + _LOSSES[o["reduction"]], o)
+        return self._fill("(({x} - {target}) ** 2)" + REDUCED[o["reduction"]], o)
 
     def _write_cross_entropy_loss(self, o: Operands) -> str:
         self._require(o["x"].meta["val"].ndim > 1)
@@ -124,7 +127,8 @@ class LayerCode(WindowCode):
 
     def _picked_loss(self, logs: str, o: Operands) -> str:
         """An ignored label adds nothing, and does not count in a mean. So the mean of none is NaN, with no gradient."""
-        self._require(not o["target"].meta["val"].is_floating_point())
+        if o["target"].meta["val"].is_floating_point():
+            return self._soft_loss(logs, o)
         rows, classes, *rest = self.axes.shape(o["x"])
         kept = self.let("kept", f"{self.named(o['target'])} != {self.text(o['ignore_index'])}")
         label = self.let("label", f"np.where({kept}, {self._unwrapped(o['target'], classes)}, 0)")
@@ -142,7 +146,7 @@ class LayerCode(WindowCode):
         if smoothing := o.get("label_smoothing"):
             picked = f"({1 - smoothing!r} * {picked} + {smoothing!r} * {logs}.mean(axis=1))"
         losses = f"np.where({kept}, -{picked}, 0)"
-        if (reduction := _LOSSES[int(o["reduction"])]) != ".mean()":
+        if (reduction := REDUCED[int(o["reduction"])]) != ".mean()":
             return losses + reduction
         # As a weight of each row, the count is known before the backward pass goes over the logits.
         return f"({kept} / {counted}.sum() * {losses}).sum()"

@@ -1,0 +1,81 @@
+"""NumPy for less common operators that are a line each: shrinkages, blends, diagonals and small products."""
+
+import string
+
+from kforge.compiler.frontend.torch.as_numpy import NumpyCode, Operands
+from kforge.compiler.frontend.torch.code import Text
+
+_SAME_NAME = "exp2 log10 tan sinh cosh trunc isnan isinf isfinite"
+FORMULAS = {
+    **{name: f"np.{name}({{x}})" for name in _SAME_NAME.split()},
+    **{f"a{name}": f"np.arc{name}({{x}})" for name in "sin cos tan sinh cosh tanh".split()},
+    "atan2": "np.arctan2({x}, {other})",
+    "logaddexp": "np.logaddexp({x}, {other})",
+    "logical_xor": "np.logical_xor({x}, {other})",
+    "hardshrink": "np.where(np.abs({x}) <= {lambd}, 0, {x})",
+    "softshrink": "np.where(np.abs({x}) <= {lambd}, 0, {x} - np.sign({x}) * {lambd})",
+    "threshold": "np.where({x} <= {threshold}, {value}, {x})",
+    "lerp": "{x} + {weight} * ({end} - {x})",
+    "addcmul": "{x} + {value} * {tensor1} * {tensor2}",
+    "addcdiv": "{x} + {value} * {tensor1} / {tensor2}",
+    "dot": "({x} * {tensor}).sum()",
+}
+
+
+class AssortedCode(NumpyCode):
+    def _write_any(self, o: Operands) -> str:
+        self._require(o.get("dim") != [])
+        return self._reduced(self.text(o["x"]), self._name, o)
+
+    _write_all = _write_any
+
+    def _write_var_mean(self, o: Operands) -> Text:
+        x = self.named(o["x"])
+        variance = self._write_var(o)
+        return [variance if self._name == "var_mean" else self._root(variance), self._reduced(x, "mean", o)]
+
+    _write_std_mean = _write_var_mean
+
+    def _write_tensordot(self, o: Operands) -> str:
+        ranks = [o[each].meta["val"].ndim for each in ("x", "other")]
+        left, right = list(string.ascii_letters[: ranks[0]]), list(string.ascii_letters[ranks[0] : sum(ranks)])
+        for own, other in zip(o["dims_self"], o["dims_other"], strict=True):
+            right[other] = left[own]
+        kept = [each for each in left + right if (each in left) != (each in right)]
+        return self._fill(f"np.einsum('{''.join(left)},{''.join(right)}->{''.join(kept)}', {{x}}, {{other}})", o)
+
+    # ---- Diagonals
+
+    def _write_eye(self, o: Operands) -> str:
+        self._require(self._node.meta["val"].is_floating_point())
+        rows, columns = self.axes.shape(self._node)
+        return f"np.where(np.arange({rows})[:, None] == np.arange({columns}), 1.0, 0.0)"
+
+    def _write_diag(self, o: Operands) -> str:
+        self._require(o["diagonal"] == 0)
+        return self._spread_diagonal(o) if o["x"].meta["val"].ndim == 1 else self._diagonal(o, 0, 1)
+
+    def _write_diag_embed(self, o: Operands) -> str:
+        rank = self._node.meta["val"].ndim
+        self._require(o["offset"] == 0 and {o["dim1"] % rank, o["dim2"] % rank} == {rank - 2, rank - 1})
+        return self._spread_diagonal(o)
+
+    def _write_diagonal(self, o: Operands) -> str:
+        self._require(o["offset"] == 0)
+        return self._diagonal(o, o["dim1"], o["dim2"])
+
+    def _write_trace(self, o: Operands) -> str:
+        return f"{self._diagonal(o, 0, 1)}.sum()"
+
+    def _spread_diagonal(self, o: Operands) -> str:
+        self._require(o["x"].meta["val"].is_floating_point())
+        places = f"np.arange({self.axes.shape(o['x'])[-1]})"
+        return f"np.where({places}[:, None] == {places}, {self.text(o['x'])}[..., None], 0)"
+
+    def _diagonal(self, o: Operands, *dims: int) -> str:
+        rank = o["x"].meta["val"].ndim
+        pair = [dim % rank for dim in dims]
+        order = [axis for axis in range(rank) if axis not in pair] + pair
+        one, other = (self.axes.shape(o["x"])[axis] for axis in pair)
+        places = f"np.arange({one if one == other else f'min({one}, {other})'})"
+        return f"{self.text(o['x'])}{f'.transpose({order})' * (order != sorted(order))}[..., {places}, {places}]"
