@@ -61,9 +61,9 @@ def bench(
         chosen = {"peers": _listed("--peers", peers), "shapes": _listed("--shapes", shapes)}
         where = place_words(terminal, gpus, ray, card)
         if not compile_only:
-            optimizing = {"model": model, "base_url": base_url, "max_rounds": max_rounds, "runs_dir": runs_dir}
+            optimizing: dict[str, object] = {"model": model, "base_url": base_url, "max_rounds": max_rounds}
             timing = {"out": out, "mode": mode, "with_baseline": not no_baseline, "fresh": fresh, **chosen}
-            timing |= {"max_minutes": max_minutes, "tf32": tf32, "whole": whole}
+            optimizing |= {"max_minutes": max_minutes, "runs_dir": runs_dir, "tf32": tf32, "whole": whole}
             result = shown_bench(terminal, targets or [], **timing, **optimizing, gpus=gpus, ray=ray, card=card)
             terminal.document(result.model_dump_json())
             raise typer.Exit(result.exit_status)
