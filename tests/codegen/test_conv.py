@@ -55,8 +55,13 @@ def text_with(task, wanted=lambda config: True, choose=min, device=DEVICE):
         configs = [x for x in ranking.kernel.configs(sizes) if isinstance(x, WindowConfig) and wanted(x)]
         return ranking.step(choose(configs, key=lambda each: ranking.kernel.cost(each, sizes))) if configs else step
 
-    schedule = schedule.model_copy(update={"steps": tuple(map(changed, schedule.steps))})
-    return planner.render(Plan(shapes={"main": schedule}, other=schedule))
+    def unfixed(step):
+        is_own = isinstance(step.config, WindowConfig)
+        return step.model_copy(update={"config": step.config.model_copy(update={"sizes": ()})}) if is_own else step
+
+    timed = tuple(map(changed, schedule.steps))
+    timed, other = (schedule.model_copy(update={"steps": steps}) for steps in (timed, tuple(map(unfixed, timed))))
+    return planner.render(Plan(shapes={"main": timed}, other=other))
 
 
 def implicit(config):

@@ -8,9 +8,13 @@ from kforge.compiler.schedule.plan import Config
 
 
 class WindowConfig(Config):
-    """`splits` is an upper bound on the blocks that share the pixels of a filter's gradient."""
+    """`splits` is an upper bound on the blocks that share the pixels of a filter's gradient.
+
+    `sizes` are compiled in, if it has any: one for each dimension of its channels and pixels.
+    """
 
     tile: tuple[int, int, int]
+    sizes: tuple[int, ...] = ()
     splits: int = 1
 
     @property

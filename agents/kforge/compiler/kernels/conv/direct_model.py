@@ -44,6 +44,11 @@ def configs(problem: Problem) -> Iterator[DirectConfig]:
                 yield from (config.model_copy(update={"splits": n}) for n in ((8, 64, 512) if is_gradient else (1,)))
 
 
+def is_short(config: DirectConfig, problem: Problem) -> bool:
+    """Where strides are not constants, a large tile runs out of registers for its addresses."""
+    return math.prod(_halo(config, problem)) <= 24 and math.prod(_inner(config, problem)) <= 32 and config.area <= 32
+
+
 def _channels(problem: Problem) -> list[int]:
     if problem.is_depthwise:
         return [each for each in (1, 2, 4) if each == 1 or (problem.channels_last and problem.groups % each == 0)]

@@ -15,7 +15,7 @@ _TILES = {
     4: ((128, 16, 4, 1), (128, 32, 4, 1), (128, 64, 2, 2), (128, 128, 2, 4)),
 }
 _GRADIENT_TILES = {
-    2: ((64, 64, 2, 2), (64, 128, 2, 2), (64, 192, 1, 4), (128, 128, 2, 2)),
+    2: ((64, 64, 2, 2), (64, 128, 2, 2), (64, 256, 1, 4), (128, 128, 2, 2)),
     4: ((32, 64, 1, 4), (32, 128, 1, 4), (64, 64, 2, 2), (64, 128, 1, 4)),
 }
 _MASK_BITS = 63
@@ -90,7 +90,11 @@ def microseconds(config: ImplicitConfig, problem: Problem, element_bytes: int, d
     resident = min(resident, math.ceil(blocks / count))
     rate = device.rates.tensor_flops_per_s / 1e6 / count if device.rates else _FLOPS_PER_US
     step = 2 * m * n * k / (rate * _PEAK_SHARE[element_bytes]) * (1 + _EDGE[element_bytes] * (1 / m + 1 / n))
-    step += 4 * m * k * config.gather / _ISSUES_PER_US + _STEP_US / resident
+    # For each 16 bytes, and in a filter's gradient for each pixel that eight lanes find
+    copies = 6 * (m * (3 if config.gather else 1) + n) * k * element_bytes / 16 + 320 * k * (
+        problem.op == "conv_weight"
+    )
+    step += copies / _ISSUES_PER_US / 2 + _STEP_US / resident
     step = slowest(step, _LATENCY_US / (config.stages - 1) / resident)
     tile = steps * step + m * n * epilogue / _ISSUES_PER_US + _TILE_US / resident
     main = slowest(math.ceil(blocks / count) * tile, problem.bytes / device.bytes_per_us)

@@ -20,6 +20,7 @@ from kforge.compiler.schedule.region import Fusion, Refusal, Region
 from kforge.compiler.schedule.work import bytes_moved, epilogue_instructions
 from kforge_toolchain.device import Device
 from kforge_toolchain.task import DType, Sizes
+from kforge_toolchain.task.dims import names_in
 
 
 class _Write(NamedTuple):
@@ -49,6 +50,16 @@ class Convolution(Kernel[WindowConfig]):
         is_16_bit = set(self._dtypes) == {program.task.dtype} and program.task.dtype.size == 2
         self._core_type = program.task.dtype if is_16_bit else DType.FLOAT32
         self._has_cores = self.ANCHOR is Kind.CONV and (device.capability >= 80 if is_16_bit else tf32x3_pays(device))
+        shapes = [
+            self._image.shape[1:],
+            self._outputs.shape[1:],
+            geometry.operands[-1].shape[1:],
+            geometry.result.shape[1:],
+        ]
+        shapes.append(geometry.operands[-1].shape[:1] * (self.ANCHOR is Kind.CONV and not self._is_gradient))
+        self._dimensions = sorted(
+            {name for shape in shapes for size in (*shape, geometry.groups) for name in names_in(str(size))}
+        )
         self._problems: dict[tuple[tuple[str, int], ...], Problem] = {}
 
     # ---- Matching
@@ -86,15 +97,23 @@ class Convolution(Kernel[WindowConfig]):
             )
         return self._problems[key]
 
-    def configs(self, sizes: Sizes) -> list[WindowConfig]:
+    def _for_any_size(self, sizes: Sizes) -> list[WindowConfig]:
         problem = self._problem(sizes)
         found: list[WindowConfig] = list(direct_model.configs(problem))
         if self._has_cores and not self._is_depthwise:
             found += implicit_model.configs(problem, self._core_type.size, self.device)
         return found
 
+    def configs(self, sizes: Sizes) -> list[WindowConfig]:
+        own = tuple(sizes[name] for name in self._dimensions)
+        return [each.model_copy(update={"sizes": own}) for each in self._for_any_size(sizes)]
+
     def simplest_configs(self, sizes: Sizes) -> list[WindowConfig]:
-        return [each for each in direct_model.configs(self._problem(sizes)) if not self.conditions(each)]
+        """Direct kernels that take any size, and compile quickly."""
+        problem = self._problem(sizes)
+        return [
+            x for x in direct_model.configs(problem) if direct_model.is_short(x, problem) and not self.conditions(x)
+        ]
 
     def cost(self, config: WindowConfig, sizes: Sizes) -> float:
         if isinstance(config, ImplicitConfig):
@@ -103,19 +122,18 @@ class Convolution(Kernel[WindowConfig]):
         return direct_model.microseconds(config, self._problem(sizes), self.device)
 
     def general(self, timed: Sequence[WindowConfig]) -> WindowConfig:
-        config = timed[0]
-        if isinstance(config, ImplicitConfig):
+        if isinstance(timed[0], ImplicitConfig):
             rounded = self._core_type.size == 2 and (self._is_gradient or self._anchor in self.program.magnified)
-            return config.model_copy(update={"rounded": rounded})
-        return config.model_copy(update={"channels": 1}) if self.conditions(config) else config
+            return timed[0].model_copy(update={"rounded": rounded, "sizes": ()})
+        sizes = next(iter(self.program.task.shapes.values()))
+        return min(self.simplest_configs(sizes), key=lambda each: self.cost(each, sizes))
 
     def conditions(self, config: WindowConfig) -> list[str]:
-        if not (isinstance(config, DirectConfig) and self._image.channels_last):
-            return []
+        if config.sizes or not (isinstance(config, DirectConfig) and self._image.channels_last):
+            return [f"p.{name} == {size}" for name, size in zip(self._dimensions, config.sizes, strict=False)]
         channels = self._outputs.shape[1] // (ONE if self._is_depthwise else self._geometry.groups)
-        return [f"({expressions.size(channels)}) % {config.channels} == 0"] * (
-            not channels.is_multiple_of(config.channels)
-        )
+        whole = f"({expressions.size(channels)}) % {config.channels} == 0"
+        return [] if channels.is_multiple_of(config.channels) else [whole]
 
     # ---- Emitting
 
@@ -152,6 +170,7 @@ class Convolution(Kernel[WindowConfig]):
             by_vector=any(map(self._takes_vectors, configs)) and epilogue.functor(program, self.region),
             body=not all(map(self._takes_vectors, configs)) and body,
             writes=writes,
+            dimensions=self._dimensions,
             packs=self.ANCHOR is Kind.CONV,
             is_gradient=self._is_gradient,
             tensors=[_tensor(each) for each in (self._image, geometry.operands[-1], geometry.result)],
@@ -178,10 +197,11 @@ class Convolution(Kernel[WindowConfig]):
             options += f", kforge::conv::Direct::{op}" * (not self._is_gradient) + f", {layout}, {config.channels}"
             kernel = "DirectWeightGradient" if self._is_gradient else "DirectConv"
         kernel = f"kforge::conv::{kernel}<{window}, {options}, {types}>"
+        sizes = "".join(f", /*{name}=*/{size}" for name, size in zip(self._dimensions, config.sizes, strict=False))
         if self._is_gradient:
-            return f"run_{self.name}<{kernel}>(p, queue, /*splits=*/{config.splits});"
+            return f"run_{self.name}<{kernel}{sizes}>(p, queue, /*splits=*/{config.splits});"
         functor = "Epilogue" if self._takes_vectors(config) else "Elements"
-        return f"run_{self.name}<{kernel}, {functor}_{self.name}>(p, queue);"
+        return f"run_{self.name}<{kernel}, {functor}_{self.name}{sizes}>(p, queue);"
 
     def headers(self, config: WindowConfig) -> set[str]:
         if isinstance(config, DirectConfig):

@@ -37,25 +37,33 @@ struct ImplicitGemm {
     const Filter* filter;
     T* weights;  // [phase][group][output channel][k_size], where K is a phase's taps by padded channels
     Points<RANK> pixels;  // of one phase
-    Radix columns, groups;
-    Divisor channels;
-    int inputs, outputs, k_size;
-    int64_t blocks, pack_blocks;
+    Radix columns, groups, channels;
+    int inputs, outputs;  // channels of a group
+    int64_t k_size, blocks, pack_blocks;
   };
 
-  static Job divide(Queue& queue, const Problem& problem, const Image* from, const Filter* filter, int) {
-    const int64_t *size = problem.result.size, groups = problem.groups;
-    const int64_t inputs = problem.image.size[1] / groups, outputs = size[1] / groups, columns = ceil_div(outputs, BN);
-    Chunked<T, Image> image = {reinterpret_cast<const T*>(from), problem.image, int(ceil_div(inputs, BK) * BK)};
-    if (!GATHER) image = Chunked<T, Image>::of(queue, from, problem.image, groups);
-    const int64_t k_size = ceil_div(int64_t(image.channels) * D::PHASE_TAPS * H::PHASE_TAPS * W::PHASE_TAPS, BK) * BK;
-    const int64_t weights = Window::PHASES * size[1] * k_size;
-    const auto pixels = Points<RANK>::of(size[0], ceil_div(size[2], D::PHASES), ceil_div(size[3], H::PHASES),
-                                         ceil_div(size[4], W::PHASES));
-    const int64_t blocks = ceil_div(pixels.count, BM) * groups * columns * Window::PHASES;
-    return {problem, image, filter, queue.take<T>(weights), pixels, Radix::of(columns), Radix::of(groups),
-            Divisor::of(image.channels), int(inputs), int(outputs), int(k_size),
-            problem.checked(k_size >> 31 ? UINT32_MAX : blocks), image.pack_blocks + ceil_div(weights, PACK_THREADS)};
+  static KFORGE_ANYWHERE void derive(Job& job) {
+    const int64_t *size = job.problem.result.size, groups = job.problem.groups;
+    job.inputs = int(job.problem.image.size[1] / groups), job.outputs = int(size[1] / groups);
+    if (GATHER) job.image.tensor = job.problem.image, job.image.channels = int(ceil_div(job.inputs, BK) * BK);
+    else job.image.derive(job.problem.image, groups);
+    job.k_size = ceil_div(int64_t(job.image.channels) * D::PHASE_TAPS * H::PHASE_TAPS * W::PHASE_TAPS, BK) * BK;
+    job.pixels = Points<RANK>::of(size[0], ceil_div(size[2], D::PHASES), ceil_div(size[3], H::PHASES),
+                                  ceil_div(size[4], W::PHASES));
+    job.columns = Radix::of(ceil_div(job.outputs, BN)), job.groups = Radix::of(groups);
+    job.channels = Radix::of(job.image.channels);
+  }
+
+  static Job divide(Queue& queue, const Problem& problem, const Image* image, const Filter* filter, int) {
+    Job job = {problem, {reinterpret_cast<const T*>(image)}, filter};
+    derive(job);
+    if (!GATHER) job.image.take(queue, image, problem.image);
+    const int64_t weights = Window::PHASES * problem.result.size[1] * job.k_size;
+    const int64_t blocks = ceil_div(job.pixels.count, BM) * problem.groups * job.columns.value * Window::PHASES;
+    job.weights = queue.take<T>(weights);
+    job.blocks = problem.checked(job.k_size >> 30 ? UINT32_MAX : blocks);
+    job.pack_blocks = job.image.pack_blocks + ceil_div(weights, PACK_THREADS);
+    return job;
   }
 
   // One phase of all three axes.
@@ -74,9 +82,9 @@ struct ImplicitGemm {
 
     // The term at place k of K, if that is no padding.
     KFORGE_DEVICE bool find(const Job& job, unsigned k, Term& term) const {
-      const unsigned tap = job.channels.divmod(k), row = RANK > 1 ? tap * over_w >> 20 : 0;
+      const unsigned channel = job.channels.take(k), tap = k, row = RANK > 1 ? tap * over_w >> 20 : 0;
       const unsigned depth = RANK > 2 ? row * over_h >> 20 : 0;
-      term = {int(depth), int(row - depth * h.taps), int(tap - row * w.taps), int(k)};
+      term = {int(depth), int(row - depth * h.taps), int(tap - row * w.taps), int(channel)};
       return tap < unsigned(count());
     }
 
@@ -123,16 +131,16 @@ struct ImplicitGemm {
 
     // This block's tile. The phases of a tile run together, and so fill each sector of the result in L2
     const int phase = blockIdx.x % Window::PHASES;
-    int64_t tile = blockIdx.x / Window::PHASES;
+    unsigned tile = blockIdx.x / Window::PHASES;
     const int column = int(job.columns.take(tile)) * BN;
-    const int64_t group = job.groups.take(tile), first_pixel = tile * BM;
+    const int64_t group = job.groups.take(tile), first_pixel = int64_t(tile) * BM;
     const Taps taps(phase);
     for (int row = threadIdx.x; row < BM; row += THREADS) rows[row] = row_of(job, taps, group, first_pixel + row);
     __syncthreads();
 
     // A thread copies one chunk of K for several pixels, or with GATHER several channels of one pixel
     constexpr int ACROSS = GATHER ? BM : BK / CHUNK, DOWN = THREADS / ACROSS, OWN = GATHER ? 1 : BM / DOWN;
-    const int across = threadIdx.x % ACROSS, down = threadIdx.x / ACROSS;
+    const unsigned across = threadIdx.x % ACROSS, down = threadIdx.x / ACROSS % DOWN;
     const T* from[OWN];
     Mask inside[OWN];
 #pragma unroll
@@ -142,7 +150,8 @@ struct ImplicitGemm {
     }
     const T* weights = job.weights + (phase * job.problem.groups + group) * job.outputs * job.k_size;
     constexpr int CHUNKS = BK / CHUNK, LINES = THREADS / CHUNKS;
-    const int line = threadIdx.x / CHUNKS, chunk = threadIdx.x % CHUNKS * CHUNK;
+    const unsigned line = threadIdx.x / CHUNKS % LINES, chunk = threadIdx.x % CHUNKS * CHUNK;
+    static_assert(LINES % 8 == 0, "a thread's lines have the same swizzle");
     const T* own_weights = weights + int64_t(column + line) * job.k_size + chunk;
     const int k_size = taps.count() * job.image.channels;
     await_earlier();
@@ -154,22 +163,23 @@ struct ImplicitGemm {
       int channel;
       const Mask wanted = locate(job, taps, step * BK + (GATHER ? down : across * CHUNK), offset, channel);
       if constexpr (GATHER) {
-        const int count = (inside[0] & wanted) == wanted ? job.inputs - channel : 0;
+        const bool is_inside = (inside[0] & wanted) == wanted;
         const T* source = from[0] + offset;
 #pragma unroll
-        for (int k = 0; k < BK; k += DOWN, source += DOWN * image.stride[1])
-          cp_async<4>(stage.left.at(down + k, across), source, k < count);
+        for (int k = 0; k < BK; k += DOWN)  // lines that are four apart have the same swizzle
+          cp_async<4>(stage.left.at(down + k % 4, across) + k / 4 * 4 * BM, source + k * image.stride[1],
+                      is_inside && (job.inputs % BK == 0 || channel + k < job.inputs));
       } else {
 #pragma unroll
         for (int i = 0; i < OWN; i++)
-          cp_async_cached(stage.left.at(down + i * DOWN, across * CHUNK), from[i] + offset,
+          cp_async_cached(stage.left.at(down, across * CHUNK) + i * DOWN * BK, from[i] + offset,
                           (inside[i] & wanted) == wanted);
       }
 #pragma unroll
       for (int n = 0; n < BN; n += LINES) {
         if (BN < LINES && line >= BN) break;
-        cp_async<16>(stage.right.at(line + n, chunk), own_weights + int64_t(n) * job.k_size + step * BK,
-                     column + line + n < job.outputs);
+        cp_async<16>(stage.right.at(line, chunk) + n * BK, own_weights + int64_t(n) * job.k_size + step * BK,
+                     job.outputs % BN == 0 || column + int(line) + n < job.outputs);
       }
     });
     if constexpr (Tiles::FLOAT) {
@@ -201,7 +211,7 @@ struct ImplicitGemm {
       }
     }
     __syncthreads();
-    const int count = least(job.outputs - column, BN);
+    const int count = job.outputs % BN ? least(job.outputs - column, BN) : BN;
     const int64_t first_channel = group * job.outputs + column;
     if constexpr (CHANNELS_LAST) {
       constexpr int LANES = BN / SPAN, STEP = THREADS / LANES, BATCH = 2;
@@ -236,13 +246,14 @@ struct ImplicitGemm {
           typename Epilogue::Results results[BATCH];
 #pragma unroll
           for (int i = 0; i < BATCH; i++) {
-            const int k = least(first + i, count - 1);
+            const int k = job.outputs % BATCH ? least(first + i, count - 1) : first + i;
             const Element element = {corner + k * result.stride[1], {at.n, first_channel + k, at.d, at.h, at.w}};
             results[i] = epilogue.compute(element, sums[(first + i) * PITCH + row]);
           }
 #pragma unroll
           for (int i = 0; i < BATCH; i++)
-            if (first + i < count) epilogue.template store<1>(corner + (first + i) * result.stride[1], results + i);
+            if (job.outputs % BATCH == 0 || first + i < count)
+              epilogue.template store<1>(corner + (first + i) * result.stride[1], results + i);
         }
       }
     }

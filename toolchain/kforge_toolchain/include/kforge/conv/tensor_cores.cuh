@@ -18,16 +18,20 @@ struct Chunked {
   const From* from;
   Radix across, columns, plane, group_chunks;
 
-  static Chunked of(Queue& queue, const From* from, const Tensor& own, int64_t groups) {
-    const int64_t chunks = ceil_div(own.size[1] / groups, CHUNK), all = chunks * groups;
-    const Tensor tensor = Tensor::channels_last(own.size[0], all * CHUNK, own.size[2], own.size[3], own.size[4]);
-    if (std::is_same_v<T, From> && own.stride[1] == 1 && own.size[1] == all * CHUNK)
-      return {reinterpret_cast<const T*>(from), tensor, int(chunks * CHUNK)};
+  KFORGE_ANYWHERE void derive(const Tensor& own, int64_t groups) {
+    channels = int(ceil_div(own.size[1] / groups, CHUNK) * CHUNK);
+    tensor = Tensor::channels_last(own.size[0], channels * groups, own.size[2], own.size[3], own.size[4]);
+  }
+
+  void take(Queue& queue, const From* given, const Tensor& own) {
+    data = reinterpret_cast<const T*>(from = given);
+    if (std::is_same_v<T, From> && own.stride[1] == 1 && own.size[1] == tensor.size[1]) return;
+    const int64_t pixels = own.size[0] * own.plane(), chunks = tensor.size[1] / CHUNK;
+    data = queue.take<T>(pixels * chunks * CHUNK);
+    pack_blocks = ceil_div(ceil_div(pixels, PIXELS) * PIXELS * chunks, PACK_THREADS);
     // A warp writes up to four chunks of each pixel, so that it reads and writes whole sectors
-    const int64_t pixels = own.size[0] * own.plane(), across = all % 4 == 0 ? 4 : all % 2 == 0 ? 2 : 1;
-    return {queue.take<T>(pixels * all * CHUNK), tensor, int(chunks * CHUNK),
-            ceil_div(ceil_div(pixels, PIXELS) * PIXELS * all, PACK_THREADS), from,
-            Radix::of(across), Radix::of(all / across), Radix::of(own.plane()), Radix::of(chunks)};
+    across = Radix::of(chunks % 4 == 0 ? 4 : chunks % 2 == 0 ? 2 : 1), columns = Radix::of(chunks / across.value);
+    plane = Radix::of(own.plane()), group_chunks = Radix::of(channels / CHUNK);
   }
 
   KFORGE_DEVICE void pack(int64_t block, const Tensor& own, int64_t groups) const {

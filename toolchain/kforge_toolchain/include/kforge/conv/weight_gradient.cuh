@@ -20,6 +20,7 @@ struct WeightGradientGemm {
   // Eight lanes copy 128 bytes of a pixel. A thread keeps its taps, and so finds few pixels a step.
   static constexpr int LANES = 8, DOWN = THREADS / LANES, RUN = LANES * CHUNK;
   static_assert(!Window::TRANSPOSED && BK % DOWN == 0 && BN % RUN == 0 && BM % RUN == 0);
+  static_assert(DOWN % 8 == 0, "a thread's lines have the same swizzle, which moves a chunk only within its run");
 
   struct Job {
     Problem problem;
@@ -32,17 +33,26 @@ struct WeightGradientGemm {
     int64_t blocks, pack_blocks;
   };
 
-  static Job divide(Queue& queue, const Problem& problem, const Image* x, const Gradient* dy, int splits) {
-    const int64_t *size = problem.other.size, groups = problem.groups, outputs = size[1] / groups;
-    const auto image = Chunked<T, Image>::of(queue, x, problem.image, groups);
-    const auto gradient = Chunked<T, Gradient>::of(queue, dy, problem.other, groups);
-    const auto pixels = Points<RANK>::of(size[0], size[2], size[3], size[4]);
-    const int64_t rows = ceil_div(outputs, BM), columns = ceil_div(int64_t(image.channels) * Window::TAPS, BN);
-    const int64_t all = ceil_div(pixels.count, BK), tiles = rows * columns * groups;
-    const int64_t steps = ceil_div(all, limit_splits(splits, tiles, all / 2)), count = ceil_div(all, steps);
-    return {problem, image, gradient, pixels, Radix::of(rows), Radix::of(columns), Radix::of(groups),
-            Radix::of(image.channels), Partials::take(queue, problem.result, count, image.channels), int(outputs),
-            int(steps), problem.checked(tiles * count), image.pack_blocks + gradient.pack_blocks};
+  static KFORGE_ANYWHERE void derive(Job& job) {
+    const int64_t *size = job.problem.other.size, groups = job.problem.groups;
+    job.image.derive(job.problem.image, groups), job.gradient.derive(job.problem.other, groups);
+    job.outputs = int(size[1] / groups);
+    job.pixels = Points<RANK>::of(size[0], size[2], size[3], size[4]);
+    job.rows = Radix::of(ceil_div(job.outputs, BM)), job.groups = Radix::of(groups);
+    job.columns = Radix::of(ceil_div(int64_t(job.image.channels) * Window::TAPS, BN));
+    job.channels = Radix::of(job.image.channels);
+  }
+
+  static Job divide(Queue& queue, const Problem& problem, const Image* image, const Gradient* gradient, int splits) {
+    Job job = {problem};
+    derive(job);
+    job.image.take(queue, image, problem.image), job.gradient.take(queue, gradient, problem.other);
+    const int64_t all = ceil_div(job.pixels.count, BK), tiles = job.rows.value * job.columns.value * problem.groups;
+    job.steps = int(ceil_div(all, limit_splits(splits, tiles, all / 2)));
+    job.partials = Partials::take(queue, problem.result, ceil_div(all, job.steps), job.image.channels);
+    job.blocks = problem.checked(tiles * job.partials.count);
+    job.pack_blocks = job.image.pack_blocks + job.gradient.pack_blocks;
+    return job;
   }
 
   static KFORGE_DEVICE void pack(const Job& job) {
@@ -77,17 +87,18 @@ struct WeightGradientGemm {
   static KFORGE_DEVICE void run(const Job& job) {
     extern __shared__ __align__(128) unsigned char conv_shared[];
     const Tensor& image = job.image.tensor;
-    int64_t split = blockIdx.x;
-    const int64_t column = job.columns.take(split) * BN, row = job.rows.take(split) * BM, group = job.groups.take(split);
-    const int64_t first = split * job.steps * BK, end = least(first + int64_t(job.steps) * BK, job.pixels.count);
-    const int64_t pitch = job.gradient.tensor.size[1], width = job.partials.channels * Window::TAPS;
+    unsigned split = blockIdx.x;
+    const int64_t column = int64_t(job.columns.take(split)) * BN, row = job.rows.take(split) * BM;
+    const int64_t group = job.groups.take(split), first = int64_t(split) * job.steps * BK;
+    const int64_t end = least(first + int64_t(job.steps) * BK, job.pixels.count);
+    const int64_t pitch = job.gradient.tensor.size[1], width = job.channels.value * Window::TAPS;
     const T* gradient = job.gradient.data + group * job.gradient.channels + row;
 
-    const int across = threadIdx.x % LANES * CHUNK, down = threadIdx.x / LANES;
+    const unsigned across = threadIdx.x % LANES * CHUNK, down = threadIdx.x / LANES % DOWN;
     Column columns[BN / RUN];
 #pragma unroll
     for (int i = 0; i < BN / RUN; i++) columns[i] = Column::of(job, group, column + across + i * RUN);
-    const int rows = int(least<int64_t>(job.outputs - row, BM));
+    const int rows = job.outputs % BM ? int(least<int64_t>(job.outputs - row, BM)) : BM;
     await_earlier();
 
     // Mainloop
@@ -100,11 +111,11 @@ struct WeightGradientGemm {
         const T* from = job.image.data + image.offset(corner.n, 0, corner.d, corner.h, corner.w);
 #pragma unroll
         for (int m = 0; m < BM; m += RUN)
-          cp_async<16>(stage.left.at(down + line, across + m), gradient + pixel * pitch + across + m,
-                       pixel < end && across + m < rows);
+          cp_async<16>(stage.left.at(down, across) + line * BM + m, gradient + pixel * pitch + across + m,
+                       pixel < end && int(across) + m < rows);
 #pragma unroll
         for (int i = 0; i < BN / RUN; i++)
-          cp_async_cached(stage.right.at(down + line, across + i * RUN), from + columns[i].offset,
+          cp_async_cached(stage.right.at(down, across) + line * BN + i * RUN, from + columns[i].offset,
                           (pixel < end) & columns[i].is_inside(image, corner));
       }
     });

@@ -2,11 +2,13 @@
 // Each is a class with
 //
 //   THREADS, BLOCKS, SHARED                                     its launch bounds and its dynamic shared memory
+//   static void derive(job)                                     sets what follows from `job.problem` alone
 //   static Job divide(queue, problem, image, other, splits)     takes its workspace, and counts its blocks
 //   static __device__ void pack(job)                            a first kernel of `job.pack_blocks`, if it PACKS
 //   static __device__ void run(job, functor)                    the kernel's body, of `job.blocks`
 //
-// A window is known when it is compiled, and all sizes at run time. Fewer than three axes are the last ones.
+// A window is known when it is compiled. So may be all sizes but the batch: a kernel then derives its job again from
+// those constants, and its strides become immediate offsets. Fewer than three axes are the last ones.
 #pragma once
 
 #include "kforge/product.cuh"
@@ -21,10 +23,10 @@ constexpr int PACK_THREADS = 256;
 struct Tensor {
   int64_t size[5], stride[5];
 
-  static Tensor planar(int64_t n, int64_t c, int64_t d, int64_t h, int64_t w) {
+  static KFORGE_ANYWHERE Tensor planar(int64_t n, int64_t c, int64_t d, int64_t h, int64_t w) {
     return {{n, c, d, h, w}, {c * d * h * w, d * h * w, h * w, w, 1}};
   }
-  static Tensor channels_last(int64_t n, int64_t c, int64_t d, int64_t h, int64_t w) {
+  static KFORGE_ANYWHERE Tensor channels_last(int64_t n, int64_t c, int64_t d, int64_t h, int64_t w) {
     return {{n, c, d, h, w}, {d * h * w * c, 1, h * w * c, w * c, c}};
   }
   KFORGE_ANYWHERE int64_t plane() const { return size[2] * size[3] * size[4]; }
@@ -53,20 +55,45 @@ struct Radix {
   int64_t value;
   Divisor fast;
 
-  static Radix of(int64_t value) { return {value, Divisor::of(value >> 31 ? 1 : unsigned(value))}; }
+  // As `Divisor::of`, but on the device too, where it folds into constants.
+  static KFORGE_ANYWHERE Radix of(int64_t value) {
+    const uint64_t most = least<int64_t>(value, int64_t(1) << 31);
+    unsigned shift = 31;
+#pragma unroll
+    for (int bit = 0; bit < 31; bit++) shift += uint64_t(1) << bit < most;
+    return {value, {unsigned(most), unsigned(((uint64_t(1) << shift) + most - 1) / most), shift}};
+  }
 
-  // Returns the digit, and leaves the higher ones in `index`.
-  KFORGE_DEVICE int64_t take(int64_t& index) const {
-    if ((index | value) >> 31) {
-      const int64_t digit = index % value;
-      index /= value;
-      return digit;
-    }
-    unsigned digit = unsigned(index);
+  // Returns the digit, and leaves the higher ones in `index`. An unsigned one must be under 2^31.
+  KFORGE_DEVICE unsigned take(unsigned& index) const {
+    unsigned digit = index;
     index = fast.divmod(digit);
     return digit;
   }
+  KFORGE_DEVICE uint64_t take(uint64_t& index) const {
+    const uint64_t digit = index % uint64_t(value);
+    index /= uint64_t(value);
+    return digit;
+  }
+  KFORGE_DEVICE int64_t take(int64_t& index) const;
 };
+
+// Calls `digits` with the index in 32 bits if it fits, which it nearly always does. Returns what that leaves of it.
+template <class Digits>
+KFORGE_DEVICE int64_t take_apart(int64_t index, const Digits& digits) {
+  if (index >> 31) {
+    uint64_t wide = index;
+    return digits(wide), wide;
+  }
+  unsigned narrow = unsigned(index);
+  return digits(narrow), narrow;
+}
+
+KFORGE_DEVICE int64_t Radix::take(int64_t& index) const {
+  int64_t digit;
+  index = take_apart(index, [&](auto& rest) { digit = take(rest); });
+  return digit;
+}
 
 // ---- Windows
 
@@ -86,6 +113,11 @@ struct Axis {
   static constexpr int GAP = DILATION / COMMON, TAP_STEP = TRANSPOSED ? -PERIOD : 1;
   static constexpr int PHASE_TAPS = (TAPS + PERIOD - 1) / PERIOD;  // at most
 
+  // Whether every window lies inside the image
+  static KFORGE_DEVICE bool is_unpadded(int64_t size, int64_t windows) {
+    return !TRANSPOSED && PAD <= 0 && (windows - 1) * STRIDE + (TAPS - 1) * DILATION - PAD < size;
+  }
+
   static KFORGE_DEVICE Phase phase(int index) {
     if (!TRANSPOSED) return {TAPS, -PAD, 0};
     int last = TAPS - 1;
@@ -104,6 +136,11 @@ struct Window {
   static constexpr int RANK = RANK_, TAPS = D::TAPS * H::TAPS * W::TAPS, PHASES = D::PHASES * H::PHASES * W::PHASES;
   static constexpr bool TRANSPOSED = W::TRANSPOSED;
 
+  static KFORGE_DEVICE bool is_unpadded(const Tensor& image, const Tensor& outputs) {
+    return D::is_unpadded(image.size[2], outputs.size[2]) && H::is_unpadded(image.size[3], outputs.size[3]) &&
+           W::is_unpadded(image.size[4], outputs.size[4]);
+  }
+
   // The filter's element that takes channel `c` of a group to its channel `k`.
   static KFORGE_DEVICE int64_t weight(const Problem& problem, int64_t group, int k, int c, int d, int h, int w) {
     const int64_t first = group * (unsigned(problem.other.size[0]) / unsigned(problem.groups));
@@ -119,17 +156,18 @@ struct Points {
   Radix d, h, w;
   int64_t count;
 
-  static Points of(int64_t n, int64_t d, int64_t h, int64_t w) {
+  static KFORGE_ANYWHERE Points of(int64_t n, int64_t d, int64_t h, int64_t w) {
     return {Radix::of(d), Radix::of(h), Radix::of(w), n * d * h * w};
   }
-  KFORGE_DEVICE Point take_within_image(int64_t& index) const {
+  template <class Index>
+  KFORGE_DEVICE Point take_within_image(Index& index) const {
     const int across = int(w.take(index)), down = RANK > 1 ? int(h.take(index)) : 0;
     return {0, RANK > 2 ? int(d.take(index)) : 0, down, across};
   }
   KFORGE_DEVICE Point operator[](int64_t index) const {
-    Point point = take_within_image(index);
-    point.n = index;
-    return point;
+    Point point;
+    const int64_t n = take_apart(index, [&](auto& rest) { point = take_within_image(rest); });
+    return {n, point.d, point.h, point.w};
   }
 };
 
