@@ -106,7 +106,8 @@ def test_a_nan_reaches_its_own_row_unless_that_is_ignored():
     planner, inputs = Planner(task, DEVICE), draw_inputs(task, Path(), SIZES, Data(0))
     inputs["labels"][2, 5:7] = -100, 1
     inputs["x"][2, 5:7, 0] = np.nan
-    (outputs,) = run(task, planner.render(planner.first()), [(SIZES, inputs)])
+    general = planner.first().model_copy(update={"shapes": {}})
+    (outputs,) = run(task, planner.render(general), [(SIZES, inputs)])
     assert np.argwhere(np.isnan(outputs["x_gradient"]).any(-1)).tolist() == [[2, 6]]
     assert not outputs["x_gradient"][2, 5].any()
     assert np.isnan(outputs["y"])

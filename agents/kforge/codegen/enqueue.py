@@ -58,8 +58,8 @@ def _in_turn(selector: Selector, schedule: Schedule, reuses: bool) -> list[str]:
 
 
 def _for_each_chunk(program: Program) -> str:
-    chunk, sizes = f"p.{program.chunk}", f"{expressions.size(program.loop.rows)}, {program.loop.most_rows}"
-    return f"for ({chunk} = kforge::Chunk::from(0, {sizes}); {chunk}.rows; {chunk} = {chunk}.next({sizes})) {{"
+    chunk, rows, most = f"p.{program.chunk}", *map(expressions.size, (program.loop.rows, program.loop.most_rows))
+    return f"for ({chunk} = kforge::Chunk::from(0, {rows}, {most}); {chunk}.rows; {chunk} = {chunk}.next()) {{"
 
 
 def _on_streams(selector: Selector, schedule: Schedule) -> list[str]:

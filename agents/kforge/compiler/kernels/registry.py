@@ -20,6 +20,7 @@ KINDS: list[KernelType] = [
         "pointwise.kernel:Pointwise",
         "b2b_gemm.kernel:B2bGemm",
         "gemm.fused_reduction:GemmWithReduction",
+        "statistics.kernel:GemmWithStatistics",
         "gemm.summed:SummedGemm",
         "gemm.dual:DualGemm",
         "b2b_gemm.in_epilogue:EpilogueGemm",

@@ -19,6 +19,7 @@ from kforge_toolchain.task import DType, Task
 LEAST_COLUMNS, LEAST_BYTES = 4096, 64 << 20
 # Each chunk reads and writes the float32 sums once more, so chunks are few.
 CHUNK_BYTES, TILE_ROWS = 512 << 20, 128
+_PICKED_COLUMNS = 512  # with fewer, storing all costs less than a kernel for the picks
 _PITCH = 64  # elements, as in chunked/chunk.cuh
 
 
@@ -40,7 +41,7 @@ class Chunks:
     gemms: tuple[Node, ...]
     sums: tuple[Node, ...]
     later: frozenset[Node]
-    most_rows: int
+    most_rows: Size
 
     @property
     def rows(self) -> Size:
@@ -49,11 +50,11 @@ class Chunks:
     @property
     def pitch(self) -> Size:
         """From row to row of a chunk. It is padded, so that TMA and vectors take rows of any length."""
-        return (self.logits.shape[-1] + (_PITCH - 1)) // _PITCH * _PITCH
+        return _pitch(self.logits)
 
     @property
     def extent(self) -> Shape:
-        return self.rows.combine("min", Size.of(self.most_rows)), self.pitch
+        return self.rows.combine("min", self.most_rows), self.pitch
 
     @property
     def cuts(self) -> set[Node]:
@@ -162,6 +163,17 @@ def is_pick(each: Node) -> bool:
     return bool(edge and edge.node.shape[:-1] == each.shape and list(edge.indices[:-1]) == loops(each.shape))
 
 
+def picks(task: Task, graph: Graph) -> set[Node]:
+    """Those from the long rows of a GEMM. Once they are stored, nothing may need the rest of its result."""
+    found = set()
+    for each in filter(is_pick, graph.nodes):
+        gemm = each.operands[0].node
+        is_long = any(gemm.shape[-1].at(sizes) >= _PICKED_COLUMNS for sizes in task.shapes.values())
+        if gemm.kind is Kind.CONTRACT and is_long and not count_batch_axes(gemm) and each.shape:
+            found.add(each)
+    return found
+
+
 def _keeps_rows(each: Node, edge: Edge) -> bool:
     is_gemm = each.kind is Kind.CONTRACT and not count_batch_axes(each) and edge is each.operands[0]
     return is_gemm and each.shape[:-1] == edge.node.shape[:-1] and _has_rows_first(each, edge)
@@ -176,8 +188,12 @@ def _adds_rows(each: Node, edge: Edge) -> bool:
     return (is_gemm or is_sum) and each.over == edge.node.shape[:-1] and rows_first
 
 
-def _most_rows(task: Task, logits: Node) -> int:
-    """Whole tiles, in even chunks at the timed shapes.
+def _pitch(logits: Node) -> Size:
+    return (logits.shape[-1] + (_PITCH - 1)) // _PITCH * _PITCH
+
+
+def _most_rows(task: Task, logits: Node) -> Size:
+    """Whole tiles, in even chunks at the timed shapes. Shorter rows than theirs make no smaller chunks.
 
     With as many rows as K, a chunk is no larger than the weights, so that many are always allowed.
     """
@@ -187,4 +203,5 @@ def _most_rows(task: Task, logits: Node) -> int:
         tiles = max(max(CHUNK_BYTES // row_bytes, count(logits.over).at(sizes)) // TILE_ROWS, 1)
         chunks = math.ceil(rows / (tiles * TILE_ROWS))
         limits.append(math.ceil(rows / chunks / TILE_ROWS) if chunks > 1 else tiles)
-    return min(limits) * TILE_ROWS
+    tiles, elements = min(limits), min(limits) * min(map(_pitch(logits).at, task.shapes.values()))
+    return (Size.of(elements) // _pitch(logits)).combine("max", Size.of(tiles)) * TILE_ROWS

@@ -42,7 +42,8 @@ class Program:
         stored = self.operands | accesses.sources(graph) | set(graph.outputs.values())
         stored |= pooled_from_memory(graph.nodes)
         stored |= {*self.totals, *factors}
-        self.cuts = cuts.find(graph, self.readers, stored | (self.chunks.cuts if self.chunks else set()))
+        stored |= chunks.picks(task, graph) | (self.chunks.cuts if self.chunks else set())
+        self.cuts = cuts.find(graph, self.readers, stored)
 
         self.cover = Cover()
         self.buffers: dict[Node, Buffer] = {}

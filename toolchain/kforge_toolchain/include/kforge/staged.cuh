@@ -135,6 +135,8 @@ struct Staged {
                            const Epilogue& epilogue, void*) {
       constexpr bool DUAL = COUNT == BN;
       static_assert(DUAL ? SUMS == NO_SUMS : COUNT == BN / 2, "a dual GEMM takes no row or column sums");
+      if constexpr (REDUCES_ROWS<Epilogue>)
+        epilogue.template reduce_rows<16, BN>(acc, job, tile.row + warp * 16, tile.column);
       const int lane = threadIdx.x % 32, top = int(tile.row) + warp * 16, remaining = int(job.columns - tile.column);
       const auto fragment = [&](int box, int group, int half) {
         const int row = top + half * 8 + lane / 4, column = box * WIDTH + group * 32;

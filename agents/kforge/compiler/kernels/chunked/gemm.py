@@ -80,7 +80,7 @@ class ChunkGemm(Gemm):
 
     def cost(self, config: GemmConfig, sizes: Sizes) -> float:
         loop = self.program.loop
-        return super().cost(config, sizes) * math.ceil(loop.rows.at(sizes) / loop.most_rows)
+        return super().cost(config, sizes) * math.ceil(loop.rows.at(sizes) / loop.most_rows.at(sizes))
 
     def conditions(self, config: GemmConfig) -> list[str]:
         met = multiples_of_8([self.program.loop.pitch, *[self.n] * (self._makes and self.right_k_major)])
@@ -116,7 +116,7 @@ class ChunkGemm(Gemm):
         return f"{{/*source=*/nullptr, /*results=*/{{{first}}}, /*pitches=*/{{{pitch}}}}}"
 
     def describe(self, config: GemmConfig) -> str:
-        return f"{super().describe(config)}, in chunks of {self.program.loop.most_rows} rows"
+        return f"{super().describe(config)}, a chunk of rows at a time"
 
 
 def adding_epilogue(program: Program, region: Region) -> str:

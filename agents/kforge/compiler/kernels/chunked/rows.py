@@ -25,11 +25,15 @@ _AGAIN, _ALONE = 0.5, 0.3
 
 
 class ChunkRowConfig(Config):
-    """`blocks` fit on a multiprocessor, and each keeps `kept_bytes` of its row in shared memory."""
+    """`blocks` fit on a multiprocessor, and each keeps `kept_bytes` of its row in shared memory.
+
+    With `any_length`, short rows share a block.
+    """
 
     TAG = "chunk_rows"
     blocks: int
     kept_bytes: int
+    any_length: bool = False
 
 
 class ChunkRows(Kernel[ChunkRowConfig]):
@@ -64,7 +68,7 @@ class ChunkRows(Kernel[ChunkRowConfig]):
         return (2 + _AGAIN * missing * len(Passes(self.program, self.region).levels)) * (1 + _ALONE / config.blocks**2)
 
     def general(self, timed: Sequence[ChunkRowConfig]) -> ChunkRowConfig:
-        return ChunkRowConfig(blocks=2, kept_bytes=_PORTABLE_BYTES)
+        return ChunkRowConfig(blocks=2, kept_bytes=_PORTABLE_BYTES, any_length=True)
 
     def simplest_configs(self, sizes: Sizes) -> list[ChunkRowConfig]:
         return [self.general(())]
@@ -84,6 +88,7 @@ class ChunkRows(Kernel[ChunkRowConfig]):
 
     def call(self, config: ChunkRowConfig) -> str:
         group = f"/*BLOCK=*/{_THREADS // config.blocks}, /*BLOCKS=*/{config.blocks}, /*KEPT_BYTES=*/{config.kept_bytes}"
+        group += ", /*ANY_LENGTH=*/true" * config.any_length
         return f"run_{self.name}<kforge::ChunkReduction<{group}>>(p, queue);"
 
     def headers(self, config: ChunkRowConfig) -> set[str]:

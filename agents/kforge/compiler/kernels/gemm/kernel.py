@@ -42,7 +42,7 @@ class Gemm(Kernel[GemmConfig]):
         is_16_bit = self.dtypes[0] is self.dtypes[1] and self.dtypes[0].size == 2
         # Tensor cores cut off the low bits of what they add, which a float32 result of a float32 task would show.
         self._written = [program.buffers[each.tensor].dtype.size for each in self.stored]
-        rounded = program.task.dtype.size == 2 or max(self._written) < 4
+        rounded = program.task.dtype.size == 2 or max(self._written, default=4) < 4
         self.portable = Engine.FMA
         if is_16_bit and rounded and device.capability >= (75 if self.dtypes[0] is DType.FLOAT16 else 80):
             self.portable = Engine.MMA

@@ -1,7 +1,7 @@
 // A loop over chunks of rows, for a matrix that is never whole in memory, such as a language model's logits. The host
 // runs each kernel of the loop once for each chunk:
 //
-//   for (p.chunk = Chunk::from(0, rows, most); p.chunk.rows; p.chunk = p.chunk.next(rows, most)) ...
+//   for (p.chunk = Chunk::from(0, rows, most); p.chunk.rows; p.chunk = p.chunk.next()) ...
 //
 // The chunk's rows lie `chunk_pitch` apart, so every one is aligned for TMA and for vectors, whatever its length.
 #pragma once
@@ -11,10 +11,12 @@
 namespace kforge {
 
 struct Chunk {
-  int64_t first, rows;
+  int64_t first, rows, all_rows;
 
-  static Chunk from(int64_t first, int64_t all_rows, int64_t most) { return {first, least(all_rows - first, most)}; }
-  Chunk next(int64_t all_rows, int64_t most) const { return from(first + rows, all_rows, most); }
+  static Chunk from(int64_t first, int64_t all_rows, int64_t most) {
+    return {first, least(all_rows - first, most), all_rows};
+  }
+  Chunk next() const { return from(first + rows, all_rows, rows); }
 
   // Its first row in a whole matrix. While the workspace is only counted, there is no matrix.
   template <class T>

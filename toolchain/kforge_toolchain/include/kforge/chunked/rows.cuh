@@ -12,27 +12,40 @@
 
 namespace kforge {
 
-// BLOCKS_ blocks fit on an SM, each with KEPT_BYTES of its row.
-template <int BLOCK_, int BLOCKS_, int KEPT_BYTES>
+// BLOCKS_ blocks fit on an SM, each with KEPT_BYTES of its row. With ANY_LENGTH, short rows get smaller groups, which
+// share a block.
+template <int BLOCK_, int BLOCKS_, int KEPT_BYTES, bool ANY_LENGTH = false>
 class ChunkReduction {
   using At = RowVector<int64_t>;
   static constexpr int BATCH = 2;  // loads in flight, of the vectors that are not kept
 
  public:
   static constexpr int BLOCK = BLOCK_, BLOCKS = BLOCKS_;
-  static_assert(BLOCK > 32 && BLOCK % 32 == 0, "a reduction's barrier orders the row's early loads before its stores");
+  static_assert((BLOCK & (BLOCK - 1)) == 0 && BLOCK >= 32, "a group's size halves from BLOCK down");
 
-  static RowGrid divide(int64_t rows, int64_t columns, int) { return RowGrid::divide(rows, columns, BLOCK, BLOCK, 0); }
+  static RowGrid divide(int64_t rows, int64_t columns, int) {
+    int size = BLOCK;
+    while (ANY_LENGTH && size > 1 && size * BATCH * SPAN > columns) size /= 2;
+    return RowGrid::divide(rows, columns, size, greatest(size, least(BLOCK, RowGrid::SHARED_BLOCK)), 0);
+  }
   static constexpr int shared_bytes(int) { return KEPT_BYTES; }
 
   int64_t row;  // among all rows, and not only the chunk's
 
-  KFORGE_DEVICE explicit ChunkReduction(const RowGrid& job) : columns_(job.columns), whole_(int(job.columns / SPAN)) {}
+  // A group past the last row stays on that one, has no vectors, and still joins every barrier.
+  KFORGE_DEVICE explicit ChunkReduction(const RowGrid& job)
+      : columns_(job.columns), size_(ANY_LENGTH ? job.group_size : BLOCK), groups_(ANY_LENGTH ? job.threads / size_ : 1),
+        group_(ANY_LENGTH ? threadIdx.x / size_ : 0), thread_(threadIdx.x - group_ * size_) {
+    const int64_t own = int64_t(blockIdx.x) * groups_ + group_;
+    live_ = !ANY_LENGTH || own < job.rows;
+    in_chunk_ = live_ ? own : job.rows - 1;
+    whole_ = live_ ? int(columns_ / SPAN) : 0;
+  }
 
-  KFORGE_DEVICE bool is_leader() const { return threadIdx.x == 0; }
+  KFORGE_DEVICE bool is_leader() const { return thread_ == 0 && live_; }
 
   // Where its row begins in a chunk.
-  KFORGE_DEVICE int64_t start() const { return blockIdx.x * chunk_pitch(columns_); }
+  KFORGE_DEVICE int64_t start() const { return in_chunk_ * chunk_pitch(columns_); }
 
   // ---- Inputs
 
@@ -46,10 +59,10 @@ class ChunkReduction {
   // Comes first, and once. All of its loads are in flight together.
   template <class T>
   KFORGE_DEVICE Kept<T> keep(const T* matrix, const Chunk& chunk) {
-    row = chunk.first + blockIdx.x;
-    kept_ = least<int>(whole_, KEPT_BYTES / sizeof(Packed<T>));
+    row = chunk.first + in_chunk_;
+    kept_ = least<int>(whole_, room<T>());
 #pragma unroll 4
-    for (int vector = threadIdx.x; vector < kept_; vector += BLOCK) {
+    for (int vector = thread_; vector < kept_; vector += size_) {
       const auto* from = reinterpret_cast<const char*>(matrix + start() + vector * SPAN);
 #pragma unroll
       for (int byte = 0; byte < int(sizeof(Packed<T>)); byte += 16)
@@ -78,24 +91,28 @@ class ChunkReduction {
   // What is not kept comes first: in the first pass the rest lands meanwhile, and in a later one it is still in L2.
   template <class Body, class... Inputs>
   KFORGE_DEVICE void pass(const Body& body, const Inputs&... inputs) const {
-    int vector = kept_ + threadIdx.x;
+    int vector = kept_ + thread_;
 #pragma unroll 1
-    for (; vector + (BATCH - 1) * BLOCK < whole_; vector += BATCH * BLOCK)
+    for (; vector + (BATCH - 1) * size_ < whole_; vector += BATCH * size_)
       run_batch(body, vector, load_batch(inputs, vector)...);
 #pragma unroll 1
-    for (; vector < whole_; vector += BLOCK) body(interior(vector), read(inputs, interior(vector))...);
-    if (threadIdx.x == BLOCK - 1 && columns_ % SPAN) {
+    for (; vector < whole_; vector += size_) body(interior(vector), read(inputs, interior(vector))...);
+    if (thread_ == size_ - 1 && live_ && columns_ % SPAN) {
       const At at = {int64_t(whole_) * SPAN, 0, int(columns_ % SPAN), 0, false};
       body(at, read_last(inputs, at)...);
     }
 
     cp_async_wait<0>();
 #pragma unroll 2
-    for (vector = threadIdx.x; vector < kept_; vector += BLOCK) body(interior(vector), read_kept(inputs, vector)...);
+    for (vector = thread_; vector < kept_; vector += size_) body(interior(vector), read_kept(inputs, vector)...);
   }
 
+  // It is a barrier too, so an element that all threads have read before it may be stored over after it.
   template <class... Ops>
-  KFORGE_DEVICE void reduce(typename Ops::Value&... values) { reducer_.reduce<Ops...>(BLOCK, threadIdx.x, values...); }
+  KFORGE_DEVICE void reduce(typename Ops::Value&... values) {
+    __syncwarp();
+    reducer_.reduce<Ops...>(size_, thread_, values...);
+  }
 
   // To a chunk, whose rows have room for a whole last vector.
   template <class T, class V>
@@ -105,9 +122,12 @@ class ChunkReduction {
 
  private:
   template <class T>
-  static KFORGE_DEVICE Packed<T>* slots() {
+  KFORGE_DEVICE int room() const { return int(KEPT_BYTES / sizeof(Packed<T>)) / groups_; }
+
+  template <class T>
+  KFORGE_DEVICE Packed<T>* slots() const {
     extern __shared__ __align__(16) unsigned char chunk_shared[];
-    return reinterpret_cast<Packed<T>*>(chunk_shared);
+    return reinterpret_cast<Packed<T>*>(chunk_shared) + group_ * room<T>();
   }
 
   KFORGE_DEVICE At interior(int vector) const { return {int64_t(vector) * SPAN, 0, SPAN, 0, columns_ % SPAN == 0}; }
@@ -139,19 +159,21 @@ class ChunkReduction {
   KFORGE_DEVICE auto load_batch(const Input& input, int vector) const {
     Batch<decltype(read(input, interior(vector)))> batch;
 #pragma unroll
-    for (int j = 0; j < BATCH; j++) batch.vectors[j] = read(input, interior(vector + j * BLOCK));
+    for (int j = 0; j < BATCH; j++) batch.vectors[j] = read(input, interior(vector + j * size_));
     return batch;
   }
 
   template <class Body, class... Loaded>
   KFORGE_DEVICE void run_batch(const Body& body, int vector, const Loaded&... loaded) const {
 #pragma unroll
-    for (int j = 0; j < BATCH; j++) body(interior(vector + j * BLOCK), loaded.vectors[j]...);
+    for (int j = 0; j < BATCH; j++) body(interior(vector + j * size_), loaded.vectors[j]...);
   }
 
   const int64_t columns_;
-  const int whole_;  // vectors
-  int kept_ = 0;
+  const int size_, groups_, group_, thread_;
+  int64_t in_chunk_;
+  int whole_, kept_ = 0;  // vectors
+  bool live_;
   GroupReducer reducer_;
 };
 

@@ -6,6 +6,12 @@
 
 namespace kforge {
 
+// Whether an epilogue first takes statistics from the accumulators; see statistics/epilogue.cuh.
+template <class Epilogue, class = void>
+constexpr bool REDUCES_ROWS = false;
+template <class Epilogue>
+constexpr bool REDUCES_ROWS<Epilogue, std::void_t<typename Epilogue::State>> = true;
+
 // A warp's ROWS x COLUMNS accumulators pass through its own scratch, one subtile of 16 rows at a time. The loop over
 // subtiles stays rolled, which keeps the epilogue's code and the compile time small.
 template <int ROWS, int COLUMNS>
@@ -48,6 +54,10 @@ struct WarpEpilogue {
                                 int row, int column, const Epilogue& epilogue) {
     constexpr bool DUAL = COUNT == 2 * ACC;
     static_assert(DUAL || COUNT == ACC, "the accumulators cover the warp's tile, once for each side");
+    if constexpr (REDUCES_ROWS<Epilogue>) {
+      epilogue.template reduce_rows<ROWS, COLUMNS>(acc, job, tile.row + row, tile.column + column);
+      if (!Epilogue::STORES) return;
+    }
     const int lane = threadIdx.x % 32;
 #pragma unroll 1
     for (int current = 0; current < SUBTILES; current++) {

@@ -1,0 +1,1 @@
+"""Reductions along the rows of a GEMM's result, in its epilogue."""
