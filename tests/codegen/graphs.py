@@ -148,3 +148,43 @@ def row_tasks(draw, shapes):
     inputs = " ".join(text for name, text in _ROW_INPUTS.items() if re.search(rf"\b{name}\b", reference))
     dtype = pick(["bfloat16", "float32", "float16"])
     return make_task(inputs, " ".join([f"v{len(kinds)}[M,N]", *outputs]), reference, dtype, shapes)
+
+
+_STATISTICS = (
+    *(each.format("{v}", "axis=1") for each in _REDUCTIONS),
+    "{v}[np.arange(M), ids % N]",
+    "np.log(np.exp({v} - {v}.max(1)[:, None]).mean(1))",
+    "(({v} - {v}.max(1)[:, None]) * w).mean(1)",
+)
+_AFTER_SOFTMAX = {
+    "along[M,K]": "p @ b",
+    "across[N,K]": "p.T @ a / M",
+    "turned[K,N]": "a.T @ p / M",
+    "sums[N]": "p.mean(0)",
+}
+
+
+@st.composite
+def logit_tasks(draw, shapes, has_softmax):
+    """A GEMM, elementwise work and statistics of its rows. A softmax goes on into other GEMMs, and nothing wide out."""
+
+    def pick(options):
+        return draw(st.sampled_from(list(options)))
+
+    lines, outputs = ["v0 = a @ b.T / np.sqrt(K)"], []
+    for at in range(3):
+        other = pick(["w", "y", "z", "(q / 2)", "s[:, None]"])
+        forms = [pick(_UNARY).format("{v}"), pick(_BINARY).format(other, "{v}"), pick(_BY_INDEX[:2] + _BY_INDEX[3:])]
+        lines.append(f"v{at + 1} = " + pick(forms).format(v=f"v{at}"))
+    for at, form in enumerate(draw(st.permutations(_STATISTICS))[:2] + ["{v}.mean(1)"]):
+        lines.append(f"by_row{at} = " + form.format(v=f"v{pick(range(4))}"))
+        outputs.append(f"by_row{at}[M]")
+    if has_softmax:
+        lines += ["e = np.exp(v3 - v3.max(1)[:, None])", "p = e / e.sum(1)[:, None] * 4"]
+        for name in draw(st.permutations(list(_AFTER_SOFTMAX)))[:2]:
+            lines.append(f"{name.partition('[')[0]} = {_AFTER_SOFTMAX[name]}")
+            outputs.append(name + pick(["", ":float32"]))
+    reference = "\n".join(lines)
+    inputs = [text for name, text in _ROW_INPUTS.items() if re.search(rf"\b{name}\b", reference)]
+    dtype = pick(["bfloat16", "float32", "float16"])
+    return make_task(" ".join(["a[M,K] b[N,K]", *inputs]), " ".join(outputs), reference, dtype, shapes)
