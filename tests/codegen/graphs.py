@@ -176,7 +176,7 @@ def logit_tasks(draw, shapes, has_softmax):
         other = pick(["w", "y", "z", "(q / 2)", "s[:, None]"])
         forms = [pick(_UNARY).format("{v}"), pick(_BINARY).format(other, "{v}"), pick(_BY_INDEX[:2] + _BY_INDEX[3:])]
         lines.append(f"v{at + 1} = " + pick(forms).format(v=f"v{at}"))
-    for at, form in enumerate(draw(st.permutations(_STATISTICS))[:2] + ["{v}.mean(1)"]):
+    for at, form in enumerate([*draw(st.permutations(_STATISTICS))[:2], "{v}.mean(1)"]):
         lines.append(f"by_row{at} = " + form.format(v=f"v{pick(range(4))}"))
         outputs.append(f"by_row{at}[M]")
     if has_softmax:

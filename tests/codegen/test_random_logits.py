@@ -27,7 +27,8 @@ def third_example(number, has_softmax):
 @small_chunks()
 def test_chunks(number):
     planner = Planner(task := third_example(number, has_softmax=True), DEVICE)
-    assert "kforge::ChunkReduction" in (text := planner.render(planner.first()))
+    text = planner.render(planner.first())
+    assert "kforge::ChunkReduction" in text
     assert_right(task, text, SHAPES, least_scale=0.1)
 
 
@@ -35,7 +36,6 @@ def test_chunks(number):
 def test_statistics(number):
     planner = Planner(task := third_example(number, has_softmax=False), DEVICE)
     schedules = fused(planner)
-    assert "kforge::WithStatistics" in (
-        text := planner.render(planner.plan({"main": schedules[number % len(schedules)]}))
-    )
+    text = planner.render(planner.plan({"main": schedules[number % len(schedules)]}))
+    assert "kforge::WithStatistics" in text
     assert_right(task, text, SHAPES[:2], least_scale=0.1)

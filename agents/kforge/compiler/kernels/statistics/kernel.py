@@ -1,4 +1,4 @@
-"""A GEMM whose epilogue takes statistics of its rows by tile, and a second kernel that makes one value a row of them."""
+"""A GEMM whose epilogue takes statistics of its rows by tile, and a second kernel that finishes each row."""
 
 from collections.abc import Iterator, Sequence
 
