@@ -28,7 +28,7 @@ from kforge_toolchain.outcomes import HIDES, UNREACHED, Built, Checked, Failure,
 from kforge_toolchain.source import Source
 from kforge_toolchain.task import Task
 from kforge_toolchain.threads import side_by_side
-from kforge_toolchain.timing import Ratio, speedup
+from kforge_toolchain.timing import Ratio, earns_lead, speedup
 
 Verdict = Literal["correct", "rejected", "unchecked"]
 _How = Literal["screen", "challenge", "audit"]
@@ -84,7 +84,8 @@ class Report(Frozen):
     @property
     def beats_rival(self) -> bool:
         """Whether it has earned the lead. Without a rival, being correct is enough."""
-        return self.verdict == "correct" and not self.flag and (self.speedup is None or self.speedup.is_gain)
+        is_ahead = not (self.times and self.rival_times) or earns_lead(self.times, self.rival_times)
+        return self.verdict == "correct" and not self.flag and is_ahead
 
 
 class _Failed(Exception):

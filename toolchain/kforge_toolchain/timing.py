@@ -10,6 +10,7 @@ from kforge_toolchain.outcomes import Times
 
 # Two builds of one kernel differ by up to about this much, through where their code happens to lie.
 NOISE = 0.02
+SHAPE_GAIN = 0.05  # at one shape of many, each of which has its own chance to differ by noise
 _RESAMPLES = 2000
 
 
@@ -45,6 +46,15 @@ def speedup(of: Times, over: Times, shapes: Collection[str] | None = None) -> Ra
         resampled.append(np.log(np.median(old[picks], axis=1) / np.median(new[picks], axis=1)))
     low, high = np.exp(np.quantile(np.mean(resampled, axis=0), [0.025, 0.975]))
     return Ratio(value=round(math.exp(np.mean(logs)), 4), low=round(low, 4), high=round(high, 4))
+
+
+def earns_lead(of: Times, over: Times) -> bool:
+    """By a gain in the mean. Many shapes would thin out a gain at one, so that counts too where none is lost."""
+    whole = speedup(of, over)
+    if whole.is_gain or whole.value <= 1:
+        return whole.is_gain
+    shapes = [speedup(of, over, [shape]) for shape in of.samples]
+    return any(each.low > 1 + SHAPE_GAIN for each in shapes) and not any(each.is_loss for each in shapes)
 
 
 def geometric_mean(values: Iterable[float]) -> float:

@@ -11,7 +11,7 @@ from kforge.roles.planning import Planning, Plans, stored_plan
 from kforge.runs.history import History
 from kforge.runs.types import BUILTIN, Advice, Candidate, label
 from kforge_toolchain.source import Source
-from kforge_toolchain.timing import NOISE
+from kforge_toolchain.timing import NOISE, SHAPE_GAIN, geometric_mean
 
 _FROM_THE_REFERENCE = "Planned from the reference: the built-in Coder does not edit CUDA."
 _WORTH_A_ROUND = 1 + NOISE / 2  # by the tuner's times, which flatter their winners
@@ -65,8 +65,8 @@ class BuiltinCoder:
         elif old is None or brief.attempt.repair:
             new = planning.fallback(brief)
         elif advice.move == Move.TUNE and self._sweep:
-            new, gain, notes = tune(planner, old, planning.trials(old, advice.targets, brief), self._sweep)
-            if gain < _WORTH_A_ROUND:
+            new, gains, notes = tune(planner, old, planning.trials(old, advice.targets, brief), self._sweep)
+            if (gain := geometric_mean(gains)) < _WORTH_A_ROUND and max(gains) < 1 + SHAPE_GAIN:
                 found = "nothing faster" if new == old else f"{gain - 1:.1%}, which is too little for a promotion"
                 return Refusal(f"tuning found {found}. {'; '.join(notes)}", ask_again=True)
         else:

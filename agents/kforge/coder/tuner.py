@@ -28,11 +28,11 @@ def trial_source(planner: Planner, trial: Trial) -> Source:
     return Source.of(planner.render_trial(trial))
 
 
-def tune(planner: Planner, plan: Plan, trials: Sequence[Trial], sweep: Sweeper) -> tuple[Plan, float, list[str]]:
-    """The tuned plan, the speedup that the trials promise it, and a note for each shape on what was measured."""
+def tune(planner: Planner, plan: Plan, trials: Sequence[Trial], sweep: Sweeper) -> tuple[Plan, list[float], list[str]]:
+    """The tuned plan, the speedup that the trials promise it at each shape, and a note on what was measured there."""
     wins, notes = _measure(planner, trials, sweep, _LEAST_GAIN)
-    gain = math.prod(win.gain for win in wins) ** (1 / len(plan.shapes))
-    return planner.tuned(plan, [(win.trial, win.schedule) for win in wins]), gain, notes
+    gains = [math.prod(win.gain for win in wins if win.trial.shape == shape) for shape in plan.shapes]
+    return planner.tuned(plan, [(win.trial, win.schedule) for win in wins]), gains, notes
 
 
 def choose(planner: Planner, plan: Plan, designs: Sequence[Trial], sweep: Sweeper) -> tuple[Plan, list[str]]:

@@ -12,7 +12,7 @@ from kforge_toolchain.check.shapes import stand_ins
 from kforge_toolchain.device import Device
 from kforge_toolchain.errors import InputError, KforgeError
 from kforge_toolchain.evaluator import Evaluator
-from kforge_toolchain.timing import NOISE
+from kforge_toolchain.timing import NOISE, SHAPE_GAIN, geometric_mean
 
 _ONLY_A_GPU = "\nA CPU cannot run the timed shapes whole. If it is written for just those, optimize it on a GPU."
 _HIDING_BASELINE = (
@@ -142,7 +142,8 @@ class Promoter:
         if leader is None:
             return True
         own, other = evaluation.medians, self._history.here.evaluations[leader].medians
-        return math.prod(other[shape] / time / (1 + NOISE) for shape, time in own.items()) > 1
+        gains = [other[shape] / time for shape, time in own.items()]
+        return geometric_mean(gains) > (1 if max(gains) > 1 + SHAPE_GAIN else 1 + NOISE)
 
     def audit(self) -> None:
         """Checks the leader with new seeds and shapes, and times it afresh beside what it is said to beat."""

@@ -7,7 +7,7 @@ from kforge.codegen import Move
 from kforge.runs.history import History
 from kforge.runs.text.changes import opening, sentence, short_changes
 from kforge.runs.types import BASELINE, BUILTIN, KernelDiagnosis, label
-from kforge_toolchain.timing import NOISE, geometric_mean
+from kforge_toolchain.timing import NOISE, SHAPE_GAIN, geometric_mean
 
 _MOST_GAINS = 3
 _MATRIX = {"mma": "mma.sync", "wgmma": "wgmma", "tcgen05": "tcgen05"}
@@ -44,7 +44,9 @@ def why(history: History) -> Why:
     before = _times(history, origin)
     if audit and audit.times and audit.rival_times:
         before, times = audit.rival_times.medians, audit.times.medians
-    if not before or (ratio := _ratio(before, times)) <= 1 + NOISE:
+    ratio = _ratio(before, times) if before else 1
+    wins_a_shape = ratio > 1 and any(before[shape] > (1 + SHAPE_GAIN) * time for shape, time in times.items())
+    if ratio <= 1 + NOISE and not wins_a_shape:
         return Why(f"{label(leader).capitalize()} is no faster than {label(origin)}. {_floor(history, times)}")
     gains = list(_gains(history, origin, leader))
     best = sorted(sorted(gains, key=lambda gain: -gain.ratio)[:_MOST_GAINS])
