@@ -29,6 +29,11 @@ def attention(dtype="float16"):
     return make_task("x[B,T,E] w[3*H*D,E]", "y[B,H,T,D]", ATTENTION, dtype, {"main": SHAPES[0]})
 
 
+def portable_options(planner, step, sizes):
+    """One for each engine that takes any alignment."""
+    return {x.config.engine: x for x in options(planner, step, sizes) if x.config.engine is not Engine.WGMMA}
+
+
 def test_heads_of_a_projection_take_no_kernel_and_no_memory():
     planner = Planner(attention(), DEVICE)
     assert [step.kind for step in planner.first().other.steps] == ["product"] * 3
@@ -55,7 +60,7 @@ def test_each_engine_reads_strided_operands(dtype, output, reference, tmp_path):
     device = local_device()
     planner = Planner(make_task(inputs, output, reference, dtype, shapes), device)
     (own,) = planner.first().shapes["0"].steps
-    by_engine = {step.config.engine: step for step in options(planner, own, shapes["0"])}
+    by_engine = portable_options(planner, own, shapes["0"])
     assert Engine.FMA in by_engine and "Strided" in planner.render(planner.first())
     assert_all_right(planner, [Schedule(steps=(step,)) for step in by_engine.values()], device, tmp_path)
 
@@ -72,7 +77,7 @@ def test_each_engine_merges_heads_as_it_stores_them(tmp_path):
     device = local_device()
     planner = Planner(task, device)
     (own,) = planner.first().shapes["0"].steps
-    by_engine = {step.config.engine: step for step in options(planner, own, shapes["0"])}
+    by_engine = portable_options(planner, own, shapes["0"])
     steps = [
         *(with_config(step, splits=1) for step in by_engine.values()),
         with_config(by_engine[Engine.MMA], splits=2),

@@ -22,6 +22,8 @@ from support import ROOT, examine, write_task
 
 WHOLE, ODD = {"M": 1000, "N": 392, "K": 1096}, {"M": 333, "N": 251, "K": 1001}
 SHAPES = {"few tiles": WHOLE, "many": {"M": 5000, "N": 3400, "K": 1160}}
+BATCHES = {"ragged": {"B": 3, "M": 200, "N": 136, "K": 1096}, "many": {"B": 70, "M": 264, "N": 328, "K": 72}}
+HEADS = "y = a.reshape(B, M, 3, K).swapaxes(1, 2) @ b.reshape(B, N, 3, K).transpose(0, 2, 3, 1)"
 TASKS = [
     ("a[M,K] b[N,K] c[N]", "y[M,N] z[M,N]", "z = a @ b.T + c\ny = np.maximum(z, 0)", "float16", SHAPES),
     ("a[M,K] b[K,N] h[M,N] r[M,N] v[M]", "y[M,N]", "y = (a @ b) * (h > 0) + r * v[:, None]", "bfloat16", SHAPES),
@@ -30,6 +32,15 @@ TASKS = [
     ("a[M,K] b[N,K]", "y[M,N]:float32", "y = a @ b.T", "float16", {"few tiles": WHOLE}),
     ("a[K,M] b[N,K] c[N]", "y[M,N] s[M]", "y = a.T @ b.T + c\ns = a.sum(axis=0)", "float16", {"odd": ODD}),
     ("a[M,K] b[K,N] h[M,N]", "y[M,N]:float32 z[M,N]", "y = a @ b\nz = y * h", "bfloat16", {"odd": ODD}),
+    ("a[B,M,K] b[B,K,N] c[N]", "y[B,M,N]", "y = np.tanh(a @ b + c)", "float16", BATCHES),
+    ("a[B,M,3*K] b[B,N,3*K]", "y[B,3,M,N]", HEADS, "bfloat16", BATCHES),
+    (
+        "a[B,K,M] b[B,N,K+8]",
+        "y[M,B,N]",
+        "y = np.einsum('bkm,bnk->bmn', a, b[..., 8:]).swapaxes(0, 1)",
+        "float16",
+        BATCHES,
+    ),
 ]
 
 
@@ -50,12 +61,26 @@ def sample(arguments, kernels_of_each):
     return task, Source.of(planner.render_trial(trial)), len(chosen)
 
 
-@pytest.mark.parametrize("arguments", [TASKS[0], TASKS[2], TASKS[5]])
+@pytest.mark.parametrize(
+    "arguments", [TASKS[0], TASKS[2], TASKS[5], TASKS[8], pytest.param(TASKS[7], marks=pytest.mark.exhaustive)]
+)
 def test_each_epilogue_schedule_builds_with_no_note_from_ptxas(arguments):
     task, source, _ = sample(arguments, 1)
     built = build_library(task, source, emulated()).built
     assert sum(kernel.matrix == "wgmma" for kernel in built.kernels) >= 2
     assert built.notes == ()
+
+
+@pytest.mark.parametrize(("k", "is_offered"), [(72, True), (68, False)])
+def test_aligned_batches_are_left_to_the_tuner(k, is_offered):
+    planner = Planner(make_task(*TASKS[8][:4], {"main": BATCHES["many"] | {"K": k}}), emulated())
+    assert planner.apply(planner.first(), Move.WARPGROUP_MMA) is None
+    (trial,) = (each for each in planner.trials(planner.first()) if len(each.schedules) > 2)
+    hopper = [each for each in trial.schedules if each.steps[0].config.engine is Engine.WGMMA]
+    assert bool(hopper) == is_offered
+    for schedule in hopper[:1]:
+        (step,) = schedule.steps
+        assert "K % 8 == 0" in " ".join(planner.selector[step].kernel.conditions(step.config)).replace("p.", "")
 
 
 def needs_hopper():

@@ -41,7 +41,7 @@ def findings(diagnosis: Diagnosis, task: Task, device: Device) -> Iterator[Findi
 
 
 def _suits_tensor_cores(task: Task, device: Device) -> bool:
-    return task.dtype is not DType.FLOAT32 or tf32x3_pays(device)
+    return task.dtype is not DType.FLOAT32 or tf32x3_pays(device) or ("tf32" in task.allow and device.capability >= 80)
 
 
 def _suits_wgmma(task: Task, device: Device) -> bool:

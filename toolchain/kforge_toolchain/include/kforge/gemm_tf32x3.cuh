@@ -5,6 +5,9 @@
 // What that omits is about one float32 rounding of the term.
 //
 // gemm/tf32_fallback.cuh handles infinities. Below 2^-114 an element's lo is subnormal, and its error is up to 2^-136.
+//
+// Tf32Gemm takes only hi * hi, which has TF32's accuracy. Unless ROUNDED, it also accumulates in the tensor cores, and
+// a sum then shrinks by up to 2^-26 for each term.
 #pragma once
 
 #include "kforge/gemm/multistage.cuh"
@@ -68,7 +71,17 @@ struct HiLo {
   }
 };
 
-template <class Operands, int BM, int BN, int BK, int STAGES, bool LEFT_SUMS = false>
+// Fragments for 8 of K, each the nearest TF32 number. Unlike split_tf32, cvt keeps every NaN.
+template <bool LEFT, int WIDTH, int TILES, class Smem>
+KFORGE_DEVICE void read_tf32(uint32_t (&to)[TILES][4], Smem& smem, unsigned mn, unsigned k) {
+  read_floats<LEFT, WIDTH>(to, smem, mn, k);
+#pragma unroll
+  for (int i = 0; i < TILES * 4; i++)
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(to[i / 4][i % 4]) : "f"(__uint_as_float(to[i / 4][i % 4])));
+}
+
+template <class Operands, int BM, int BN, int BK, int STAGES, bool LEFT_SUMS = false, bool ROUNDED = true,
+          bool HI_ONLY = false>
 struct Tf32x3Gemm {
   using Arguments = PointerArguments<Operands>;
   static constexpr int WARPS = BM * BN > 8192 ? 8 : 4, THREADS = 32 * WARPS;
@@ -83,6 +96,7 @@ struct Tf32x3Gemm {
   static constexpr int BLOCKS = WARPS == 8 ? 1 : WM * WN > 1024 ? 2 + LEAN : WM * WN > 512 ? 3 + LEAN : 4;
   static_assert(std::is_same_v<typename Operands::Left, float> && std::is_same_v<typename Operands::Right, float>);
   static_assert((WM == 16 || WM % 32 == 0) && (WN == 16 || WN == 32), "the warps must tile BM x BN");
+  static_assert(ROUNDED || HI_ONLY, "float32's accuracy needs sums that round to nearest");
   static_assert(BK % 16 == 0 && STAGES >= 2, "K goes 16 at a time, and one stage loads while another is read");
 
   // A warp takes its rows SUB_M at a time. Vectorized loads permute the accumulators, and undoing that costs a pass. It
@@ -123,8 +137,13 @@ struct Tf32x3Gemm {
     float left_sums[WM / 16][2] = {};
     mainloop<BK, STAGES>(reinterpret_cast<Stage*>(tf32x3_shared), arguments, tile, [&](Stage& stage, int step) {
       if (outside) return;
+      if constexpr (HI_ONLY) {
+#pragma unroll
+        for (int k = 0; k < BK; k += 8) multiply_hi(acc, stage, row, column, k);
+      } else {
 #pragma unroll 1  // unrolled, ptxas loads and splits so far ahead that it spills
-      for (int k = 0; k < BK; k += 16) multiply(acc, stage, row, column, k);
+        for (int k = 0; k < BK; k += 16) multiply(acc, stage, row, column, k);
+      }
       if (LEFT_SUMS && column == 0 && step >= tile.sum_first && step < tile.sum_last) add_left(left_sums, stage, row);
     });
     if (outside) return;
@@ -133,11 +152,13 @@ struct Tf32x3Gemm {
     if (LEFT_SUMS && column == 0) store_left(left_sums, job, tile, row);
     float* scratch = reinterpret_cast<float*>(tf32x3_shared) + warp * SCRATCH_FLOATS;
     if constexpr (LEFT_WIDTH > 1) restore_order(acc, scratch);
-    recompute_nans<WM * WN / 32>(acc, [&](int i) {
-      const unsigned down = row + i / (WN / 2) * 16 + i / 2 % 2 * 8 + threadIdx.x % 32 / 4;
-      const unsigned across = column + i % (WN / 2) / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
-      return dot_with_fmas<BK>(arguments, tile, tile.row + down, tile.column + across);
-    });
+    if constexpr (!HI_ONLY) {
+      recompute_nans<WM * WN / 32>(acc, [&](int i) {
+        const unsigned down = row + i / (WN / 2) * 16 + i / 2 % 2 * 8 + threadIdx.x % 32 / 4;
+        const unsigned across = column + i % (WN / 2) / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
+        return dot_with_fmas<BK>(arguments, tile, tile.row + down, tile.column + across);
+      });
+    }
     __syncwarp();
     Output::template run<false>(acc, scratch, job, tile, row, column, epilogue);
   }
@@ -168,6 +189,26 @@ struct Tf32x3Gemm {
         add(a.hi, b.hi);
 #pragma unroll
         for (int i = 0; i < WN / 2; i++) acc[(sub_m / 16 + m) * WN / 2 + i] += partial[i];
+      }
+    }
+  }
+
+  static KFORGE_DEVICE void multiply_hi(Accumulators& acc, Stage& stage, int row, int column, int k) {
+    uint32_t b[WN / 16][4];
+    read_tf32<false, RIGHT_WIDTH>(b, stage.right, column, k);
+#pragma unroll
+    for (int sub_m = 0; sub_m < WM; sub_m += SUB_M) {
+      uint32_t a[SUB_M / 16][4];
+      read_tf32<true, LEFT_WIDTH>(a, stage.left, row + sub_m, k);
+#pragma unroll
+      for (int m = 0; m < SUB_M / 16; m++) {
+#pragma unroll
+        for (int n = 0; n < WN / 8; n++) {
+          float* to = acc + (sub_m / 16 + m) * WN / 2 + n * 4;
+          [[maybe_unused]] float term[4] = {};
+          mma_tf32(ROUNDED ? term : to, a[m], b[n / 2][n % 2 * 2], b[n / 2][n % 2 * 2 + 1]);
+          if constexpr (ROUNDED) to[0] += term[0], to[1] += term[1], to[2] += term[2], to[3] += term[3];
+        }
       }
     }
   }
@@ -242,5 +283,8 @@ struct Tf32x3Gemm {
     }
   }
 };
+
+template <class Operands, int BM, int BN, int BK, int STAGES, bool LEFT_SUMS = false, bool ROUNDED = false>
+using Tf32Gemm = Tf32x3Gemm<Operands, BM, BN, BK, STAGES, LEFT_SUMS, ROUNDED, /*HI_ONLY=*/true>;
 
 }  // namespace kforge

@@ -4,8 +4,9 @@
 //
 // `EpilogueSchedule` is Direct, Staged or Pooled, each in a header of its name. Only Pooled splits K within a cluster.
 //
-// It takes one batch, sizes under 2^31, and operands whose rows are a multiple of 8 long; padded.cuh lifts the last.
-// `Paired` operands, where one wgmma covers both sides, exclude Pooled and Padded. `Added` ones exclude Padded.
+// It takes sizes under 2^31, and operands whose rows are a multiple of 8 long; padded.cuh lifts the last. `Paired`
+// operands, where one wgmma covers both sides, exclude Pooled and Padded. `Added` ones exclude Padded, and `Batched`
+// ones Staged too.
 #pragma once
 
 #include "kforge/direct.cuh"
@@ -35,6 +36,16 @@ struct TmaLoader {
                            BOX_ROWS / multicast_size, BOX);
   }
 
+  // With two axes of batches. Each has its own bounds, so no tile reaches into the next matrix.
+  template <class T>
+  static CUtensorMap map(const StridedBatches<T>& from, int64_t batches, int64_t size, int64_t k_size,
+                         int multicast_size) {
+    const int64_t inner_stride = from.inner_count > 1 ? from.inner_stride : from.outer_stride;
+    return make_tensor_map<4>(
+        from.first, {batches / from.inner_count, from.inner_count, K_MAJOR ? size : k_size, K_MAJOR ? k_size : size},
+        {from.outer_stride, inner_stride, from.pitch}, {1, 1, BOX_ROWS / multicast_size, BOX});
+  }
+
   // The blocks that share the tile have ranks `stride` apart. This one has rank `rank`, and is number `share` of them.
   static KFORGE_DEVICE TmaLoader of(int multicast_size, int share, int rank, int stride) {
     const unsigned pair = 1 | 1 << stride;
@@ -48,6 +59,15 @@ struct TmaLoader {
       tma_load(to.elements + (box * BOX + first_row) * BOX, map, (K_MAJOR ? mn : k) + first_row,
                K_MAJOR ? k : mn + box * BOX, full, mask);
   }
+
+  KFORGE_DEVICE void load(SwizzledRows<TILE_MN>& to, const CUtensorMap& map, const Divisor& inner_count, unsigned batch,
+                          int mn, int k, Mbarrier& full) const {
+    const unsigned outer = inner_count.divmod(batch);
+#pragma unroll
+    for (int box = 0; box < BOXES; box++)
+      tma_load<4>(to.elements + (box * BOX + first_row) * BOX, map,
+                  {outer, batch, (K_MAJOR ? mn : k) + first_row, K_MAJOR ? k : mn + box * BOX}, full, mask);
+  }
 };
 
 template <class Operands_, int BM, int BN, int STAGES, bool LEFT_SUMS = false, class EpilogueSchedule = Direct<>>
@@ -56,6 +76,7 @@ struct WgmmaGemm {
   using T = typename Operands::Left;
   static constexpr int SIDES = Operands::SIDES, WIDTH = BN / SIDES;  // an output tile's columns
   static constexpr int TERMS = Operands::TERMS;
+  static constexpr bool BATCHED = Operands::BATCHED;
   using Schedule = typename EpilogueSchedule::template ForTile<BM, WIDTH>;
   using LeftLoader = TmaLoader<BM, Operands::LEFT_K>;
   using RightLoader = TmaLoader<WIDTH, Operands::RIGHT_K>;
@@ -63,6 +84,7 @@ struct WgmmaGemm {
   static_assert(std::is_same_v<T, typename Operands::Right> && sizeof(T) == 2, "tensor cores take one 16-bit type");
   static_assert(BM == 64 || BM == 128 || (BM == 192 && BN <= 192), "the accumulators must fit in the register file");
   static_assert(STAGES >= 2, "a stage is released one step late");
+  static_assert(!BATCHED || (SIDES * TERMS == 1 && !LEFT_SUMS && Schedule::SPLIT_K), "these take only one batch");
 
   struct Stage {
     SwizzledRows<BM> left;
@@ -84,16 +106,19 @@ struct WgmmaGemm {
   static constexpr int THREADS = CONSUMERS + (SETMAXNREG ? 128 : 32);
   static constexpr int BLOCKS = BM * BN <= 64 * 128 && BM <= 128 && SHARED_BYTES <= 113 * 1024 ? 2 : 1;
 
-  struct Arguments {
+  struct OneBatch {
     CUtensorMap left[TERMS], right[TERMS][SIDES];
     typename Schedule::Arguments schedule;
     Product job;
     int first_steps[TERMS];
   };
+  struct Batches : OneBatch { Divisor left_inner, right_inner; };
+  using Arguments = std::conditional_t<BATCHED, Batches, OneBatch>;
+  using Matrices = std::conditional_t<BATCHED, OneOperand<Operands, T>, Pitched>;
 
   template <class Kernel, class Context>
   static Product launch(Queue& queue, Kernel kernel, const Context& context,
-                        const LeftOperand<Operands, T, Pitched>& left, const RightOperand<Operands, T, Pitched>& right,
+                        const LeftOperand<Operands, T, Matrices>& left, const RightOperand<Operands, T, Matrices>& right,
                         const Extent& extent, Division division, const Staging& staging = {}) {
     // Cluster split-K is not persistent, and st.async needs a cluster of at least two
     division.cluster.k_splits = Schedule::PERSISTENT ? 1 : greatest(division.cluster.k_splits, 2);
@@ -106,8 +131,12 @@ struct WgmmaGemm {
       const int64_t waves = ceil_div(grid.blocks, queue.resident(kernel, grid, BLOCKS));
       grid.blocks = ceil_div(grid.blocks / grid.cluster, waves) * grid.cluster;
     }
-    Arguments arguments = {{}, {}, schedule, job, {}};
-    if constexpr (TERMS > 1) {
+    Arguments arguments = {};
+    arguments.schedule = schedule, arguments.job = job;
+    if constexpr (BATCHED) {
+      map_batches(arguments, strided<Operands::LEFT_K>(left, job.rows, job.k_size),
+                  strided<Operands::RIGHT_K>(right, job.columns, job.k_size));
+    } else if constexpr (TERMS > 1) {
       for (int term = 0, step = 0; term < TERMS; step += ceil_div(left.at[term++].k_size, BK)) {
         map_term(arguments, term, left.at[term].matrix, right.at[term].matrix, left.at[term].k_size);
         arguments.first_steps[term] = step;
@@ -152,6 +181,20 @@ struct WgmmaGemm {
           RightLoader::map(matrix_of(right, side, k_size), job.columns, k_size, job.cluster.rows);
   }
 
+  static void map_batches(Batches& arguments, const StridedBatches<T>& left, const StridedBatches<T>& right) {
+    const Product& job = arguments.job;
+    arguments.left[0] = LeftLoader::map(left, job.batches, job.rows, job.k_size, job.cluster.columns);
+    arguments.right[0][0] = RightLoader::map(right, job.batches, job.columns, job.k_size, job.cluster.rows);
+    arguments.left_inner = Divisor::of(left.inner_count), arguments.right_inner = Divisor::of(right.inner_count);
+  }
+
+  template <bool K_MAJOR>
+  static StridedBatches<T> strided(const T* dense, int64_t size, int64_t k_size) {
+    return {dense, K_MAJOR ? k_size : size, size * k_size};
+  }
+  template <bool>
+  static StridedBatches<T> strided(const StridedBatches<T>& batches, int64_t, int64_t) { return batches; }
+
   static Pitched matrix_of(const Pitched& right, int, int64_t) { return right; }
   static Pitched matrix_of(const Sides<T>& sides, int side, int64_t k_size) {
     const auto [matrix, columns, start] = side ? sides.second : sides.first;
@@ -160,7 +203,7 @@ struct WgmmaGemm {
 
   static KFORGE_DEVICE Tile tile_of(const Product& job, unsigned unit) {
     Tile tile =
-        job.template tile<BM, WIDTH, false, Schedule::SPLIT_K>(unit, ClusterCoord::of(cluster_rank(), job.cluster));
+        job.template tile<BM, WIDTH, BATCHED, Schedule::SPLIT_K>(unit, ClusterCoord::of(cluster_rank(), job.cluster));
     int row = tile.row, column = tile.column;
     asm volatile("" : "+r"(row), "+r"(column));  // or the compiler sinks this arithmetic onto the critical path
     tile.row = row, tile.column = column;
@@ -203,10 +246,16 @@ struct WgmmaGemm {
       for (int n = 1; n < TERMS; n++)
         if (step >= arguments.first_steps[n]) term = n, before = arguments.first_steps[n];
       full.arrive_expect_tx(sizeof(Stage));
-      left.load(stage.left, arguments.left[term], int(tile.row), (step - before) * BK, full);
+      if constexpr (BATCHED) {
+        left.load(stage.left, arguments.left[0], arguments.left_inner, tile.batch, int(tile.row), step * BK, full);
+        right.load(stage.right[0], arguments.right[0][0], arguments.right_inner, tile.batch, int(tile.column),
+                   step * BK, full);
+      } else {
+        left.load(stage.left, arguments.left[term], int(tile.row), (step - before) * BK, full);
 #pragma unroll
-      for (int side = 0; side < SIDES; side++)
-        right.load(stage.right[side], arguments.right[term][side], int(tile.column), (step - before) * BK, full);
+        for (int side = 0; side < SIDES; side++)
+          right.load(stage.right[side], arguments.right[term][side], int(tile.column), (step - before) * BK, full);
+      }
     };
 
     // Prologue. A multicast must wait until the other blocks have initialized their barriers

@@ -23,7 +23,7 @@ struct Operands {
   using Right = RightType;
   static constexpr bool LEFT_K = LEFT_MAJOR == Major::K, RIGHT_K = RIGHT_MAJOR == Major::K;
   static constexpr int SIDES = 1, TERMS = 1;
-  static constexpr bool STRIDED = false;
+  static constexpr bool STRIDED = false, BATCHED = false;
 };
 
 // A dual GEMM, as in a gated MLP: one left operand times two right ones, its sides. Each side has half of a tile's BN
@@ -61,10 +61,16 @@ struct Terms {
   } at[COUNT];
 };
 
-// A batched GEMM whose matrices lie within larger tensors, as the heads of a projection do. WgmmaGemm does not take it.
+// A batched GEMM whose matrices lie within larger tensors, as the heads of a projection do.
 template <class Operands>
 struct Strided : Operands {
   static constexpr bool STRIDED = true;
+};
+
+// For WgmmaGemm, which otherwise takes one batch. If they are `Strided`, starts and strides are multiples of 8.
+template <class Operands>
+struct Batched : Operands {
+  static constexpr bool BATCHED = true;
 };
 
 template <class T>
@@ -74,7 +80,7 @@ struct StridedMatrix {
 };
 
 // One of its operands. Batch number outer * inner_count + inner starts at outer * outer_stride + inner * inner_stride.
-// Strides are in elements, and need no alignment.
+// Strides are in elements.
 template <class T>
 struct StridedBatches {
   const T* first;

@@ -14,6 +14,7 @@ class Engine(StrEnum):
     FMA = "fma"
     MMA = "mma.sync"
     TF32X3 = "3xtf32"
+    TF32 = "tf32"
     SKINNY = "skinny mma.sync"
     WGMMA = "wgmma"
 
@@ -58,7 +59,7 @@ class GemmConfig(Config):
 
     def leads_to(self, move: Move, other: Self) -> bool:
         if move is Move.WARPGROUP_MMA:
-            return other.engine is Engine.WGMMA and self.engine is not Engine.WGMMA
+            return isinstance(other, WgmmaConfig) and not other.batched and self.engine is not Engine.WGMMA
         growth, same_tile = other.tile.m * other.tile.n - self.tile.m * self.tile.n, other.tile == self.tile
         return other.engine is self.engine and {
             Move.LARGER_TILES: growth > 0,
@@ -87,7 +88,8 @@ class PortableConfig(GemmConfig):
 class WgmmaConfig(GemmConfig):
     """`cluster` is its blocks along M, N and K. `raster_group` is the rows of tiles that it goes down before across.
 
-    A `padded` GEMM takes operands of any row length, and an `unaligned` one such a result.
+    A `padded` GEMM takes operands of any row length, and an `unaligned` one such a result. Only the tuner, which
+    checks and times it, chooses a `batched` one.
     """
 
     TAG = "wgmma_gemm"
@@ -97,6 +99,7 @@ class WgmmaConfig(GemmConfig):
     raster_group: int = 8
     padded: bool = False
     unaligned: bool = False
+    batched: bool = False
 
     @property
     def code(self) -> Hashable:

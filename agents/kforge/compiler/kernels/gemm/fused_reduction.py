@@ -13,7 +13,7 @@ from kforge.compiler.schedule.region import Fusion, Refusal, Region
 from kforge_toolchain.device import Device
 from kforge_toolchain.task import Sizes
 
-_ENGINES = (Engine.MMA, Engine.TF32X3, Engine.WGMMA)
+_ENGINES = (Engine.MMA, Engine.TF32X3, Engine.TF32, Engine.WGMMA)
 
 
 class GemmWithReduction(Gemm):

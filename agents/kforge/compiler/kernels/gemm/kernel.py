@@ -19,6 +19,7 @@ from kforge_toolchain.device import Device
 from kforge_toolchain.task import DType, Sizes
 
 _TMA_LIMIT = (1 << 31) - 1024  # its coordinates have 32 bits, and a cluster's tiles reach past the end
+_LONGEST_IN_TF32 = 1 << 14  # terms that shrink a sum by at most 2^-12
 _MOST_RESULTS = 3  # that TMA can store
 
 
@@ -37,7 +38,10 @@ class Gemm(Kernel[GemmConfig]):
         self.batches, self.m = count(region.shape[:batch_axes]), count(region.shape[batch_axes:-1])
         self.n, self.k = count(region.shape[-1:]), count(self.anchor.over)
         aliases = (program.aliases.get(edge.node) for edge in self.anchor.operands)
-        self._is_strided = any(alias and not alias.is_contiguous for alias in aliases)
+        strided = [alias for alias in aliases if alias and not alias.is_contiguous]
+        self._is_strided = bool(strided)
+        self._starts_of_views = [alias.start for alias in strided]
+        self._strides = [stride for alias in strided for stride in alias.strides[:-1]]
         self.dtypes = [program.buffers[edge.node].dtype for edge in self.anchor.operands]
         is_16_bit = self.dtypes[0] is self.dtypes[1] and self.dtypes[0].size == 2
         # Tensor cores cut off the low bits of what they add, which a float32 result of a float32 task would show.
@@ -46,13 +50,16 @@ class Gemm(Kernel[GemmConfig]):
         self.portable = Engine.FMA
         if is_16_bit and rounded and device.capability >= (75 if self.dtypes[0] is DType.FLOAT16 else 80):
             self.portable = Engine.MMA
+        elif set(self.dtypes) == {DType.FLOAT32} and "tf32" in program.task.allow and device.capability >= 80:
+            self.portable = Engine.TF32
         elif set(self.dtypes) == {DType.FLOAT32} and model.tf32x3_pays(device):
             self.portable = Engine.TF32X3
 
         # What the epilogue reads and writes a whole tile of. TMA takes the results and one source, of 16-bit types.
         self._tile_reads = {read.node for read in region.reads if read.loops and len(read.loops) == len(region.shape)}
         self._source = next((x.node for x in _matrices(region) if program.buffers[x.node].dtype.size == 2), None)
-        self._results = self.stored if len(self._written) <= _MOST_RESULTS and set(self._written) == {2} else []
+        suits_tma = len(self._written) <= _MOST_RESULTS and set(self._written) == {2} and self.batches == ONE
+        self._results = self.stored if suits_tma else []
         self._problems: dict[tuple[tuple[str, int], ...], Problem] = {}
 
     def _is_k_major(self, edge: Edge) -> bool:
@@ -119,7 +126,11 @@ class Gemm(Kernel[GemmConfig]):
     def _engines(self, sizes: Sizes) -> list[Engine]:
         problem, capability = self._problem(sizes), self.device.capability
         skinny = self.portable is not Engine.FMA and capability >= 80 and self.left_k_major
-        fits_tma = self.batches == ONE and max(problem.m, problem.n, problem.k) < _TMA_LIMIT
+        fits_tma = max(problem.batches, problem.m, problem.n, problem.k) < _TMA_LIMIT
+        if self.batches != ONE:  # nothing is padded, and TMA is given no broadcast
+            places = [self.n, *self._starts_of_views, *self._strides]
+            fits_tma &= problem.aligned and all(each.at(sizes) % 8 == 0 for each in places)
+            fits_tma &= all(ONE.never_above(stride) for stride in self._strides)
         engines = list(dict.fromkeys([Engine.FMA, self.portable]))
         engines += [Engine.SKINNY] * (skinny and problem.m <= skinny_model.MOST_ROWS)
         return engines + [Engine.WGMMA] * (self.portable is Engine.MMA and capability == 90 and fits_tma)
@@ -128,12 +139,19 @@ class Gemm(Kernel[GemmConfig]):
         problem, found = self._problem(sizes), list[GemmConfig]()
         for engine in filter(wanted.__contains__, self._engines(sizes)):
             if engine is Engine.WGMMA:
-                found += wgmma_model.configs(problem, self.device)
+                tiled = wgmma_model.configs(problem, self.device)
+                found += (x.model_copy(update={"batched": True}) for x in tiled) if self.batches != ONE else tiled
             elif engine is Engine.SKINNY:
                 found += skinny_model.configs(problem, self.device)
             else:
-                found += model.configs(engine, problem, self.device)
+                own = model.configs(engine, problem, self.device)
+                found += (x.model_copy(update={"rounded": True}) for x in own) if self._may_shrink(engine) else own
         return found
+
+    def _may_shrink(self, engine: Engine) -> bool:
+        """Whether a sum in the tensor cores could lose more than TF32's own rounding does."""
+        longest = max(map(self.k.at, self.program.task.shapes.values()))
+        return engine is Engine.TF32 and longest > _LONGEST_IN_TF32
 
     def configs(self, sizes: Sizes) -> list[GemmConfig]:
         return self._configs(sizes, *Engine)
@@ -154,6 +172,7 @@ class Gemm(Kernel[GemmConfig]):
         splits = min(max(config.splits for config in timed), 32)
         k, stages = (16, 2) if self.portable is Engine.FMA else (32, 3 if self.device.capability >= 80 else 2)
         rounded = self.portable is Engine.MMA and self.anchor in self.program.magnified
+        rounded = rounded or self.portable is Engine.TF32
         for config in timed:
             all_round = min(config.tile[:2]) >= 64 and (config.engine is Engine.FMA or config.tile.k >= k)
             shared = config.engine is Engine.FMA or not (rounded or config.engine is Engine.WGMMA or config.left_sums)
@@ -258,9 +277,13 @@ class Gemm(Kernel[GemmConfig]):
     def conditions(self, config: GemmConfig) -> list[str]:
         if not isinstance(config, WgmmaConfig):
             may_grow = config.engine is Engine.SKINNY and self.m.is_dynamic
+            if config.engine is Engine.TF32 and self.k.is_dynamic and not self._may_shrink(config.engine):
+                return [f"{expressions.size(self.k)} <= {4 * _LONGEST_IN_TF32}"]
             return [f"{expressions.size(self.m)} <= {skinny_model.MOST_ROWS_UNTIMED}"] * may_grow
         whole = multiples_of_8([*self._lengths * (not config.padded), *[self.n] * (not config.unaligned)])
-        return whole + [f"{expressions.size(size)} < {_TMA_LIMIT}" for size in (self.m, self.n, self.k) if size.terms]
+        whole += multiples_of_8([*self._starts_of_views, *self._strides])
+        sizes = (self.batches, self.m, self.n, self.k)
+        return whole + [f"{expressions.size(size)} < {_TMA_LIMIT}" for size in sizes if size.terms]
 
 
 def _matrices(region: Region) -> list[Read]:

@@ -11,6 +11,7 @@ _ENGINES = {
     Engine.SKINNY: ("ThinGemm", "gemm_thin.cuh", "a skinny GEMM streams its weights once, with K shared among warps"),
     Engine.MMA: ("MmaGemm", "gemm_mma.cuh", "GEMMs run on tensor cores, fed by a cp.async pipeline"),
     Engine.TF32X3: ("Tf32x3Gemm", "gemm_tf32x3.cuh", "float32 GEMMs run as 3xTF32, which keeps float32's accuracy"),
+    Engine.TF32: ("Tf32Gemm", "gemm_tf32x3.cuh", "float32 GEMMs run in TF32, which the task allows"),
     Engine.FMA: ("FmaGemm", "gemm_fma.cuh", "GEMMs run on tiles of float32 FMAs in registers"),
 }
 _EPILOGUE_HEADERS = {
@@ -48,18 +49,19 @@ def portable_call(name: str, config: GemmConfig, prefetches: bool) -> str:
         own += [_left_sums(config), "/*ROUNDED=*/true"]
     else:
         own += [_left_sums(config)] * config.left_sums
-    return f"run_{name}<{_gemm(name, config, own)}>(p, queue, /*splits=*/{config.splits});"
+    return f"run_{name}<{_gemm(f'Operands_{name}', config, own)}>(p, queue, /*splits=*/{config.splits});"
 
 
 def wgmma_call(name: str, config: WgmmaConfig, epilogue: str) -> str:
-    gemm = _gemm(name, config, [config.stages, _left_sums(config), epilogue])
+    operands = f"kforge::Batched<Operands_{name}>" if config.batched else f"Operands_{name}"
+    gemm = _gemm(operands, config, [config.stages, _left_sums(config), epilogue])
     cluster = ", ".join(map(str, config.cluster))
     division = f"{{/*splits=*/{config.splits}, /*raster_group=*/{config.raster_group}, /*cluster=*/{{{cluster}}}}}"
     return f"run_{name}<{f'kforge::Padded<{gemm}>' if config.padded else gemm}>(\n      p, queue, {division});"
 
 
-def _gemm(name: str, config: GemmConfig, own: list[object]) -> str:
-    parameters = ", ".join(map(str, [f"Operands_{name}", config.tile.m, config.tile.n, *own]))
+def _gemm(operands: str, config: GemmConfig, own: list[object]) -> str:
+    parameters = ", ".join(map(str, [operands, config.tile.m, config.tile.n, *own]))
     return f"kforge::{_ENGINES[config.engine][0]}<{parameters}>".replace(" \n", "\n")
 
 

@@ -26,6 +26,8 @@ _TILES = {
     ),
     Engine.TF32X3: ((128, 128), (128, 64), (64, 128), (64, 64), (128, 16), (64, 16), (32, 128), (16, 128), (16, 64)),
 }
+_TILES[Engine.TF32] = _TILES[Engine.TF32X3]
+_IN_TF32 = (Engine.TF32X3, Engine.TF32)
 
 
 class Problem(NamedTuple):
@@ -68,6 +70,7 @@ _TRAITS = {
     Engine.MMA: _Traits(0.66, 8.3, 0.11, 0.12, 0.14, 0.69, 2.7, 0.49),
     # Not fitted: MMA's, at a sixth of its rate and with more work for each operand.
     Engine.TF32X3: _Traits(0.11, 12, 0.11, 0.12, 0.14, 0.69, 2.7, 0.49),
+    Engine.TF32: _Traits(0.33, 16, 0.11, 0.12, 0.14, 0.69, 2.7, 0.49),  # nor this, at half of its rate
 }
 _L2_BYTES_PER_US = 230000.0  # into one multiprocessor
 _ODD_ELEMENTS_PER_US = 3500  # an estimate: a block waits for memory once for every 2048, in memory/unaligned_load.cuh
@@ -83,7 +86,7 @@ def tf32x3_pays(device: Device) -> bool:
 
 def configs(engine: Engine, problem: Problem, device: Device) -> Iterator[PortableConfig]:
     """Those that fit the device, less those with tiles that are far larger than the problem."""
-    pipelined_ks = (16,) if problem.k <= 16 else (32,) if engine is Engine.TF32X3 else (32, 64)
+    pipelined_ks = (16,) if problem.k <= 16 else (32,) if engine in _IN_TF32 else (32, 64)
     pipelined_stages = (2, 3, 4, 6) if device.capability >= 80 else (2,)  # without cp.async no load runs ahead
     ks, stage_counts = ((16,), (2,)) if engine is Engine.FMA else (pipelined_ks, pipelined_stages)
     for m, n in _TILES[engine]:
@@ -113,7 +116,7 @@ def _occupancy(engine: Engine, area: int, shared: int, device: Device) -> int:
     fit = (device.shared_bytes_per_block + 1024) // (shared + 1024)
     if engine is Engine.MMA:
         return min(fit, 2 if area > 8192 else 3 if area > 4096 else 5)
-    if engine is Engine.TF32X3:
+    if engine in _IN_TF32:
         return min(fit, 1 if area > 8192 else 2 if area > 4096 else 3 if area > 2048 else 4)
     return min(fit, 2)
 

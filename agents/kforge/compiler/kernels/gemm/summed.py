@@ -19,7 +19,7 @@ _MOST_TERMS = 4
 class SummedGemm(JoinedGemm):
     """Each part has one term, and all but the last have nothing else."""
 
-    ENGINES = (Engine.MMA, Engine.TF32X3, Engine.SKINNY, Engine.WGMMA)
+    ENGINES = (Engine.MMA, Engine.TF32X3, Engine.TF32, Engine.SKINNY, Engine.WGMMA)
     IDEA = "GEMMs that are added share their accumulators"
 
     def __init__(self, program: Program, fusion: Fusion, device: Device) -> None:

@@ -79,7 +79,7 @@ def _divisions(config: WgmmaConfig, problem: Problem, device: Device) -> Iterato
     steps, slots = math.ceil(problem.k / _BOX), device.multiprocessors
     for m, n in ((1, 1), (2, 1), (1, 2), (2, 2)) if steps > 4 else ((1, 1),):
         for along_k in (2, 3, 4, 6, 8) if config.epilogue is _CLUSTER_SPLIT_K else (1,):
-            blocks = math.ceil(down / m) * m * math.ceil(across / n) * n * along_k
+            blocks = problem.batches * math.ceil(down / m) * m * math.ceil(across / n) * n * along_k
             if m > down or n > across or m * n * along_k > _LARGEST_CLUSTER:
                 continue
             if along_k > 1 and (blocks > 3 * slots or 2 * along_k > steps):
@@ -126,8 +126,9 @@ def shared_bytes(config: WgmmaConfig, results: int, sides: int = 1) -> int:
 def microseconds(config: WgmmaConfig, problem: Problem, device: Device) -> float:
     (m, n, _), (down, across, along_k) = config.tile, config.cluster
     flops_per_us, bytes_per_us = rates(Engine.WGMMA, device)
-    area, size, results = m * n, down * across * along_k, problem.m * problem.n
+    area, size, results = m * n, down * across * along_k, problem.batches * problem.m * problem.n
     blocks = math.ceil(problem.m / (m * down)) * math.ceil(problem.n / (n * across)) * size * config.splits
+    blocks *= problem.batches
     steps = math.ceil(problem.k / _BOX / along_k / config.splits)
 
     # The busiest multiprocessor
@@ -146,7 +147,7 @@ def microseconds(config: WgmmaConfig, problem: Problem, device: Device) -> float
     busy += (config.epilogue is _CLUSTER_SPLIT_K) * (math.ceil(turns / together) - 1) * _START_US
 
     # Memory, and what comes before and after
-    operands = (problem.m + problem.n) * problem.k * 2
+    operands = problem.batches * (problem.m + problem.n) * problem.k * 2
     l2 = blocks * steps * _BOX * 2 * (m / across + n / down) / _L2_OVER_DRAM
     dram = (operands + results * problem.epilogue_reads) * _READ_COST + results * problem.epilogue_writes * _WRITE_COST
     start = _START_US + _CLUSTER_US * (size > 1) + _FILL_US_PER_BYTE * _stage_bytes(config)
