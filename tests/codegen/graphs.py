@@ -188,3 +188,50 @@ def logit_tasks(draw, shapes, has_softmax):
     inputs = [text for name, text in _ROW_INPUTS.items() if re.search(rf"\b{name}\b", reference)]
     dtype = pick(["bfloat16", "float32", "float16"])
     return make_task(" ".join(["a[M,K] b[N,K]", *inputs]), " ".join(outputs), reference, dtype, shapes)
+
+
+# Each takes a matrix {v}, which is M by K, to another. {w} and {u} are K by K, {down} is K by R, and {up} R by K.
+_LAYERS = (
+    "{v} @ {w}",
+    "{v} @ {w} + {factor} * ({v} @ {down} @ {up})",
+    "({v} @ {down} @ {up}) / 4 + ({v} @ {w} + c)",
+    "({factor} * {v}) @ {w} - ({v} @ (-{u} * c))",
+    "({v} / np.sqrt(({v} * {v}).mean(1, keepdims=True) + 0.1)) @ {w}",
+    "r + {v} @ {w} + x @ {u}",
+    "({v} @ {w}) * np.tanh({v} @ {u})",
+    "({v} @ {w})[::-1] + np.roll({v} @ {u}, 1, 0)",
+    "r + ({v} @ {w}) * (keep > 0) / 0.9",
+)
+_AFTER = ("np.tanh({v})", "np.clip({v} + c, 0, 1)", "np.tanh({v} - {v}.mean(1, keepdims=True))")
+_LAYER_INPUTS = {"x": "M,K]", "r": "M,K]:float32", "keep": "M,K]:int8", "c": "K]", "s": "M]:float32"}
+
+
+@st.composite
+def layer_tasks(draw):
+    """Layers round GEMMs: adapters, factors, norms, sums, gates and masks, with weights of either layout."""
+    inputs, lines = {}, ["v0 = x"]
+
+    def pick(options):
+        return draw(st.sampled_from(options))
+
+    def weights(name, axes, used):
+        is_turned = draw(st.booleans())
+        inputs.update({name: f"{','.join(axes[::-1] if is_turned else axes)}]"} if used else {})
+        return name + ".T" * is_turned
+
+    depth, is_plain = draw(st.integers(1, 4)), draw(st.booleans())
+    for at in range(depth):
+        layer, after = pick(_LAYERS), pick(_AFTER[: 2 if is_plain else 3])
+        own = {"w": "KK", "u": "KK", "down": "KR", "up": "RK"}
+        own = {name: weights(f"{name}{at}", axes, f"{{{name}}}" in layer) for name, axes in own.items()}
+        lines.append(f"z{at} = " + layer.format(v=f"v{at}", factor=pick(["2", "-0.5", "s[:, None]"]), **own))
+        lines.append(f"v{at + 1} = " + after.format(v=f"(z{at} / K)"))
+    reference = "\n".join(lines)
+    inputs |= {name: form for name, form in _LAYER_INPUTS.items() if re.search(rf"\b{name}\b", reference)}
+    kept = {depth, *(at for at in range(1, depth) if draw(st.booleans()))}
+    outputs = " ".join(f"v{at}[M,K]" + pick(["", "", ":float32"]) for at in sorted(kept))
+    shape = {"M": pick([70, 131, 264]), "K": pick([32, 40, 72]), "R": pick([3, 8])}
+    declared = " ".join(f"{name}[{form}" for name, form in inputs.items())
+    dtype = pick(["bfloat16", "float16", "float32"])
+    task = make_task(declared, outputs, reference, dtype, {"main": shape})
+    return task.model_copy(update={"allow": ("tf32",) * (dtype == "float32")})

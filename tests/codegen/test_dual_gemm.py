@@ -156,3 +156,15 @@ def test_dual_gemms_on_wgmma_meet_the_bound(name, tmp_path):
         steps=steps_of(planner_of(name, LARGE).apply(planner_of(name, LARGE).first(), Move.WARPGROUP_MMA))
     )
     assert_all_right(planner, [chosen, *sample(planner, HOPPER, 4)], device, tmp_path)
+
+
+@pytest.mark.device
+def test_siblings_of_one_width_are_a_pair(tmp_path):
+    inputs, outputs = "x[M,K] wq[Q,K] wk[H,K] wv[V,K] c[V] r[M,H]", "q[M,Q] k[M,H] v[M,V]"
+    reference = "q, k, v = x @ wq.T, x @ wk.T * r, x @ wv.T + c"
+    sizes = {"M": 70, "K": 72, "Q": 80, "H": 40, "V": 40}
+    planner = Planner(make_task(inputs, outputs, reference, "bfloat16", {"main": sizes}), emulated())
+    schedule = planner.first().shapes["main"]
+    assert [step.regions for step in schedule.steps if not step.parts] == [("q",), ("k", "v")]
+    assert "p.H == p.V" in planner.render(planner.first())
+    assert_all_right(planner, [schedule], local_device(), tmp_path)

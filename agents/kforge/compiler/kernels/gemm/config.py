@@ -36,13 +36,17 @@ class Tile(NamedTuple):
 
 
 class GemmConfig(Config):
-    """`splits` is an upper bound on split-K. With `left_sums`, the main loop also sums the left operand over K."""
+    """`splits` is an upper bound on split-K. With `left_sums`, the main loop also sums the left operand over K.
+
+    With `split_tail`, only the rows of the last wave are split. No move leads there, but the tuner may.
+    """
 
     engine: Engine
     tile: Tile
     stages: int
     splits: int = 1
     left_sums: bool = False
+    split_tail: bool = False
 
     @property
     def family(self) -> Hashable:
@@ -58,6 +62,8 @@ class GemmConfig(Config):
         return {move for move, is_held in held.items() if is_held}
 
     def leads_to(self, move: Move, other: Self) -> bool:
+        if other.split_tail:
+            return False
         if move is Move.WARPGROUP_MMA:
             return isinstance(other, WgmmaConfig) and not other.batched and self.engine is not Engine.WGMMA
         growth, same_tile = other.tile.m * other.tile.n - self.tile.m * self.tile.n, other.tile == self.tile

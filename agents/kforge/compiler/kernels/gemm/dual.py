@@ -1,7 +1,7 @@
-"""A dual GEMM: two of one left operand, whose results meet in one epilogue. A tile has half its columns from each."""
+"""A dual GEMM: two of one left operand, with one epilogue. A tile has half its columns from each."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,10 +10,11 @@ from kforge.compiler.ir.sizes import ZERO
 from kforge.compiler.kernels import epilogue, expressions
 from kforge.compiler.kernels.gemm.config import Engine, GemmConfig
 from kforge.compiler.kernels.gemm.joined import JoinedGemm
-from kforge.compiler.kernels.gemm.kernel import multiples_of_8
+from kforge.compiler.kernels.gemm.kernel import MOST_RESULTS, multiples_of_8
 from kforge.compiler.kernels.pointwise.kernel import Pointwise
 from kforge.compiler.kernels.printer import Place, Stored, home, operands
 from kforge.compiler.schedule import slices
+from kforge.compiler.schedule.aliases import count_batch_axes
 from kforge.compiler.schedule.names import Names
 from kforge.compiler.schedule.program import Program
 from kforge.compiler.schedule.region import Fusion, Refusal, Region, aligned, merged
@@ -42,13 +43,17 @@ class DualGemm(JoinedGemm):
 
     @classmethod
     def match(cls, program: Program, device: Device) -> Iterator[Fusion | Refusal]:
-        """Two GEMMs as they are, and a wide one with what reads it."""
+        """Two GEMMs as they are, and a wide one with what reads it. Those whose results meet come first."""
         cover = program.cover
         edges = [(first, second) for second in cover.regions for first in cover.needs(second) if first.kind == cls.KIND]
         for first, second in sorted(edges, key=lambda edge: cover.regions.index(edge[0])):
-            find = _of_two if second.kind == cls.KIND else _of_halves
-            if offer := find(program, first, second):
+            if second.kind != cls.KIND:
+                offer: Fusion | Refusal | None = _of_halves(program, first, second)
+            else:
+                offer = _of_two(program, first, second) if first.shape == second.shape else None
+            if offer:
                 yield offer
+        yield from _of_siblings(program, program.regions(cls.KIND))
 
     @property
     def stored(self) -> Sequence[Stored]:
@@ -84,7 +89,9 @@ class DualGemm(JoinedGemm):
         return [self._pointer(self.left.node), f"{{{', '.join(sides)}}}"]
 
     def conditions(self, config: GemmConfig) -> list[str]:
-        return multiples_of_8(self._starts) + super().conditions(config)
+        first, second = (side.total.shape[-1] for side in self.fusion.sides)
+        alike = [f"{expressions.size(first)} == {expressions.size(second)}"] * (first != second)
+        return alike + multiples_of_8(self._starts) + super().conditions(config)
 
 
 def _region(parts: Sequence[Region]) -> Region:
@@ -96,7 +103,7 @@ def _region(parts: Sequence[Region]) -> Region:
 def _of_two(program: Program, first: Region, second: Region) -> Fusion | Refusal | None:
     parts, totals = [first, second], first.anchors + second.anchors
     (left, right), (other_left, other_right) = (total.operands for total in totals)
-    if left != other_left or first.shape != second.shape:
+    if left != other_left:
         return None
     dtypes = {program.buffers[each.node].dtype for each in (right, other_right)}
     if right.axes != other_right.axes or len(dtypes) > 1:
@@ -106,6 +113,18 @@ def _of_two(program: Program, first: Region, second: Region) -> Fusion | Refusal
         forwarded |= {(part, side.weights) for part, side in zip(parts, sides, strict=True)}
         parts, sides = [copies[0], *parts], copies[1]
     return _Dual(_region(parts), parts, forwarded, sides=sides)
+
+
+def _of_siblings(program: Program, gemms: Sequence[Region]) -> Iterator[Fusion | Refusal]:
+    """Pairs that only share their left operand, as keys and values do. Their widths need be equal only when timed."""
+    waiting: dict[Hashable, Region] = {}
+    for second in (each for each in gemms if not count_batch_axes(each.anchors[0])):
+        key = second.anchors[0].operands[0], *map(second.shape[-1].at, program.task.shapes.values())
+        first = waiting.get(key)
+        if first is None or first in program.cover.needs(second) or len(first.writes + second.writes) > MOST_RESULTS:
+            waiting[key] = second
+        elif offer := _of_two(program, waiting.pop(key), second):
+            yield offer
 
 
 def _copies(program: Program, sides: Sequence[_Side]) -> tuple[Region, list[_Side]] | None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from kforge.compiler.ir import Edge, Kind, Node, Size
 from kforge.compiler.ir.sizes import ONE, ZERO, count
 from kforge.compiler.kernels import epilogue, expressions, transposed
-from kforge.compiler.kernels.gemm import library, model, skinny_model, wgmma_model
+from kforge.compiler.kernels.gemm import library, model, skinny_model, split_tail, wgmma_model
 from kforge.compiler.kernels.gemm.config import Engine, EpilogueSchedule, GemmConfig, PortableConfig, Tile, WgmmaConfig
 from kforge.compiler.kernels.gemm.model import Problem
 from kforge.compiler.kernels.pointwise.kernel import Pointwise
@@ -20,7 +20,7 @@ from kforge_toolchain.task import DType, Sizes
 
 _TMA_LIMIT = (1 << 31) - 1024  # its coordinates have 32 bits, and a cluster's tiles reach past the end
 _LONGEST_IN_TF32 = 1 << 14  # terms that shrink a sum by at most 2^-12
-_MOST_RESULTS = 3  # that TMA can store
+MOST_RESULTS = 3  # that TMA can store
 
 
 class Gemm(Kernel[GemmConfig]):
@@ -58,7 +58,7 @@ class Gemm(Kernel[GemmConfig]):
         # What the epilogue reads and writes a whole tile of. TMA takes the results and one source, of 16-bit types.
         self._tile_reads = {read.node for read in region.reads if read.loops and len(read.loops) == len(region.shape)}
         self._source = next((x.node for x in _matrices(region) if program.buffers[x.node].dtype.size == 2), None)
-        suits_tma = len(self._written) <= _MOST_RESULTS and set(self._written) == {2} and self.batches == ONE
+        suits_tma = len(self._written) <= MOST_RESULTS and set(self._written) == {2} and self.batches == ONE
         self._results = self.stored if suits_tma else []
         self._problems: dict[tuple[tuple[str, int], ...], Problem] = {}
 
@@ -94,7 +94,7 @@ class Gemm(Kernel[GemmConfig]):
             matrices = set(_matrices(guest))
             for host in program.regions(cls.KIND) if matrices else ():
                 if guest in program.cover and matrices.intersection(host.reads) and host.shape == guest.shape:
-                    if len(host.members) + len(guest.members) <= 1 + _MOST_RESULTS:
+                    if len(host.members) + len(guest.members) <= 1 + MOST_RESULTS:
                         yield Fusion(merged([host, guest], host), [host, guest])
                     else:
                         yield Refusal([host, guest], "the epilogue would have more results than TMA can store")
@@ -154,7 +154,10 @@ class Gemm(Kernel[GemmConfig]):
         return engine is Engine.TF32 and longest > _LONGEST_IN_TF32
 
     def configs(self, sizes: Sizes) -> list[GemmConfig]:
-        return self._configs(sizes, *Engine)
+        found = self._configs(sizes, *Engine)
+        if type(self) is Gemm and self.batches == ONE and self.left_k_major:
+            found += split_tail.configs(tuple(found), self._problem(sizes), self.device)
+        return found
 
     def first_configs(self, sizes: Sizes) -> list[GemmConfig]:
         return self._configs(sizes, self.portable, Engine.SKINNY)
@@ -163,12 +166,18 @@ class Gemm(Kernel[GemmConfig]):
         return [each for each in self._configs(sizes, Engine.FMA) if each.tile[:2] == (64, 64)]
 
     def cost(self, config: GemmConfig, sizes: Sizes) -> float:
+        if config.split_tail:
+            return sum(self._time(*each) for each in split_tail.launches(config, self._problem(sizes), self.device))
+        return self._time(config, self._problem(sizes))
+
+    def _time(self, config: GemmConfig, problem: Problem) -> float:
         if isinstance(config, WgmmaConfig):
-            return wgmma_model.microseconds(config, self._problem(sizes), self.device)
+            return wgmma_model.microseconds(config, problem, self.device)
         own = skinny_model if config.engine is Engine.SKINNY else model
-        return float(own.microseconds(config, self._problem(sizes), self.device))
+        return float(own.microseconds(config, problem, self.device))
 
     def general(self, timed: Sequence[GemmConfig]) -> GemmConfig:
+        timed = list(map(split_tail.without_tail, timed))
         splits = min(max(config.splits for config in timed), 32)
         k, stages = (16, 2) if self.portable is Engine.FMA else (32, 3 if self.device.capability >= 80 else 2)
         rounded = self.portable is Engine.MMA and self.anchor in self.program.magnified
@@ -181,7 +190,9 @@ class Gemm(Kernel[GemmConfig]):
         return PortableConfig(engine=self.portable, tile=Tile(64, 64, k), stages=stages, splits=splits, rounded=rounded)
 
     def adapt(self, config: GemmConfig) -> GemmConfig | str:
-        return config.model_copy(update={"left_sums": False})
+        return (config if type(self) is Gemm else split_tail.without_tail(config)).model_copy(
+            update={"left_sums": False}
+        )
 
     # ---- Emitting
 
@@ -205,7 +216,8 @@ class Gemm(Kernel[GemmConfig]):
             is_long=self.REVERSIBLE or self._is_strided,
             sizes=[expressions.size(size) for size in (self.batches, self.m, self.n, self.k)],
             tma=self._tma_tensors() if tma else None,
-            splits=any(config.splits > 1 for config in configs),
+            splits=any(config.splits > 1 and not config.split_tail for config in configs),
+            has_tail=any(config.split_tail for config in configs),
             reduction=self.finishes[0].name if has_sums else None,
         )
 
@@ -269,7 +281,12 @@ class Gemm(Kernel[GemmConfig]):
 
     def describe(self, config: GemmConfig) -> str:
         fused = [f"{', '.join(part.name for part in self.fusion.parts)} in one kernel"] * self.REVERSIBLE
-        return ", ".join(fused + config.describe() + [f"split-K of {config.splits}"] * (config.splits > 1))
+        split = f"split-K of {config.splits}" + " in the last wave" * config.split_tail
+        return ", ".join(fused + config.describe() + [split] * (config.splits > 1))
+
+    @property
+    def functions(self) -> set[str]:
+        return super().functions | {f"finish_tail_{self.name}"}
 
     def takes_scratch(self, config: GemmConfig) -> bool:
         return config.splits > 1 or config.left_sums or (isinstance(config, WgmmaConfig) and config.padded)

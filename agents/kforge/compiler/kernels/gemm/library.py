@@ -27,7 +27,7 @@ def idea(configs: Iterable[GemmConfig]) -> str:
 
 
 def headers(config: GemmConfig) -> set[str]:
-    found = {_ENGINES[config.engine][1]}
+    found = {_ENGINES[config.engine][1], *["gemm/split_tail.cuh"] * config.split_tail}
     if isinstance(config, WgmmaConfig):
         found |= {_EPILOGUE_HEADERS[config.epilogue], *["padded.cuh"] * config.padded}
     return found
@@ -49,7 +49,7 @@ def portable_call(name: str, config: GemmConfig, prefetches: bool) -> str:
         own += [_left_sums(config), "/*ROUNDED=*/true"]
     else:
         own += [_left_sums(config)] * config.left_sums
-    return f"run_{name}<{_gemm(f'Operands_{name}', config, own)}>(p, queue, /*splits=*/{config.splits});"
+    return f"{_run(name, config, _gemm(f'Operands_{name}', config, own))}(p, queue, /*splits=*/{config.splits});"
 
 
 def wgmma_call(name: str, config: WgmmaConfig, epilogue: str) -> str:
@@ -57,7 +57,13 @@ def wgmma_call(name: str, config: WgmmaConfig, epilogue: str) -> str:
     gemm = _gemm(operands, config, [config.stages, _left_sums(config), epilogue])
     cluster = ", ".join(map(str, config.cluster))
     division = f"{{/*splits=*/{config.splits}, /*raster_group=*/{config.raster_group}, /*cluster=*/{{{cluster}}}}}"
-    return f"run_{name}<{f'kforge::Padded<{gemm}>' if config.padded else gemm}>(\n      p, queue, {division});"
+    return f"{_run(name, config, f'kforge::Padded<{gemm}>' if config.padded else gemm)}(\n      p, queue, {division});"
+
+
+def _run(name: str, config: GemmConfig, gemm: str) -> str:
+    if config.split_tail:
+        return f"run_with_tail_{name}<{gemm}, {', '.join(map(str, config.tile))}>"
+    return f"run_{name}<{gemm}>"
 
 
 def _gemm(operands: str, config: GemmConfig, own: list[object]) -> str:
