@@ -83,19 +83,26 @@ def test_tma_fetches_no_source_that_is_as_wide_as_both_halves():
     [
         ("h[H,H]", "h = (x @ u) * (v @ u)"),
         ("h[H,H]", "h = (x @ u) * (x @ v.T)"),
-        ("h[H,H]", "h = (x @ u) * (x @ v).T"),
-        ("h[H,H]", "a = x @ u\nh = (x @ v) * a + a.sum(axis=0)"),
         ("h[H,H]", "h = x @ (x @ u)"),
         ("u[H,H]", "u = (x @ u) * (x @ v)"),
         ("h[H,H]", "z = x @ w\nh = z[:, ::2] * z[:, 1::2]"),
         ("h[H,H]", "z = x @ w\nh = z[:, :H] * z[:, H:].T"),
         ("h[H,H]", "z = x @ w\nh = z[:, :H] * z[::-1, H:]"),
     ],
-    ids=["left", "layout", "turned", "between", "operand", "in place", "stride", "turned half", "other rows"],
+    ids=["left", "layout", "operand", "in place", "stride", "turned half", "other rows"],
 )
 def test_what_is_no_dual_gemm(outputs, reference):
     task = make_task("x[H,H] u[H,H] v[H,H] w[H,2*H]", outputs, reference, "float16", {"main": {"H": 2048}})
     assert not any(step.fuses for step in steps_of(Planner(task, emulated()).first()))
+
+
+@pytest.mark.parametrize(
+    "reference", ["h = (x @ u) * (x @ v).T", "a = x @ u\nh = (x @ v) * a + a.sum(axis=0)"], ids=["turned", "between"]
+)
+def test_what_needs_other_tiles_stays_out_of_the_epilogue(reference):
+    task = make_task("x[H,H] u[H,H] v[H,H]", "h[H,H]", reference, "float16", {"main": {"H": 2048}})
+    last = steps_of(Planner(task, emulated()).first())[-1]
+    assert (last.kind, last.regions) == ("pointwise", ("h",))
 
 
 def test_halves_that_are_not_aligned_stay_apart():

@@ -29,7 +29,7 @@ _INSTRUCTIONS_PER_US, _FINISH_US = 128 * 1750, 2.0  # of a multiprocessor
 class GemmWithStatistics(JoinedGemm):
     """Its parts are the GEMM, a row kernel that stores no rows, and those that pick one element of each row."""
 
-    ENGINES = (Engine.MMA, Engine.TF32X3, Engine.WGMMA)
+    ENGINES = (Engine.MMA, Engine.TF32X3, Engine.TF32, Engine.WGMMA)
     IDEA = "a GEMM's epilogue takes the statistics of its rows"
 
     def __init__(self, program: Program, fusion: Fusion, device: Device) -> None:
