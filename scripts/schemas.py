@@ -124,6 +124,7 @@ def _module() -> Schema:
             "For each parameter of forward: an input, a tuple of them, or the literal that it was read with.",
             {"type": "object"},
         ),
+        "declared": ("The parameters of forward as Python, where it has *, / or **.", _TEXT),
         "returns": ("What forward returns, as a Python tuple of results and None.", _TEXT),
         "non_persistent": ("The buffers that are not in the state_dict, such as a rotary table.", _NAMES),
         "frozen": ("The parameters that required no gradient.", _NAMES),

@@ -25,16 +25,17 @@ class HostMachine:
         self.environment = dict.fromkeys(("LD_LIBRARY_PATH", "PYTHONPATH"), str(folder / "driver"))
 
     def nvcc(self, version, flags=""):
-        """It compiles the sources in its working folder once, and notes each call in `builds`."""
-        path, made = self.folder / version / "nvcc", self.folder / version / "made.so"
+        """It compiles the sources named, or else its working folder's, once. It notes each call in `builds`."""
+        path = self.folder / version / "nvcc"
         parts = zip(("MAJOR", "MINOR", "BUILD"), version.split("."), strict=True)
         flags += "".join(f" -D__CUDACC_VER_{part}__={number}" for part, number in parts)
         path.parent.mkdir()
         path.write_text(
-            f"#!/bin/sh\ncase $1 in --version) echo V{version}; exit;; --list-gpu-code) echo sm_90; exit;; esac\n"
-            f'while [ "$1" != -o ]; do shift; done\necho {version} >> {self.folder}/builds\n'
-            f"[ -f {made} ] || {self._gxx} {flags} -fno-gnu-unique -o {made} {self.runtime} -x c++ *.cu || exit\n"
-            f'cp {made} "$2"\n'
+            f"#!/bin/sh\ncase $1 in --version) echo V{version}; exit;; --list-gpu-code) echo sm_80 sm_90; exit;; esac\n"
+            'while [ "$1" != -o ]; do case $1 in *.cu) cu="$cu $1";; -[DI]*) own="$own $1";; esac; shift; done\n'
+            f"echo {version} >> {self.folder}/builds\nmade={path.parent}/$(echo $cu $own | cksum | tr -d ' ').so\n"
+            f"[ -f $made ] || {self._gxx} {flags} $own -fno-gnu-unique -o $made {self.runtime} "
+            '-x c++ ${cu:-*.cu} || exit\ncp $made "$2"\n'
         )
         path.chmod(0o755)
         return path

@@ -69,7 +69,7 @@ class Host:
             library = importlib.import_module(f"{name}.library")
         finally:
             sys.path.remove(str(out))
-        library.build = lambda folder, spec, *_: self._build(folder, spec["name"], tasks[spec["name"]], kernel)
+        library.build = lambda folder, spec, *_: self._build(folder, spec, tasks[spec["name"]], kernel)
         return importlib.import_module(f"{name}.pytorch")
 
     def _cuda(self):
@@ -95,7 +95,9 @@ class Host:
         )
         return SimpleNamespace(cuda=cuda, _C=private)
 
-    def _build(self, folder, name, task, kernel):
+    def _build(self, folder, spec, task, kernel):
+        name = spec["name"]
+
         def call(addresses, sizes, scalars, workspace):
             sizes = dict(zip(task.dimensions, sizes, strict=False))
             ctypes.memset(workspace, 255, WORKSPACE_BYTES)
@@ -124,7 +126,7 @@ class Host:
             }}
             }}"""
         made = self._folder / f"{name}.so"
-        sources = ["-x", "c++", folder / f"{name}.cu", "-"]
+        sources = [f"-DKFORGE_SM={spec['capability']}", "-x", "c++", folder / spec["sources"][1], "-"]
         command = [*self._gxx, "-fno-gnu-unique", "-O2" if not kernel else "-O0", self._folder / "runtime.so", *sources]
         subprocess.run([*command, "-o", made], input=stub, text=True, check=True)
         return made.read_bytes()

@@ -30,7 +30,7 @@ class Maker:
         self._host = None if gpu else Host(folders.mktemp("host"))
         self.faults = []  # of the emulator, which is called from C and so can raise nothing
 
-    def make(self, file, expression, *inputs, backward=True, choice=0, emulated=True):
+    def make(self, file, expression, *inputs, backward=True, choice=0, emulated=True, layer=False):
         """The drop-in's class. `choice` picks what a pair saves. Raises `InputError` or `Untraceable` for a refusal.
 
         Without a GPU and unless `emulated`, its kernels are only written, and their references run in their place.
@@ -54,7 +54,7 @@ class Maker:
             run = run_of(folder / "run", task, texts[task.name], device, author="builtin")
         for log, data in itertools.product(list(run.rglob("events.jsonl")), folder.glob("*.safetensors")):
             shutil.copy(data, log.parent)
-        exported = export(run, out=folder / "out", name=name)
+        exported = export(run, out=folder / "out", name=name, layer=layer)
         if self._host and not emulated:
             pytorch = self._host.load(folder / "out", name, tasks)
         elif self._host:

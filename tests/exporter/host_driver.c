@@ -8,7 +8,7 @@ int cuDriverGetVersion(int* version) { return *version = 13000, 0; }
 int cuDeviceGetCount(int* count) { return *count = 3, 0; }
 int cuDeviceGet(int* device, int index) { return *device = index, 0; }
 int cuDeviceGetAttribute(int* value, int attribute, int device) { return *value = attribute == 76 ? 0 : device == 2 ? 8 : 9, 0; }
-int cuDevicePrimaryCtxRetain(void** context, int device) { return 0; }
+int cuDevicePrimaryCtxRetain(void** context, int device) { return setenv("HOST_CONTEXT", device == 2 ? "2" : "0", 1); }
 int cuCtxSetCurrent(void* context) { return 0; }
 int cuCtxSynchronize(void) { return 0; }
 int cuMemAlloc_v2(void** address, size_t bytes) { return posix_memalign(address, 256, bytes) ? 2 : 0; }

@@ -1,6 +1,7 @@
 // The few CUDA calls that an export's own code makes. Nothing is enqueued: they keep a log and the state of captures.
 #include <cuda_runtime_api.h>
 
+#include <cstdlib>
 #include <map>
 #include <mutex>
 #include <string>
@@ -10,7 +11,7 @@ std::mutex lock;
 std::map<void*, unsigned long long> captures;  // of streams and events
 std::string log;
 size_t handles = 100;
-thread_local int device;
+thread_local int device = getenv("HOST_CONTEXT") ? atoi(getenv("HOST_CONTEXT")) : 0;  // as host_driver.c made current
 thread_local cudaError_t pending;
 
 template <class Handle>

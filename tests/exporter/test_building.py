@@ -65,9 +65,9 @@ def launched(path):
 def test_python_takes_the_newest_compiler_whose_build_passes_and_remembers_it(made, out):
     program = f"""import json, pathlib, sys
 sys.path.insert(0, {str(out)!r})
-from twice import building
+from twice import building, choice
 folder = pathlib.Path({str(out)!r})
-building.build(folder, json.loads((folder / "twice/spec.json").read_text()))"""
+building.build(folder, choice.for_gpu(json.loads((folder / "twice/spec.json").read_text()), 90))"""
     done = shell(made, sys.executable, "-c", program, CUDACXX=str(made.compilers[BAD_TUNED]))
     assert "fails its test, so it is not used: y at R=131072, C=4," in done.stderr
     done = shell(made, sys.executable, "-c", program, CUDACXX=str(made.compilers[GOOD]), HOST_NO_GPU="1")

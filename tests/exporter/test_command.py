@@ -103,15 +103,18 @@ def test_a_hand_edit_of_the_winner_is_named_with_the_way_to_check_it(tmp_path):
     assert (run / "best.cu").read_text() == "// mine"
 
 
-def test_a_pair_exports_each_half_as_an_export_of_its_own(tmp_path):
+def test_a_pair_exports_each_half_as_alone_but_for_what_they_share(tmp_path):
     head = "name: forward\ndtype: float32\nshapes: {main: {N: 8}}\n"
     forward = head + "inputs: {x: [N]}\noutputs: {y: [N]}\nreference: y = 2 * x\n"
     backward = head + "inputs: {dy: [N]}\noutputs: {dx: [N]}\nreference: dx = 2 * dy\n"
     out, _ = export_halves(tmp_path, None, forward + "backward: true", forward, backward)
     alone = export(tmp_path / "run/backward", out=tmp_path / "alone", name="forward_op_backward")
-    assert all((tmp_path / "alone" / each).read_text() == (out / "backward" / each).read_text() for each in alone.files)
+    for each in ("kernel.cu", "portable/kernel.cu", "forward_op_backward.cu", "forward_op_backward.h"):
+        assert (tmp_path / "alone" / each).read_text() == (out / "backward" / each).read_text()
+    assert len(list(out.rglob("queue.cuh"))) == len(list(out.rglob("building.py"))) == 1
     done = kforge("export", tmp_path / "run", "--out", tmp_path / "again", "--json")
-    assert (done.document["winner"], done.document["halves"]["backward"]["files"]) == (None, list(alone.files))
+    assert done.document["winner"] is None
+    assert {"kernel.cu", "build.sh"} < set(done.document["halves"]["backward"]["files"]) < set(alone.files)
     assert "from forward_op.pytorch import run" in done.stderr
     with pytest.raises(InputError, match="two kernels"):
         load(tmp_path / "run")

@@ -271,8 +271,8 @@ def test_it_follows_the_current_stream_the_tensors_gpu_and_a_capture(host, modul
     x = rows(11)  # a plan is kept by its tensors' device, and here all are the CPU
     monkeypatch.setattr(host, "stream", 50)
     monkeypatch.setattr(host, "place", 2)
-    with pytest.raises(RuntimeError, match="for sm_90, and GPU 2 is sm_80"):
-        module(x)
+    with pytest.warns(UserWarning, match="net_forward runs its portable kernel on sm_80"):
+        module(rows(13))
     host.place = 1
     host.log()
     assert_agrees(step(module, x), original, x)

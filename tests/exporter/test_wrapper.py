@@ -179,7 +179,8 @@ def test_a_capture_keeps_its_memory_and_its_streams_to_itself(made):
 
 
 def test_one_copy_of_the_c_library_serves_one_gpu_of_the_right_kind(made):
-    library = made.package.library.Library(made.run._copies._binary, made.out, made.run._spec)
+    binary, spec = made.run._copies._built[90]
+    library = made.package.library.Library(binary, made.out, spec)
     with made.cupy.cuda.Device(2), pytest.raises(RuntimeError, match="this GPU is sm_80"):
         library.workspace_bytes([5, 4, 6, 2])
     assert library.workspace_bytes([5, 4, 6, 2]) == 512

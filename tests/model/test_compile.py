@@ -20,6 +20,7 @@ from kforge.workflows.model.winners import refuse
 from kforge.workflows.report import report
 from kforge.workflows.show import show
 from kforge_toolchain.device import emulated as emulated_device
+from kforge_toolchain.errors import InputError
 from kforge_toolchain.pools.fleet import OneCard
 from model.models import stack
 from model.scripted import scripted, without_codegen
@@ -101,6 +102,27 @@ def test_the_run_has_the_contracts_result_a_transcript_and_a_report(searched, tm
 def test_a_copied_store_serves_and_the_search_leaves_no_trace(store, capsys):
     """Its kernels go through Inductor here, also at other sizes. Random numbers are left to eager's generator."""
     with scripted(generates_code=True) as machine, torch._inductor.config.patch(fallback_random=True):
+        step = started(minutes=0)
+        assert_as_pytorch(*step)
+        assert launches_of_a_step(machine, *step) == SWAPPED
+        assert "used" in capsys.readouterr().err
+    assert not Path("runs").exists()
+
+
+def test_a_models_export_serves_a_machine_that_does_not_search(searched, tmp_path, monkeypatch, capsys):
+    (run,), out = (searched / "runs").iterdir(), tmp_path / "out"
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("KFORGE_WINNERS", str(out))
+    with pytest.raises(InputError, match="holds no winner for this model"):
+        kforge.export(run, out=out)
+    monkeypatch.setenv("KFORGE_WINNERS", str(searched / "winners"))
+    result = kforge.export(run, out=out)
+    assert (result.store, result.portable, len(list(out.glob("*/graphs/*.json")))) == (True, True, 1)
+    (card,) = out.iterdir()
+    card.rename(out / card.name.replace("cpu-sm_90a-", "Another-card-sm_80-1"))  # and another nvcc
+    monkeypatch.setenv("KFORGE_WINNERS", str(out))
+    assert not Store(emulated_device()).entries(next(out.glob("*/regions/*")).name, ())  # one that searches does so
+    with scripted() as machine:
         step = started(minutes=0)
         assert_as_pytorch(*step)
         assert launches_of_a_step(machine, *step) == SWAPPED

@@ -11,6 +11,7 @@ DEFAULT_ARCH = "sm_90a"
 
 # KiB of shared memory that a block may ask for, by compute capability. A real card is asked instead.
 _SHARED_KIB = {75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
+CAPABILITIES = tuple(_SHARED_KIB)
 
 
 class Rates(Frozen):

@@ -6,10 +6,12 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from kforge.exporter.batch import independent_rows
+from kforge.exporter.portable import portable_source
 from kforge.exporter.ranges import derived_ranges
 from kforge.exporter.trial import Trial, trial
 from kforge.runs.folder import Run
 from kforge_toolchain.frozen import Frozen
+from kforge_toolchain.source import Source
 from kforge_toolchain.task import Task
 
 FILE = "export.json"
@@ -19,12 +21,14 @@ class Prepared(Frozen):
     """`task` is a digest. `rowwise` are the outputs whose rows follow each from the same row of the inputs alone.
 
     `ranges` has the [low, high) that each integer input with a `from` was seen to keep to.
+    `portable` is the kernel for other cards, where the built-in Coder can write one.
     """
 
     task: str
     trial: Trial
     rowwise: tuple[str, ...]
     ranges: dict[str, tuple[str, str]]
+    portable: Source | None
 
 
 def prepare(task: Task, folder: Path) -> Prepared:
@@ -34,6 +38,7 @@ def prepare(task: Task, folder: Path) -> Prepared:
         trial=trial(task, folder),
         rowwise=independent_rows(task, folder),
         ranges=derived_ranges(task, folder),
+        portable=portable_source(task),
     )
 
 

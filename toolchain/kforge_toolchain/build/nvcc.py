@@ -134,7 +134,7 @@ def _try(path: Path, origin: str, arch: str, driver_major: int | None) -> Nvcc:
     return Nvcc(path, origin, f"{version[0]}.{version[1]}", identity, root)
 
 
-def gencode(arch: str, runs_on: int | None = None) -> str:
+def gencode(arch: str, runs_on: int | str | None = None) -> str:
     """With `runs_on`, ptxas makes a newer card's code of it. A driver would refuse the PTX of a newer nvcc."""
     return f"-gencode=arch=compute_{arch.partition('_')[2]},code={f'sm_{runs_on}' if runs_on else arch}"
 

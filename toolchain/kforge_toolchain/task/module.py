@@ -30,6 +30,7 @@ class Module(Frozen):
     `arguments` are the task's inputs that `forward` takes, in its order, and `results` the outputs that it returns.
     `signature` has a pattern for each parameter of `forward`, in order, unless those are just `arguments`. `returns` is
     the pattern of its result, unless that is one tensor or a flat tuple of several.
+    `declared` lists those parameters as Python, where some are not plain ones: `x, *, mask, **kwargs`.
     `parameters` and `buffers` map each other input to its key in the `state_dict`.
     `batch` is the dimension that stands for all leading axes of the arguments, if the module treats those alike.
     `tied` maps each further key of the `state_dict` that holds one of those tensors to that input.
@@ -56,6 +57,7 @@ class Module(Frozen):
     widened: Widened = {}
     modes: dict[str, Mode] | None = _optional(None)
     signature: dict[str, str] = _optional({})
+    declared: str | None = _optional(None)
     returns: str | None = _optional(None)
     non_persistent: tuple[str, ...] = _optional(())
     frozen: tuple[str, ...] = _optional(())

@@ -10,7 +10,7 @@ from kforge_toolchain.text import suggest
 
 KEYS = (
     *("name", "arguments", "results", "parameters", "buffers", "batch", "tied", "widened"),
-    *("signature", "returns", "non_persistent"),
+    *("signature", "declared", "returns", "non_persistent"),
     *("modes", "frozen", "updated", "aliases", "fixed", "unused", "obstacle"),
 )
 _EXAMPLE = "module: {name: MLP, arguments: [x], results: [y], parameters: {w: fc.weight}}"
@@ -51,6 +51,7 @@ def read_module(value: Value, task: Task) -> Module:
         widened=_widened(fields["widened"], task) if "widened" in fields else {},
         modes=_modes(fields["modes"]) if "modes" in fields else None,
         signature=_signature(fields["signature"], given) if "signature" in fields else {},
+        declared=fields["declared"].text().strip() if "declared" in fields else None,
         returns=_patterns(fields["returns"], [fields["returns"]], returned)[0] if "returns" in fields else None,
         non_persistent=tuple(_one_of(each, stored, "buffer with a `file`") for each in unsaved),
         frozen=tuple(_one_of(each, list(parameters), "parameter") for each in frozen),

@@ -19,6 +19,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from .choice import for_gpu, preferred
 from .compilers import compilers
 
 FAILED, UNTESTED = 4, 3  # exit statuses, apart from those of a Python that cannot start the test
@@ -26,7 +27,7 @@ FAILED, UNTESTED = 4, 3  # exit statuses, apart from those of a Python that cann
 Say = Callable[[str], None]
 
 _OPEN, _SEALED = b"kforge export: untested", b"kforge export: verified"
-_NVCC = re.compile(rb"kforge export: \w+, nvcc (\d+\.\d+\.\d+)")
+_BUILD = re.compile(rb"kforge export: \w+, nvcc ((\d+\.\d+\.\d+) for sm_(\d+) of [\w/.]+)")
 
 
 class Failed(RuntimeError):
@@ -44,7 +45,7 @@ def sealed(binary: bytes) -> bytes:
 def build(
     folder: Path, spec: Mapping[str, Any], nvcc: Path | None = None, device: int | None = None, say: Say | None = None
 ) -> bytes:
-    """A library that has passed the test. It is kept in `build/`, if the folder can be written to.
+    """A library that has passed the test, for a spec that `for_gpu` gave. It is kept in `build/`, if it can be.
 
     The newest compiler whose library passes serves. With `say`, which gets the test's lines, a kept one is tested too.
     """
@@ -71,7 +72,8 @@ def compiled(folder: Path, spec: Mapping[str, Any], nvcc: Path) -> bytes:
     roots = [path for name in ("lib64", "lib") if (path := nvcc.resolve().parent.parent / name).is_dir()]
     with tempfile.TemporaryDirectory() as scratch:
         made = Path(scratch, "library.so")
-        command = [str(nvcc), "-shared", "--threads=2", "-Iinclude", *spec["sources"], *spec["flags"], "-o", str(made)]
+        command = [str(nvcc), "-shared", "--threads=2", f"-I{spec['include']}", *spec["sources"], *spec["flags"]]
+        command += ["-o", str(made)]
         command += (flag for root in roots for flag in (f"-L{root}", f"-Xlinker=-rpath={root}"))
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", check=False)
         if done.returncode:
@@ -83,13 +85,15 @@ def examine(
     folder: Path, spec: Mapping[str, Any], binary: bytes, device: int | None, say: Say | None, shapes: str = "all"
 ) -> None:
     """Runs the test in another process, which leaves this one's captures, tracers and random state alone."""
-    name, root = spec["name"], Path(__file__).absolute().parents[__name__.count(".")]
+    name, here = spec["name"], Path(__file__).absolute()
+    root = here.parents[__name__.count(".")]
+    package = ".".join(here.parent.relative_to(root).parts)  # a pair's pass has imported this under its own name
     paths = os.pathsep.join([str(root), *(str(Path(path).absolute()) for path in sys.path)])
     # /tmp may not allow code to run.
     with tempfile.TemporaryDirectory(dir=folder if os.access(folder, os.W_OK) else None) as scratch:
         (file := Path(scratch, "library.so")).write_bytes(binary)
-        command = [sys.executable, "-P", "-m", f"{__package__}.verify", str(folder / name), str(file)]
-        command += ["" if device is None else str(device), shapes]
+        command = [sys.executable, "-P", "-m", f"{package}.verify", str(folder / name), str(file)]
+        command += [str(spec["capability"]), "" if device is None else str(device), shapes]
         environment = os.environ | {"PYTHONPATH": paths}
         done = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace", check=False)
     lines = done.stdout.splitlines()
@@ -111,10 +115,12 @@ def test(package: Path, arguments: Sequence[str]) -> int:
     choice.add_argument("--small", action="store_true", help="leave out the large shapes; this seals nothing")
     choice.add_argument("--library", type=Path, help="test and seal this file, in place of the one that Python builds")
     options, folder = parser.parse_args(arguments), package.absolute().parent
-    spec = json.loads((package / "spec.json").read_bytes())
+    whole = json.loads((package / "spec.json").read_bytes())
+    spec = for_gpu(whole, preferred(whole))
+    assert spec
     try:
         if options.library:
-            _seal_file(folder, spec, options.library.resolve())
+            _seal_file(folder, whole, options.library.resolve())
         elif options.small:
             kept = _kept(folder, spec)
             binary = kept.read_bytes() if kept.is_file() else compiled(folder, spec, compilers(spec["capability"])[0])
@@ -128,16 +134,16 @@ def test(package: Path, arguments: Sequence[str]) -> int:
     return 0
 
 
-def _seal_file(folder: Path, spec: Mapping[str, Any], path: Path) -> None:
+def _seal_file(folder: Path, whole: Mapping[str, Any], path: Path) -> None:
     """One that fails is deleted. The compiler of one that passes may then build the sources into any program."""
     binary = path.read_bytes()
-    if not (made_by := _NVCC.search(binary)):
-        raise Untested(f"{path} is no library of an export")
+    if not ((made_by := _BUILD.search(binary)) and (spec := for_gpu(whole, int(made_by[3])))):
+        raise Untested(f"{path} is no library of this export")
     try:
         examine(folder, spec, binary, None, print)
     except Failed as failure:
         path.unlink()
-        raise Failed(f"nvcc {made_by[1].decode()}: {failure}\nBuild it with another nvcc") from None
+        raise Failed(f"nvcc {made_by[2].decode()}: {failure}\nBuild it with another nvcc") from None
     _replace(path, sealed(binary))
     with contextlib.suppress(OSError):
         (folder / "build").mkdir(exist_ok=True)
@@ -148,7 +154,7 @@ def _seal_file(folder: Path, spec: Mapping[str, Any], path: Path) -> None:
 def _kept(folder: Path, spec: Mapping[str, Any]) -> Path:
     """Named by a digest of its sources."""
     paths = [*(folder / name for name in spec["sources"]), folder / f"{spec['name']}.h"]
-    paths += sorted(path for path in folder.glob("include/**/*") if path.is_file())
+    paths += sorted(path for path in (folder / spec["include"]).glob("**/*") if path.is_file())
     digest = hashlib.sha256(b"\0".join([json.dumps(spec).encode(), *map(Path.read_bytes, paths)])).hexdigest()
     return folder / "build" / f"{spec['name']}-{digest[:16]}.so"
 

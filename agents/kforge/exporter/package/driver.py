@@ -6,9 +6,10 @@ import signal
 from collections.abc import Iterator
 from typing import Any
 
+from .choice import MAJOR, MINOR
+
 _OUT_OF_MEMORY = 2
 _PATIENCE = 300  # seconds
-_MAJOR, _MINOR = 75, 76  # the attributes of the compute capability
 
 
 class NoGpu(Exception):
@@ -59,7 +60,7 @@ class Gpu:
 
     def _capability(self, index: int) -> int:
         device = self._asked("cuDeviceGet", index)
-        major, minor = (self._asked("cuDeviceGetAttribute", each, device) for each in (_MAJOR, _MINOR))
+        major, minor = (self._asked("cuDeviceGetAttribute", each, device) for each in (MAJOR, MINOR))
         return 10 * major + minor
 
     def _asked(self, function: str, *arguments: int) -> int:

@@ -7,11 +7,13 @@ import os
 import struct
 import tempfile
 import threading
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from .building import Untested, build, sealed
+from .choice import for_gpu
 
 _BAD_ARGUMENT, _BUSY = 1, 3
 
@@ -62,22 +64,19 @@ class Copies:
         self, folder: Path, spec: Mapping[str, Any], capability: Callable[[int], int], nvcc: Path | None = None
     ) -> None:
         self._folder, self._spec, self._capability, self._nvcc = folder, spec, capability, nvcc
-        self._lock, self._binary = threading.Lock(), b""
+        self._lock = threading.Lock()
+        self._built: dict[int, tuple[bytes, Mapping[str, Any]]] = {}  # by compute capability, with the kernel's spec
         self._loaded: dict[int, list[Library]] = {}
 
     def on(self, device: int, index: int = 0) -> Library:
-        """The first of all builds and tests the library."""
+        """The first on each kind of GPU builds and tests its library."""
         with self._lock:
             copies = self._loaded.setdefault(device, [])
             if index == len(copies):
-                found, wanted = self._capability(device), self._spec["capability"]
-                if found != wanted:
-                    raise RuntimeError(
-                        f"{self._spec['name']} was made and checked for sm_{wanted}, and GPU {device} is sm_{found}. "
-                        "Resume its run on such a GPU, and export it again"
-                    )
-                self._binary = self._binary or self._build(device)
-                copies.append(Library(self._binary, self._folder, self._spec))
+                if (capability := self._capability(device)) not in self._built:
+                    self._built[capability] = self._build(device, capability)
+                binary, spec = self._built[capability]
+                copies.append(Library(binary, self._folder, spec))
             return copies[index]
 
     def run(self, device: int, *arguments: float) -> None:
@@ -87,9 +86,17 @@ class Copies:
                 self.on(device, index).run(*arguments)
                 return
 
-    def _build(self, device: int) -> bytes:
+    def _build(self, device: int, capability: int) -> tuple[bytes, Mapping[str, Any]]:
+        name, search = self._spec["name"], "Resume its run on such a GPU, and export it again"
+        if not (spec := for_gpu(self._spec, capability)):
+            own = ", ".join(f"sm_{each['made_for']}" for each in self._spec["kernels"] if each["serves"])
+            raise RuntimeError(f"{name} was made and checked for {own}, and GPU {device} is sm_{capability}. {search}")
+        if not spec["serves"]:
+            warnings.warn(
+                f"{name} runs its portable kernel on sm_{capability}, which may be slow. {search}", stacklevel=1
+            )
         try:
-            return build(self._folder, self._spec, self._nvcc, device)
+            return build(self._folder, spec, self._nvcc, device), spec
         except Untested as error:
             script = self._folder / f"test_{self._spec['name']}.py"
             remedy = f"Run `python {script}` once" if script.exists() else "Call it again"

@@ -13,6 +13,7 @@ import numpy as np
 from .arrays import Arrays, NumPyArrays, TorchArrays
 from .bounds import Bound, allowed, deviations, is_noise
 from .building import FAILED, UNTESTED
+from .choice import for_gpu
 from .driver import Gpu, NoGpu
 from .library import Library
 from .sizes import extent
@@ -169,8 +170,9 @@ def _widened(bound: Bound, nudged: list[Any], truth: Any, arrays: Arrays) -> Bou
     return {**bound, "share": max(bound["share"], min(_SHARE_MARGIN * share, _MOST_SHARE))}
 
 
-def main(package: str, binary: str, device: str, shapes: str) -> int:
-    spec = json.loads(Path(package, "spec.json").read_bytes())
+def main(package: str, binary: str, capability: str, device: str, shapes: str) -> int:
+    spec = for_gpu(json.loads(Path(package, "spec.json").read_bytes()), int(capability))
+    assert spec
     try:
         gpu = Gpu(spec["capability"], int(device) if device else None)
         library = Library(Path(binary).read_bytes(), Path(binary).parent, spec)

@@ -83,19 +83,48 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
-class Store:
-    """That of one kind of card, and of this machine's compiler."""
+def card_folders() -> list[Path]:
+    """Those of this release."""
+    return sorted(store_root().glob(f"*-{_folder_name(__version__)}"))
 
-    def __init__(self, device: Device) -> None:
+
+def entries_in(card: Path, key: str) -> list[Found]:
+    folders = sorted(path.parent for path in card.glob(f"regions/{key}/[!.]*/{_ENTRY}"))
+    return [Found(entry, folder) for folder in folders if (entry := _intact(folder))]
+
+
+def verdicts_in(card: Path) -> list[tuple[Path, Verdict]]:
+    return [(path, verdict) for path in card.glob("graphs/*.json") if (verdict := _read(Verdict, path))]
+
+
+def _folder_name(text: str) -> str:
+    return re.sub(r"[^\w.]+", "-", text)
+
+
+class Store:
+    """That of one kind of card, and of this machine's compiler.
+
+    One that `borrows` takes the winners of others where it has none. They are built, tested and timed here like any.
+    """
+
+    def __init__(self, device: Device, borrows: bool = False) -> None:
         nvcc = find_nvcc(device.arch, device.driver_major).version
-        self.folder = store_root() / re.sub(r"[^\w.]+", "-", f"{device.name} {device.arch} {nvcc} {__version__}")
+        self.folder = store_root() / _folder_name(f"{device.name} {device.arch} {nvcc} {__version__}")
+        self._arch, self._borrows = device.arch, borrows
 
     def entries(self, key: str, shapes: Shapes) -> list[Found]:
         """Every winner, the nearest in size first and then the fastest. After them come failures at such sizes."""
-        folders = sorted(path.parent for path in self.folder.glob(f"regions/{key}/[!.]*/{_ENTRY}"))
-        found = [Found(entry, folder) for folder in folders if (entry := _intact(folder))]
+        found = entries_in(self.folder, key)
+        if self._borrows and not any(each.entry.package for each in found):
+            found += self._borrowed(key)
         found.sort(key=lambda x: (not x.entry.package, _distance(x.entry.shapes, shapes), x.entry.time_us or 0))
         return [each for each in found if each.entry.package or each.entry.is_near(shapes)]
+
+    def _borrowed(self, key: str) -> list[Found]:
+        """This architecture's, or else any. Those run their portable kernels here."""
+        others = [(card, x) for card in card_folders() for x in entries_in(card, key) if x.entry.package]
+        alike = [each for card, each in others if f"-{self._arch}-" in card.name] or [each for _, each in others]
+        return [Found(each.entry.model_copy(update={"time_us": None}), each.folder) for each in alike]
 
     @contextlib.contextmanager
     def draft(self, key: str) -> Iterator[Path]:

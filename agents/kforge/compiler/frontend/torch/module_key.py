@@ -1,5 +1,6 @@
 """The key `module` of a task: what a drop-in must know of the module that it stands for."""
 
+import inspect
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -41,6 +42,7 @@ def module_of(draft: Draft, widened: Widened | None) -> Module:
         widened=widened or {},
         modes=effects.modes(example),
         signature=_signature(example),
+        declared=_declared(example.module),
         returns=_returns(example, results),
         non_persistent=tuple(each.name for each in inputs if each.keeps_values and each.key not in state),
         frozen=tuple(x.name for x in inputs if x.role == "parameter" and x.dtype.is_floating_point and not x.learns),
@@ -61,6 +63,12 @@ def _signature(example: Example) -> dict[str, str]:
     given = {names[at] if isinstance(at, int) else at: each for at, each in example.call.items()}
     found = {name: _pattern(given.get(name, each.default)) for name, each in parameters.items()}
     return {} if list(found.items()) == [(each.name, each.name) for each in example.arguments] else found
+
+
+def _declared(module: Any) -> str | None:
+    found = inspect.signature(module.forward).parameters.values()
+    bare = inspect.Signature([inspect.Parameter(each.name, each.kind) for each in found])
+    return None if all(each.kind is each.POSITIONAL_OR_KEYWORD for each in found) else str(bare)[1:-1]
 
 
 def _pattern(value: Any) -> str:

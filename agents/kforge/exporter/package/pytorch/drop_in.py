@@ -1,6 +1,6 @@
 """The module that takes the place of the one that the task was read from."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -8,7 +8,7 @@ import torch
 
 from .call import Call
 from .export import Export, bind
-from .holder import Holder
+from .holder import Holder, part_of
 from .settings import settings_of
 from .sharing import Comparison, vet
 from .signature import Signature
@@ -105,17 +105,21 @@ class DropIn(Holder):
         return {**super().__getstate__(), "_constants": (), "_shared": ()}
 
     def forward(self, /, *arguments: Any, **named: Any) -> Any:
+        return self.call_with(self, arguments, named)
+
+    def call_with(self, holder: Any, arguments: Sequence[Any], named: Mapping[str, Any]) -> Any:
+        """With the tensors and the modes of `holder`, which is this or the original that it shares with."""
         if named or len(arguments) != self._count or not self._signature.is_plain:
             arguments = self._signature.tensors(arguments, named)
         for path, training in self._modes:
-            if self._part(path).training != training:
+            if part_of(holder, path).training != training:
                 raise RuntimeError(self._wrong_mode(path, training))
         for key, part, name, value in self._constants:
             if getattr(part, name) != value:
                 raise RuntimeError(self._outdated(key))
         for key, part, name, value in self._shared:
             now = part._parameters.get(name)
-            if now is not value and now is not self._part(key.split(".")[:-1])._parameters.get(name):
+            if now is not value and now is not part_of(holder, key.split(".")[:-1])._parameters.get(name):
                 raise RuntimeError(self._outdated(key))
         tensors = []
         for place, path, leaf in self._sources:
@@ -123,7 +127,7 @@ class DropIn(Holder):
                 tensors.append(arguments[place])
                 continue
             # Module.__getattr__ is slow. It is still needed for a buffer, and where a wrapper has replaced a parameter.
-            owner = self
+            owner = holder
             for name in path:
                 owner = owner._modules[name]
             tensors.append(owner._parameters[leaf] if leaf in owner._parameters else getattr(owner, leaf))

@@ -10,6 +10,12 @@ from .launcher import Tensor
 from .settings import is_plain
 
 
+def part_of(module: Any, path: Sequence[str]) -> Any:
+    for name in path:
+        module = module._modules[name]
+    return module
+
+
 class Holder(torch.nn.Module):  # type: ignore[misc]
     """It refuses another submodule in the place of one of its own, since the kernels would not run that.
 
@@ -44,12 +50,6 @@ class Holder(torch.nn.Module):  # type: ignore[misc]
                 f"`{name}` of a drop-in cannot be set, as its kernels would go on with the value that was read. Read "
                 "the module again with the new one, or keep one that changes in a buffer"
             )
-
-    def _part(self, path: Sequence[str]) -> Self:
-        owner = self
-        for name in path:
-            owner = owner._modules[name]
-        return owner
 
     def _made_part(self, path: Sequence[str]) -> Self:
         owner = self

@@ -25,7 +25,7 @@ from .truth import WITH_CONSTANTS, Truth, gap
 Sizes = Mapping[str, int]
 Modes = Mapping[str, bool]
 
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 # Small values show an epsilon, and large ones a clamp.
 _DRAWS = (Draw(unit=True), Draw(1e-3), Draw(1e-6), Draw(1e-3, 1e-3), Draw(1e-3, 1e-6), Draw(30), Draw(1e4))
 _TOLERANCE = 1e-9
@@ -52,7 +52,7 @@ def vet(export: Export, original: Any) -> dict[str, Tensor]:
             raise ValueError(f"this {kind} does not tie {key} to {keys[name]}, as {module['name']} does")
     for path, part in original.named_modules():
         # Those of weight_norm and the like work a weight out, and its values show whether the task does so too.
-        hooks = [x for name in _HOOKS for x in getattr(part, name).values() if ".nn.utils." not in type(x).__module__]
+        hooks = [x for name in HOOKS for x in getattr(part, name).values() if ".nn.utils." not in type(x).__module__]
         if hooks:
             raise ValueError(f"this {kind} has a hook{f' on `{path}`' * bool(path)}, which the drop-in would not run")
     return tensors

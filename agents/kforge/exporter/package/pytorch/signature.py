@@ -57,7 +57,8 @@ class Signature:
         names = (name for name in self._texts if name in self._needed or name in required)
         given = {name: patterns.filled(self._patterns[name], arguments) for name in names}
         keywords = {x.name for x in own.values() if x.kind in (x.POSITIONAL_OR_KEYWORD, x.KEYWORD_ONLY)}
-        return module(**given) if given.keys() <= keywords else module(*given.values())
+        first = [given.pop(x.name) for x in own.values() if x.kind is x.POSITIONAL_ONLY and x.name in given]
+        return module(*first, **given) if given.keys() <= keywords else module(*first, *given.values())
 
     def results(self, returned: Any) -> list[Any] | None:
         """Those of an original, in a row. None where they have another form than was read."""
