@@ -102,6 +102,7 @@ def test_a_run_that_was_resumed_on_another_card_keeps_the_first_cards_winner(tmp
     run = shutil.copytree(ROOT / "tests/formats/run-1-timed", tmp_path / "run")
     with contextlib.closing(Run(run)) as opened:
         report = opened.history.report(0).model_copy(update={"times": None})
+        opened.log(ev.Configured(settings=opened.history.settings))
         opened.log(ev.Placed(device=emulated("sm_80").model_copy(update={"name": "A100"}), floors={}))
         opened.log(ev.Evaluated(candidate=0, rival=None, report=report))
         opened.log(ev.Promoted(candidate=0))
