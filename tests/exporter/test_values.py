@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from exports import run_of
+from kforge.exporter.package.choice import for_gpu
 from kforge.exporter.ranges import derived_ranges, ranges
 from kforge.workflows.export import export
 from kforge_toolchain.build.nvcc import find_nvcc
@@ -81,6 +82,6 @@ def test_integers_from_an_expression_or_a_file_are_held_to_the_axis_that_they_in
 def test_nvcc_compiles_the_guard(tmp_path, author):
     path = write_task(tmp_path, MASKED, LENGTHS, scalars=SCALARS)
     export(run_of(tmp_path / "run", path, "", author=author), out=tmp_path / "out")
-    flags = json.loads((tmp_path / "out/task/spec.json").read_text())["flags"]
+    flags = for_gpu(json.loads((tmp_path / "out/task/spec.json").read_text()), 90)["flags"]
     command = [find_nvcc().path, "-c", "task.cu", "-Werror=all-warnings", *flags]
     subprocess.run(command, cwd=tmp_path / "out", check=True)

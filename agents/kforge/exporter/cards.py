@@ -52,7 +52,7 @@ class Headers:
 
 def kernels_of(winners: Sequence[Winner], headers: Headers) -> list[Kernel]:
     """The winners are of different architectures. The first one's files lie in the pass's own folder."""
-    found = []
+    found: list[Kernel] = []
     for winner in winners:
         folder, own = f"sm_{winner.device.capability}/" * bool(found), winner.device.capability
         others = (each for each in CAPABILITIES if each != own and _nearest(winners, each) is winner)
