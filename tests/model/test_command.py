@@ -83,7 +83,7 @@ def test_a_large_model_with_a_graph_break_is_searched_shown_and_resumed(here):
     assert "norm_linear" in quick_kforge("show", run).stdout
     assert "finished" in quick_kforge("show").stdout
     assert quick_kforge("report", run).returncode == 0
-    assert "give the folder of one of them" in quick_kforge("export", run, "--out", "out").stderr
+    assert "set KFORGE_WINNERS=out" in quick_kforge("export", run, "--out", "out").stdout
 
     resumed = kforge.resume(run, max_rounds=1, _pool=PlannedPool(price=lambda code: 50, name="Simulated B"))
     assert (resumed.status, len(resumed.regions)) == ("finished", 3)
