@@ -13,7 +13,7 @@ from kforge_toolchain.pools.local import local_device
 
 ATTENTION = """
         z = (x @ w.T).reshape(B, T, 3, H, D).transpose(2, 0, 3, 1, 4)
-        y = np.tanh(z[0] @ z[1].swapaxes(-1, -2) / D) @ z[2] / T
+        y = z[0] @ z[1].swapaxes(-1, -2) @ z[2] / T
 """
 # Heads whose rows are aligned, even and odd; and more positions than a tile has.
 SHAPES = [

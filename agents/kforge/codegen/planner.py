@@ -14,7 +14,7 @@ from kforge.compiler.schedule.plan import Plan, Schedule, Step
 from kforge.compiler.schedule.program import Program
 from kforge.compiler.schedule.selector import Selector
 from kforge_toolchain.device import Device
-from kforge_toolchain.task import Task
+from kforge_toolchain.task import DType, Task
 
 Targets = Mapping[str, Collection[str]]  # for each shape, the names of `__global__` functions; none stands for all
 
@@ -24,7 +24,8 @@ class Planner:
 
     def __init__(self, task: Task, device: Device) -> None:
         self.task, self.device, self._can_chain = task, device, device.capability >= 90
-        self.selector = Selector(Program(task, trace(task)), KINDS, device)
+        has_mma = device.capability >= (75 if task.dtype is DType.FLOAT16 else 80)
+        self.selector = Selector(Program(task, trace(task), has_mma), KINDS, device)
 
     # ---- Plans
 

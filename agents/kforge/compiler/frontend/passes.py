@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from kforge.compiler.frontend.attention import Attentions
 from kforge.compiler.frontend.numpy.numpy_text import AGAIN, needed, numpy_text
 from kforge.compiler.frontend.numpy.tracer import input_of, trace, trace_as_written
 from kforge.compiler.ir import views
@@ -93,6 +94,7 @@ class _Deriver:
         assert pair.backward
         self._pair, self._backward, self._folder = pair, pair.backward, folder
         self._graph, self._variables, dimensions = trace_as_written(pair)
+        self._attentions = Attentions(pair, self._graph)
         self._leaves = {tensor.name: input_of(tensor, dimensions) for tensor in (*pair.inputs, *incoming(pair))}
         self._statistics = {each.shape for each in self._graph.nodes if each.kind is Kind.REDUCE}
         self._taken = {*pair.dimensions, *pair.scalars, *(tensor.name for tensor in pair.tensors)}
@@ -108,7 +110,8 @@ class _Deriver:
 
     def others(self) -> Iterator[Passes]:
         """The GEMMs' results, their operands, each row's statistics, the outputs, and all of those."""
-        usable = self._savable()
+        usable = {each: name for each, name in self._savable().items() if each not in self._attentions.scores}
+        always = self._attentions.worth_saving(usable)
         roots = [view.node for view in self._reverse({}).gradients.values()]
         forward, readers = set(self._graph.nodes), defaultdict(set)
         for each in needed(roots, ()):
@@ -130,7 +133,7 @@ class _Deriver:
         sets = [list(latest(Kind.CONTRACT)), operands, list(latest(Kind.REDUCE)), outputs]
         seen: set[frozenset[str]] = {frozenset()}
         thinned = [[*part, *sets[0][-1:]] for part in self._thinned(operands)]
-        for nodes in map(set, (*sets, [each for part in sets for each in part], *thinned)):
+        for nodes in ({*own, *always} for own in (*sets, [each for part in sets for each in part], *thinned)):
             names = self._read([usable[each] for each in self._graph.nodes if each in nodes])
             if frozenset(names) not in seen:
                 seen.add(frozenset(names))
@@ -213,7 +216,8 @@ class _Deriver:
         floats = (tensor.name for tensor in self._pair.outputs if tensor.dtype.is_float)
         seeds = {name: self._leaves[gradient_name(name)].node for name in floats}
         saved = {view.node for view in given.values()}
-        return Reverse(self._graph, seeds, self._backward.gradients, saved, self._steady, self._pair.dtype)
+        reverse = Reverse(self._graph, seeds, self._backward.gradients, saved, self._steady, self._pair.dtype)
+        return self._attentions.shorten(reverse, saved)
 
     def _read(self, names: Sequence[str]) -> list[str]:
         """Those that the backward pass reads, if it is given them all."""

@@ -7,6 +7,7 @@ from kforge.compiler.schedule.selector import KernelType
 KINDS: list[KernelType] = [
     pkgutil.resolve_name(f"{__package__}.{each}")
     for each in (
+        "attention.kernel:Attention",
         "chunked.gemm:ChunkGemm",
         "chunked.rows:ChunkRows",
         "chunked.columns:ChunkColumns",

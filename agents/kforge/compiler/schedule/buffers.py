@@ -55,8 +55,9 @@ def _may_round(program: Program, each: Node) -> bool:
         return each is program.chunks.logits
     if each in program.operands or not (each.kind in PRODUCTS or each in program.totals):
         return each in program.operands
-    dtypes = {program.buffers[edge.node].dtype for gemm in program.totals.get(each, [each]) for edge in gemm.operands}
-    return each in program.smooth and dtypes == {program.task.dtype}
+    gemms = (gemm for gemm in program.totals.get(each, [each]) if not program.scores.has(gemm))
+    dtypes = {program.buffers[edge.node].dtype for gemm in gemms for edge in gemm.operands}
+    return each in program.smooth and dtypes <= {program.task.dtype}
 
 
 def _readers(program: Program, each: Node) -> list[Region]:

@@ -11,6 +11,9 @@ from kforge.compiler.ir.windows import pooled_from_memory
 from kforge.compiler.schedule import accesses, accuracy, aliases, chunks, cuts, linearity, slices
 from kforge.compiler.schedule.cover import Cover
 from kforge.compiler.schedule.region import Index, Read, Region
+from kforge.compiler.schedule.scores import matrices
+from kforge.compiler.schedule.scores.matrices import Scores
+from kforge.compiler.schedule.scores.rewrites import with_scores
 from kforge_toolchain.task import DType, Task
 
 
@@ -22,28 +25,34 @@ class Buffer(NamedTuple):
 class Program:
     """Regions meet at the `cuts`. `operands` are what GEMMs read, as it is or through one of the `aliases`.
 
+    Attention's `scores` are never stored, if the device `has_mma` for the task's type.
+
     The selector fills in the rest. `cover` has the regions for any size, and `buffers` each node that is in memory.
     `intermediates` lie in the workspace, and `overwritten` gives the input that an output is stored over.
     """
 
-    def __init__(self, task: Task, graph: Graph) -> None:
-        graph, self.chunks = chunks.chunked(task, slices.narrowed(task, graph))
+    def __init__(self, task: Task, graph: Graph, has_mma: bool = True) -> None:
+        graph = slices.narrowed(task, graph)
+        graph, scores = with_scores(task, graph) if has_mma else (graph, Scores(set(), {}))
+        graph, loop = chunks.chunked(task, graph)
+        self.chunks = None if loop and loop.logits in scores.nodes else loop
         graph, self.totals, factors = (graph, {}, set()) if self.chunks else linearity.rewritten(task, graph)
-        self.task, self.graph = task, graph
+        self.task, self.graph, self.scores = task, graph, matrices.find(task, graph) if scores.nodes else scores
         self.readers: dict[Node, list[Node]] = {each: [] for each in graph.nodes}
         for each in graph.nodes:
             for edge in each.operands:
                 self.readers[edge.node].append(each)
         self.smooth, self.magnified = accuracy.smooth(graph), accuracy.magnified(graph)
         self.fast = self.smooth & accuracy.coarse(task, graph) - accuracy.cancelling(graph, self.readers)
-        self.aliases = aliases.find(task, graph, self.readers)
-        self.operands = {edge.node for each in graph.nodes if each.kind in PRODUCTS for edge in each.operands}
-        self.operands |= set(map(self.storage, self.operands))
+        gemms = (each for each in graph.nodes if each.kind in PRODUCTS and not self.scores.has(each))
+        self.operands = {edge.node for each in gemms for edge in each.operands}
+        self.aliases = {x: own for x, own in aliases.find(task, graph, self.readers).items() if x in self.operands}
+        self.operands |= set(map(self.storage, self.operands)) | self.scores.sources
         stored = self.operands | accesses.sources(graph) | set(graph.outputs.values())
         stored |= pooled_from_memory(graph.nodes)
         stored |= {*self.totals, *factors}
         stored |= chunks.picks(task, graph) | (self.chunks.cuts if self.chunks else set())
-        self.cuts = cuts.find(graph, self.readers, stored)
+        self.cuts = cuts.find(graph, self.readers, stored) - self.scores.nodes
 
         self.cover = Cover()
         self.buffers: dict[Node, Buffer] = {}

@@ -44,7 +44,8 @@ def bytes_of(program: Program, tensors: Iterable[Node], sizes: Sizes) -> int:
 
 def microseconds_alone(program: Program, region: Region, sizes: Sizes, device: Device) -> float:
     """As a kernel of its own, from its bytes and FLOPs."""
-    flops = sum(2 * count(each.loops).at(sizes) for each in region.anchors if each.kind is Kind.CONTRACT)
+    anchors = [*region.anchors, *program.scores.products(region.anchors)]
+    flops = sum(2 * count(each.loops).at(sizes) for each in anchors if each.kind is Kind.CONTRACT)
     rate = device.rates.tensor_flops_per_s / 1e6 if device.rates else _FLOPS_PER_US * device.multiprocessors
     lesser, greater = sorted([bytes_moved(program, region, sizes) / device.bytes_per_us, flops / rate])
     return greater + _NOT_HIDDEN * lesser + _KERNEL_US

@@ -1,0 +1,1 @@
+"""Attention: sweeps over a matrix of scores that is never stored."""

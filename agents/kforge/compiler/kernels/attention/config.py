@@ -1,0 +1,149 @@
+"""How an attention kernel may run, and a cost model for that. Its constants are estimates."""
+
+import itertools
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple, Self
+
+from kforge.compiler.schedule.moves import Move
+from kforge.compiler.schedule.plan import Config
+from kforge.compiler.schedule.work import slowest
+from kforge_toolchain.device import Device
+
+_REGISTERS, _SPARE = 255, 62  # of a thread; those that hold no scores or results
+_ROOMY = 176  # the most scores and results that leave room for an online softmax
+_RESERVED, _BLOCK_BYTES = 1024, 512  # of shared memory, for each block: CUDA's own, and at most a `Flash::Block`
+_CYCLES_PER_US, _L2_BYTES_PER_CYCLE = 1600, 32  # of a multiprocessor
+_FEWEST_COLUMNS = 128  # of a split, as in attention/job.cuh
+_WARP_TILES = ((4, 2), (4, 1), (8, 1), (2, 1), (1, 1))
+
+
+class AttentionConfig(Config):
+    """The plain kernel, which takes any head size."""
+
+    TAG = "attention"
+
+
+class MmaAttentionConfig(AttentionConfig):
+    """Each of the `warps` has `fragments` of 16 rows, and takes `columns` at a time. `blocks` share a multiprocessor.
+
+    `widths` are the streamed operands', rounded up. Columns are split until there are about `grid` blocks. Sizes that
+    it does not take go to the `wider` config, or else to the plain kernel.
+    """
+
+    TAG = "mma_attention"
+    warps: int
+    fragments: int
+    columns: int
+    blocks: int
+    widths: tuple[int, ...]
+    aligned: bool = True
+    grid: int = 0
+    wider: "MmaAttentionConfig | None" = None
+
+    @property
+    def rows(self) -> int:
+        return self.warps * self.fragments * 16
+
+    @property
+    def code(self) -> Hashable:
+        return self.model_copy(update={"grid": 0, "wider": None})
+
+    def leads_to(self, move: Move, other: Self) -> bool:
+        if not isinstance(other, MmaAttentionConfig):
+            return False
+        larger, more = other.rows * other.columns - self.rows * self.columns, other.grid - self.grid
+        steps = {Move.LARGER_TILES: larger, Move.SMALLER_TILES: -larger}
+        steps |= {Move.MORE_SPLITS: more, Move.FEWER_SPLITS: -more} if other.code == self.code else {}
+        return steps.get(move, 0) > 0
+
+
+class Problem(NamedTuple):
+    """`widths` are the streamed operands'. The first `products` of them make scores, and the `results` index them.
+
+    A sum of `summed` matrices has no such results, and keeps a tile of its own.
+    """
+
+    batches: int
+    row_groups: int
+    rows: int
+    column_groups: int
+    columns: int
+    widths: tuple[int, ...]
+    products: int
+    results: tuple[int, ...]
+    summed: int
+    element_bytes: int
+    row_bytes: int
+    column_bytes: int
+    aligned: bool
+    masked: bool
+
+
+def configs(problem: Problem, device: Device) -> Iterator[MmaAttentionConfig]:
+    widths = tuple(-(-width // 16) * 16 for width in problem.widths)
+    pitches = [size + 16 * bool(size % 128) for size in (width * problem.element_bytes for width in widths)]
+    spare = _SPARE + 32 * (problem.element_bytes == 4)
+    for (warps, fragments), columns in itertools.product(_WARP_TILES, (128, 64, 32, 16)):
+        rows, in_flight = warps * fragments * 16, max(problem.products, len(problem.results)) + bool(problem.summed)
+        held = fragments * (columns * in_flight + sum(widths[n] for n in problem.results)) // 2
+        stages = 1 if problem.summed else 2
+        shared = rows * sum(pitches[: problem.products]) + stages * columns * (sum(pitches) + problem.column_bytes)
+        shared += rows * problem.row_bytes + _BLOCK_BYTES
+        by_memory = (device.shared_bytes_per_block + _RESERVED) // (shared + _RESERVED)
+        if held + spare > _REGISTERS or not by_memory or columns > 32 * warps:
+            continue
+        blocks = min(by_memory, 65536 // (32 * warps * (-(-(held + spare + 16) // 8) * 8)) or 1, 16)
+        blocks = max(blocks, min(by_memory, 8 // warps))
+        config = MmaAttentionConfig(
+            warps=warps, fragments=fragments, columns=columns, blocks=blocks, widths=widths, aligned=problem.aligned
+        )
+        resident = blocks * device.multiprocessors
+        yield config.model_copy(update={"grid": resident})
+        if _splits(config, problem, 2 * resident) > _splits(config, problem, resident):
+            yield config.model_copy(update={"grid": 2 * resident})
+        if _splits(config, problem, resident) > 1:
+            yield config
+
+
+def _unsplit(config: MmaAttentionConfig, problem: Problem) -> int:
+    """Its blocks. Short groups of rows share tiles."""
+    if problem.summed:
+        tiles = -(-problem.rows // config.rows) * -(-problem.columns // config.columns)
+        return problem.batches * problem.row_groups // problem.summed * tiles
+    if problem.rows < 2 * config.rows and problem.rows % config.rows:
+        return problem.batches * -(-problem.row_groups * problem.rows // config.rows)
+    return problem.batches * problem.row_groups * -(-problem.rows // config.rows)
+
+
+def _splits(config: MmaAttentionConfig, problem: Problem, grid: int) -> int:
+    most = problem.summed or problem.column_groups * problem.columns // _FEWEST_COLUMNS
+    return max(min(grid // _unsplit(config, problem), most), 1)
+
+
+def microseconds(config: MmaAttentionConfig, problem: Problem, device: Device) -> float:
+    fragments, columns, widths = config.fragments, config.columns, config.widths
+    scored, weighed = sum(widths[: problem.products]), sum(widths[n] for n in problem.results)
+    is_float32, splits = problem.element_bytes == 4, _splits(config, problem, config.grid)
+
+    # Cycles of a multiprocessor for one warp's tile
+    tensor = fragments * columns * (scored + weighed) / 128 * (10 if is_float32 else 1.7)
+    shared = (columns * (scored + weighed) + 16 * fragments * scored) * problem.element_bytes / 128
+    scalar = fragments * (columns + weighed / 8) + 24 + is_float32 * columns * (scored + weighed) / 32
+    streamed = (columns + config.rows * bool(problem.summed)) * sum(widths) * problem.element_bytes
+    tile = slowest(tensor, shared, scalar, streamed / config.warps / _L2_BYTES_PER_CYCLE, sharpness=2)
+
+    if problem.products == 1 and fragments * (columns + weighed) // 2 > _ROOMY:
+        tile *= 1.25  # a few registers may spill, so it has to win by measurement
+
+    # A mask leaves about half, and the tiles on its edge
+    length = min((problem.columns + config.rows + columns) // 2, problem.columns) if problem.masked else problem.columns
+    tiles = (
+        problem.summed or problem.column_groups * -(-length // columns)
+    ) / splits + 96 / columns  # with a block's start and end
+    on_each = -(-_unsplit(config, problem) * splits // device.multiprocessors)
+    warps = config.warps * min(config.blocks, on_each)
+    busy = min(warps / 4, 1) * warps / (warps + 2) * (1 if config.blocks > 1 else 0.9)
+    computing = on_each * config.warps * tiles * tile / busy / _CYCLES_PER_US
+    read = problem.batches * problem.column_groups * length * sum(problem.widths) * problem.element_bytes
+    partials = 8 * splits * problem.batches * problem.row_groups * problem.rows * weighed
+    return slowest(computing, read / device.bytes_per_us) + (splits > 1) * (3 + partials / device.bytes_per_us)

@@ -1,0 +1,229 @@
+"""Attention: what is found in a graph, and whether its kernels agree with NumPy on the emulator or a GPU."""
+
+import re
+import subprocess
+
+import numpy as np
+import pytest
+
+from codegen.attentions import (
+    HEADS,
+    POSITIONS,
+    PRODUCT,
+    SOFTMAX,
+    ZEROS_IF_EMPTY,
+    assert_agrees,
+    attention,
+    masked,
+    passes_of,
+    random_attention,
+    text_of,
+)
+from codegen.emulate import DEVICE, run
+from ir.evaluate import draw, truth
+from ir.references import make_task
+from kforge.codegen import Planner
+from kforge_toolchain.build.nvcc import find_nvcc, gencode
+from kforge_toolchain.device import emulated
+from kforge_toolchain.source import Source
+
+RAGGED = [{"B": 2, "H": 2, "G": 3, "T": 37, "S": 150, "D": 32}, {"B": 1, "H": 1, "G": 2, "T": 141, "S": 9, "D": 16}]
+GROUPED = [
+    POSITIONS,
+    "s = q.reshape(B, H, G, T, D) @ k[:, :, None].swapaxes(-1, -2) / np.sqrt(D)",
+    "s = np.where(i >= j, s, -np.inf)",
+    ZEROS_IF_EMPTY,
+    "y = (w @ v[:, :, None]).reshape(B, H * G, T, D)",
+]
+GROUPED_HEADS = "q[B,H*G,T,D] k[B,H,S,D] v[B,H,S,D]", "y[B,H*G,T,D]"
+
+
+def kinds(task, device=DEVICE):
+    return [step.kind for step in Planner(task, device).first().other.steps]
+
+
+def stored_shapes(task):
+    return [" ".join(map(str, each.shape)) for each in Planner(task, DEVICE).selector.program.intermediates]
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
+# ---- Plans
+
+
+def test_a_pair_saves_row_totals_and_stores_no_scores():
+    passes = passes_of(attention(GROUPED, *GROUPED_HEADS))
+    assert passes.saved == ("y", "peak", "total")
+    assert kinds(passes.forward) == ["attention"] and stored_shapes(passes.forward) == []
+    assert kinds(passes.backward) == ["rows", "attention", "attention"]
+    assert stored_shapes(passes.backward) == ["B H G T"]
+
+
+def test_heads_are_read_from_a_fused_projection_and_merged_as_they_are_stored():
+    lines = [
+        "q, k, v = (x @ u.T).reshape(B, T, 3, H, D).transpose(2, 0, 3, 1, 4)",
+        f"s = {PRODUCT}",
+        SOFTMAX,
+        "y = (w @ v).swapaxes(1, 2).reshape(B, T, H * D) @ o",
+    ]
+    task = attention(lines, "x[B,T,S] u[3*H*D,S] o[H*D,S]", "y[B,T,S]")
+    assert kinds(task) == ["product", "attention", "product"] and len(stored_shapes(task)) == 2
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "reference"),
+    [
+        ("x[B,I] u[H,I] w[O,H]", "y[B,O]", "y = np.maximum(x @ u.T, 0) @ w.T"),
+        ("x[B,I] u[H,I]", "y[B,I]", f"s = x @ u.T{SOFTMAX}y = w @ u"),
+        ("x[B,T,I] u[B,H,I]", "y[B,T,I] w[B,T,H]", f"s = x @ u.swapaxes(1, 2){SOFTMAX}y = w @ u"),
+    ],
+    ids=["an MLP", "a classifier's gradient", "weights that are an output"],
+)
+def test_what_is_left_to_other_kernels(inputs, outputs, reference):
+    assert "attention" not in kinds(make_task(inputs, outputs, reference, "bfloat16"))
+
+
+def test_it_takes_tensor_cores_and_heads_of_up_to_256():
+    assert kinds(masked(D=256)) == kinds(masked(dtype="float16"), emulated("sm_75")) == ["attention"]
+    assert "attention" not in kinds(masked(D=264)) + kinds(masked(), emulated("sm_75"))
+
+
+@pytest.mark.parametrize(
+    ("mask", "inputs", "bounds", "has_table"),
+    [
+        ("np.tril(np.ones((T, S))) > 0", "", "less_equal(subtract(columns, rows), point(0))", False),
+        ("(i - j < 9) & (j < n[:, None, None, None])", "n[B]:int32", "less(subtract(rows, columns), point(9))", False),
+        ("(i >= j) & (d[:, None, None] > 0)", "d[B,S]:int32", "greater_equal(rows, columns)", True),
+        ("(i >= j) | (d[:, None, None] > 0)", "d[B,S]:int32", "point(1)", True),
+    ],
+)
+def test_positions_bound_a_mask_and_data_takes_a_table(mask, inputs, bounds, has_table):
+    text = text_of(masked(mask, inputs), DEVICE)
+    assert bounds in text.partition("Interval bounds")[2].partition("}")[0]
+    assert ("HAS_TABLE = true" in text) == has_table
+
+
+@pytest.mark.parametrize("weights", ["w = np.tanh(np.where(i >= j, s, -np.inf))", "w = np.where(i >= j, s, 1)"])
+def test_a_mask_that_leaves_weights_skips_nothing(weights):
+    assert "return point(1);" in text_of(attention([POSITIONS, f"s = {PRODUCT}", weights, "y = w @ v"]), DEVICE)
+
+
+# ---- Results
+
+
+@pytest.mark.device
+@pytest.mark.parametrize("seed", [*range(2), *map(slow, range(2, 40))])
+def test_random_scores_masks_and_lengths_agree_with_numpy(seed):
+    task, shapes = random_attention(seed)
+    passes = passes_of(task)
+    assert "attention" in kinds(passes.forward) and "attention" in kinds(passes.backward)
+    assert_agrees(passes.forward, shapes)
+    assert_agrees(passes.backward, shapes)
+
+
+@pytest.mark.device
+@pytest.mark.parametrize("width", [32, *map(slow, (80, 128, 256))])
+def test_grouped_keys_at_any_head_size(width):
+    """The last two are too narrow to be aligned and too wide, and take the plain kernel."""
+    passes = passes_of(attention(GROUPED, *GROUPED_HEADS, constraints=["D <= 300"], D=width, T=8))
+    small = {"B": 1, "H": 2, "G": 2, "T": 3, "S": 35}
+    shapes = [RAGGED[0] | {"D": width}, RAGGED[1], small | {"D": 96}, small | {"D": 5}, small | {"D": 264}]
+    assert_agrees(passes.forward, shapes)
+    assert_agrees(passes.backward, shapes)
+
+
+@pytest.mark.device
+@pytest.mark.parametrize("softmax", [SOFTMAX, slow(ZEROS_IF_EMPTY)], ids=["NaN", "zeros"])
+def test_a_row_with_no_key_gives_what_the_reference_gives(softmax):
+    task = masked("i >= j + 70", softmax=softmax, T=64)
+    sizes = {"B": 1, "H": 1, "T": 100, "S": 300, "D": 32}
+    (outputs,) = run(task, text_of(task, DEVICE), [(sizes, draw(task, sizes))])
+    empty = outputs["y"][0, 0, :70].astype(float)
+    assert (np.isnan(empty) if softmax == SOFTMAX else empty == 0).all()
+    assert_agrees(task, [sizes])
+
+
+def test_masked_tiles_are_not_read_and_large_scores_stay_finite():
+    """A NaN among the values would spread from any tile that is read, even through weights of zero."""
+    task = masked("(i - j < 20) & (i >= j) & (kept[:, None, None] > 0)", "kept[B,S]:int32", T=16, B=99)
+    sizes = {"B": 1, "H": 1, "T": 400, "S": 600, "D": 32}
+    inputs = draw(task, sizes)
+    inputs["kept"][:] = np.arange(600) >= 128
+    inputs["q"] *= 2.0**40
+    expected = truth(task, sizes, inputs)["y"]
+    inputs["v"][:, :, :128] = inputs["v"][:, :, 512:] = np.nan
+    (outputs,) = run(task, text_of(task, DEVICE), [(sizes, inputs)])
+    np.testing.assert_allclose(outputs["y"].astype(float), expected, atol=0.02)
+
+
+@pytest.mark.device
+@pytest.mark.parametrize("bias", ["bias[H,G,T,S]", *map(slow, ["bias[T,S]", "bias[B,H,1,T,S]", "bias[H,1,1,S]"])])
+def test_a_learned_bias_gets_its_gradient_with_no_scores_in_memory(bias):
+    inputs, outputs = GROUPED_HEADS
+    backward = passes_of(attention([*GROUPED[:2], "s = s + bias", *GROUPED[2:]], f"{inputs} {bias}", outputs)).backward
+    assert not any("T S" in shape for shape in stored_shapes(backward))
+    assert_agrees(backward, [*RAGGED, RAGGED[1] | {"B": 3, "T": 7, "D": 5}])
+
+
+@pytest.mark.device
+def test_one_query_over_a_long_cache_is_split_across_blocks():
+    lines = [GROUPED[1].replace("T, D", "1, D"), SOFTMAX, GROUPED[-1].replace("T, D", "D")]
+    task = attention(lines, "q[B,H*G,D] k[B,H,S,D] v[B,H,S,D]", "y[B,H*G,D]", "float16", B=1, S=32768)
+    (step,) = Planner(task, DEVICE).first().shapes["main"].steps
+    assert step.config.rows == 16 and step.config.grid >= DEVICE.multiprocessors
+    assert_agrees(task, [{"B": 1, "H": 2, "G": 4, "S": 1500, "D": 32}])
+
+
+@pytest.mark.device
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("inputs", "lines"),
+    [
+        (HEADS, [f"s = {PRODUCT} / 4", "e = np.exp(s - s.max(-1, keepdims=True))", "y = e @ v / e.sum(-1)[..., None]"]),
+        (HEADS, [f"s = {PRODUCT} / 4", SOFTMAX, "y = np.exp(s - (peak + np.log(total))) @ v"]),
+        (HEADS, [f"s = ({PRODUCT}) ** 2 + 1", "y = s / s.sum(-1, keepdims=True) @ v"]),
+        (HEADS, [POSITIONS, f"s = np.where(i > j, {PRODUCT} / 4, -3e38)", SOFTMAX, "y = w @ v"]),
+        (f"{HEADS} m[B,H,T,S]:bool", [f"s = {PRODUCT} / 4", SOFTMAX, "y = w * m / 0.5 @ v"]),
+        ("q[B,H,T,D] k[B,H,D,S] v[B,H,D,S]", ["s = q @ k / 4", SOFTMAX, "y = w @ v.swapaxes(2, 3)"]),
+        (
+            "q[B,T,H,D] k[B,S,D] v[B,S,D]",
+            ["s = np.einsum('bthd,bsd->bhts', q, k) / 4", SOFTMAX, "y = np.einsum('bhts,bsd->bhtd', w, v)"],
+        ),
+        (
+            f"{HEADS} sinks[H]",
+            [
+                f"s, sink = {PRODUCT} / 4, sinks[:, None, None]",
+                "peak = np.maximum(s.max(-1, keepdims=True), sink)",
+                "e = np.exp(s - peak)",
+                "y = e / (e.sum(-1, keepdims=True) + np.exp(sink - peak)) @ v",
+            ],
+        ),
+    ],
+    ids=["divided last", "log-sum-exp", "no exp", "finite mask", "dropout", "transposed", "one key head", "sinks"],
+)
+def test_other_ways_to_write_it(inputs, lines):
+    passes = passes_of(attention(lines, inputs, T=32))
+    assert not any(
+        {"T", "S"} <= set(x.split()) for task in (passes.forward, passes.backward) for x in stored_shapes(task)
+    )
+    assert_agrees(passes.forward, RAGGED)
+    assert_agrees(passes.backward, RAGGED)
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtype", "width"),
+    [
+        ("sm_90a", "bfloat16", 128),
+        *(slow(arch, "bfloat16", width) for arch in ("sm_80", "sm_86") for width in (64, 128, 256)),
+        *(slow(*each) for each in [("sm_90a", "float16", 64), ("sm_75", "float16", 64), ("sm_90a", "float32", 64)]),
+    ],
+)
+def test_the_first_plans_do_not_spill(arch, dtype, width, tmp_path):
+    passes = passes_of(attention(GROUPED, *GROUPED_HEADS, dtype, B=8, T=4096, S=4096, D=width))
+    for task in (passes.forward, passes.backward):
+        main = Source.of(text_of(task, emulated(arch))).write(folder := tmp_path / task.name)
+        command = [find_nvcc().path, "-std=c++17", gencode(arch), "-Xptxas=--warn-on-spills", "-cubin", "-I", folder]
+        done = subprocess.run([*command, "-o", folder / "out", main], capture_output=True, text=True, check=False)
+        assert (done.returncode, re.sub(r"\s+", " ", done.stdout + done.stderr)) == (0, "")
