@@ -137,13 +137,17 @@ def _flops(node: Node) -> float:
 
 
 def _input(site: Site, node: Node, at: int) -> Operand:
-    """One that only GEMMs read is cast outside, as under autocast."""
+    """One that only GEMMs read is cast outside, as under autocast.
+
+    A parameter that learns is cast inside, so that its gradient is stored in its own type at once.
+    """
     if not isinstance(value_of(node), torch.Tensor):
         raise Unfit("it reads a tuple of tensors")
     readers = [each for each in site.steps if node in operands_of(each)]
     is_factor = all(site.roles[each] is Role.GEMM for each in readers)
     is_parameter = _is_parameter(node)
-    own = _operand(f"{'w' if is_parameter else 'x'}{at}", node, value_of(readers[0] if is_factor else node).dtype)
+    is_cast = is_factor and not (is_parameter and node.op == "placeholder" and all(map(ops.learns, (node, *readers))))
+    own = _operand(f"{'w' if is_parameter else 'x'}{at}", node, value_of(readers[0] if is_cast else node).dtype)
     return own._replace(is_parameter=is_parameter, learns=own.learns and any(map(ops.learns, readers)))
 
 

@@ -182,9 +182,11 @@ class _Deriver:
 
     def _thinned(self, operands: list[Node]) -> list[list[Node]]:
         """In a deep, narrow chain, a kernel can compute an operand again from the one before, which it has on chip."""
-        widths = (each.shape[-1].at(sizes) for each in operands for sizes in self._pair.shapes.values())
-        is_chain = len(operands) >= _DEEP and max(widths) <= _NARROW
-        return [operands[1:-1], operands[1::2], operands[::2]] if is_chain else []
+        casts = [each for each in operands if each.op == self._pair.dtype.value]  # of inputs, such as weights
+        layers = [each for each in operands if each not in casts]
+        widths = (each.shape[-1].at(sizes) for each in layers for sizes in self._pair.shapes.values())
+        is_chain = len(layers) >= _DEEP and max(widths) <= _NARROW
+        return [casts + part for part in (layers[1:-1], layers[1::2], layers[::2])] if is_chain else []
 
     def _savable(self) -> dict[Node, str]:
         """An extreme that has a gradient is not: rounded, it would equal none of the values that are computed again."""

@@ -86,8 +86,8 @@ class Selector:
         """The earliest first, from the last region that it reads on. So no region has to be put off."""
         cover = self.program.cover
         for host in cover.regions[max(map(cover.regions.index, cover.needs(guest)), default=0) : -1]:
-            # A reduction would gain only a launch there, and its readers would have to load its terms again
-            if guest.loop and not host.loop and not _shares_a_tensor(host, guest):
+            # That would save only a launch, and could keep the reduction from its readers, which load its terms
+            if bool(guest.anchors) != bool(host.anchors) and not _shares_a_tensor(host, guest):
                 continue
             for kind in dict.fromkeys([host.kind, guest.kind]):
                 yield self._plain_kinds[kind].absorb(host, guest)

@@ -198,7 +198,9 @@ class NumpyCode(Code):
         if self._rounds and (narrow := round_trip(self._node, self.program)):
             return f"{self.text(o['x'])}.astype({'np.' * (narrow == 'float16')}{narrow}).astype(np.float64)"
         if self._rounds and (narrow := for_gemm(self._node, self.program)):
-            return f'{self.text(o["x"])}.astype("{narrow}").astype(np.float64)'
+            source = self.text(o["x"]).strip("()")  # with a name, it can be saved
+            label = f"{source if source.isidentifier() else 'operand'}_rounded"
+            return self.let(label, f'{self.text(o["x"])}.astype("{narrow}").astype(np.float64)')
         if before == after or (before.is_floating_point and after.is_floating_point):
             return self.text(o["x"])
         if after.is_floating_point or after == torch.bool:

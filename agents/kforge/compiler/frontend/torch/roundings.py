@@ -61,7 +61,7 @@ def for_gemm(node: Node, program: Program) -> str | None:
         source = source.args[0]
     for user in users:
         users += user.users if is_aten(user) and user.target.is_view and not _is_cast(user) else ()
-    is_wide = source in program.inputs and source.meta["val"].dtype == torch.float32
+    is_wide = source in program.inputs and source.meta["val"].dtype == torch.float32 and node.meta["val"].ndim > 1
     is_operand = any(is_aten(user) and operator_of(user) in GEMMS for user in users)
     return str(dtype).removeprefix("torch.") if is_wide and is_operand else None
 

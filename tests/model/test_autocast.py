@@ -1,0 +1,78 @@
+"""Float32 parameters and inputs under autocast: their casts are in the region, and its GEMMs on tensor cores."""
+
+import copy
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+
+import kforge
+from kforge.codegen import Planner
+from kforge.compiler.frontend.passes import choices
+from kforge.compiler.kernels.gemm.config import Engine
+from kforge.pytorch import graphs, reading, survey
+from kforge_toolchain.device import emulated
+from kforge_toolchain.task import DType, load_task
+from model.scripted import scripted
+
+
+class Adapted(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.base = nn.Linear(width, width).requires_grad_(False)
+        self.a, self.b = nn.Linear(width, 8), nn.Linear(8, width, bias=False)
+
+    def forward(self, x):
+        return x + (self.base(x) + 2.0 * self.b(self.a(x))).tanh()
+
+
+def test_gradients_are_stored_in_float32_and_no_gemm_takes_it(tmp_path, monkeypatch):
+    def in_this_process(command, *_):
+        reading.write_task(command[-1])
+        return SimpleNamespace(limit=None, status=0)
+
+    def backend(module, inputs):
+        regions.extend(survey.regions_in(graphs.tidied(module)))
+        return lambda *_: [inputs[0]]
+
+    monkeypatch.setattr(reading, "run_bounded", in_this_process)
+    regions = []
+    torch.compiler.reset()
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.compile(Adapted(256), backend=backend)(torch.empty(4096, 256, requires_grad=True))
+    (region,) = regions
+    assert all(each.dtype == (torch.float32 if each.learns else torch.bfloat16) for each in region.outline.inputs)
+    loaded = load_task(reading.read(region.outline, survey.scales(region), tmp_path / "region").task)
+    splits = choices(loaded.task, loaded.folder)
+    assert any(name.endswith("_rounded") for split in splits for name in split.saved)
+    for split in splits:
+        assert {each.dtype for each in split.backward.outputs} == {DType.FLOAT32}
+        for task in (split.forward, split.backward):
+            steps = Planner(task, emulated()).first().other.steps
+            assert {step.config.engine for step in steps if step.kind == "product"} == {Engine.MMA}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_compiled_step_agrees_with_pytorch(dtype, tmp_path, monkeypatch):
+    def step(module, owner):
+        x = inputs.clone().requires_grad_()
+        with torch.autocast("cpu", dtype):
+            y = module(x)
+        return y, *torch.autograd.grad(y, [x, *(each for each in owner.parameters() if each.requires_grad)], given)
+
+    monkeypatch.setenv("KFORGE_WINNERS", str(tmp_path / "winners"))
+    monkeypatch.chdir(tmp_path)
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    model, inputs, given = Adapted(32), torch.randn(3, 14, 32), torch.randn(3, 14, 32)
+    plain = copy.deepcopy(model)
+    with scripted() as machine:
+        found = step(kforge.compile(model, card="cpu", max_rounds=1), model)
+    (region,) = json.loads(next(Path("runs").glob("*/result.json")).read_text())["regions"]
+    assert region["status"] == "used" and machine.launches, region
+    for own, wanted in zip(found, step(plain, plain), strict=True):
+        assert own.dtype == wanted.dtype and (own - wanted).norm() < 2 * torch.finfo(dtype).eps * wanted.norm()
