@@ -231,7 +231,7 @@ def test_a_regions_task_has_the_models_types_and_leaves_batch_and_length_free(tm
         "x1": "bfloat16",
         "w2": "float32",
         "w3": "float32",
-        "w4": "bfloat16",
+        "w4": "float32",
         "x5": "int64",
     }
     assert task.backward.gradients == ("x0", "x1", "w4")
