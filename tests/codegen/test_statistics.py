@@ -104,6 +104,13 @@ def test_what_needs_whole_rows_is_not_offered(outputs, rest):
     assert Planner(task_of(outputs, rest), DEVICE).selector.rankings(GemmWithStatistics) == []
 
 
+@pytest.mark.exhaustive
+def test_it_builds_beside_a_tma_store(tmp_path):
+    task = task_of(*CASES["stored too"], sizes=WIDE | {"V": 2048})
+    assert compile_quietly(task, "sm_90a", tmp_path, only="main") == (0, "")
+    assert all(each in (tmp_path / "kernel.cu").read_text() for each in ("WithStatistics", "kforge::Staged"))
+
+
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
 def test_it_builds_without_spills(arch, tmp_path):
     assert compile_quietly(loss("bias", sizes=WIDE), arch, tmp_path, only="main") == (0, "")

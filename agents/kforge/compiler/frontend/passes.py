@@ -17,7 +17,7 @@ from kforge.compiler.ir.graph import Kind, Node, Number
 from kforge.compiler.ir.sizes import ONE
 from kforge.compiler.ir.terms import number
 from kforge.compiler.ir.views import View
-from kforge.compiler.schedule.chunks import chunked
+from kforge.compiler.schedule.chunks import chunked, is_wide
 from kforge_toolchain.check.gradients import gradient_fault
 from kforge_toolchain.task import DType, Task
 from kforge_toolchain.task.backward import Saved, gradient_name
@@ -146,6 +146,8 @@ class _Deriver:
 
         That spares a GEMM where logits are made in chunks. Elsewhere it would only slow a call that needs no gradient.
         """
+        if only_in_chunks and not any(is_wide(self._pair, each) for each in self._graph.nodes):
+            return None
         pair, (loss,) = self._pair, (each for each in self._pair.outputs if each.dtype.is_float)
         taken = self._taken | set(re.findall(r"\w+", pair.reference))
         wanted = [tensor for name in self._backward.gradients for tensor in pair.inputs if tensor.name == name]

@@ -21,9 +21,9 @@ KINDS: list[KernelType] = [
         "pointwise.kernel:Pointwise",
         "b2b_gemm.kernel:B2bGemm",
         "gemm.fused_reduction:GemmWithReduction",
-        "statistics.kernel:GemmWithStatistics",
         "gemm.summed:SummedGemm",
         "gemm.dual:DualGemm",
+        "statistics.kernel:GemmWithStatistics",
         "b2b_gemm.in_epilogue:EpilogueGemm",
     )
 ]

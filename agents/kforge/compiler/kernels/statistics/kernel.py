@@ -20,6 +20,9 @@ from kforge.compiler.schedule.work import instructions
 from kforge_toolchain.device import Device
 from kforge_toolchain.task import Sizes
 
+_LEAST_COLUMNS = 64  # a narrower result costs little to store, and may suit a back-to-back GEMM
+_SCHEDULES = (EpilogueSchedule.DIRECT, EpilogueSchedule.TMA_STORE)
+
 # Estimates. The tensor cores idle during an epilogue, so its instructions add to the time.
 _INSTRUCTIONS = {Form.FOLD: 1, Form.EXP_SUM: 9, Form.SQUARES: 5, Form.PICK: 1}  # for an element
 _LOAD_INSTRUCTIONS = 16  # of a matrix, which a lane reads in the accumulators' layout
@@ -41,7 +44,12 @@ class GemmWithStatistics(JoinedGemm):
 
     @classmethod
     def match(cls, program: Program, device: Device) -> Iterator[Fusion | Refusal]:
-        for gemm in (each for each in program.regions(cls.KIND) if not count_batch_axes(each.anchors[0])):
+        for gemm in program.regions(cls.KIND):
+            if (
+                count_batch_axes(gemm.anchors[0])
+                or max(map(gemm.shape[-1].at, program.task.shapes.values())) < _LEAST_COLUMNS
+            ):
+                continue
             readers = [x for x in program.cover.regions if any(read.node in gemm.members for read in x.reads)]
             picks = [each for each in readers if each.kind == Pointwise.KIND and each.shape == gemm.shape[:-1]]
             for rows in (each for each in readers if each.kind == ROWS and each.shape == gemm.shape and each.anchors):
@@ -133,5 +141,5 @@ def _offer(program: Program, parts: Sequence[Region]) -> Fusion | Refusal:
 def _holds_finished_strips(config: GemmConfig) -> bool:
     """Whether each warp ends with whole sums in its accumulators, for a multiple of 32 columns."""
     if isinstance(config, WgmmaConfig):
-        return config.splits == 1 and config.epilogue is not EpilogueSchedule.CLUSTER_SPLIT_K and not config.unaligned
+        return config.splits == 1 and config.epilogue in _SCHEDULES and not config.unaligned
     return config.splits == 1 and config.tile.m >= 64 and config.tile.n >= 64
