@@ -23,13 +23,17 @@ CASES = {
     "logsumexp": ("y[B,T]", LSE),
     "folds": ("y[B,T]", "y = np.tanh(z).sum(-1) / V + z.max(-1) * z.min(-1) + (1 + z / 512).prod(-1)"),
     "layer norm's statistics": ("m[B,T]:float32 r[B,T]:float32", "m = z.mean(-1)\nr = 1 / np.sqrt(z.var(-1) + 1e-5)"),
-    "stored too": ("z[B,T,V] r[B,T]:float32", "r = 1 / np.sqrt((z * z).mean(-1) + 1e-5)"),
     "masked": ("y[B,T]", "y = np.where(np.arange(V) <= 9 * np.arange(T)[:, None], z, -9).max(-1) + z[..., 0]"),
 }
 
 
 def task_of(outputs, rest, dtype="bfloat16", sizes=SIZES):
     return make_task("x[B,T,K] w[V,K] b[V]", outputs, f"z = x @ w.T / 4 + b\n{rest}", dtype, {"main": sizes})
+
+
+def residual_norm(dtype="bfloat16", sizes=SIZES | {"V": 200}):
+    reference = "h = h + x @ w.T / 4\nr = 1 / np.sqrt((h * h).mean(-1) + 1e-5)"
+    return make_task("x[B,T,K] w[V,K] h[B,T,V]", "h[B,T,V] r[B,T]:float32", reference, dtype, {"main": sizes})
 
 
 def fused(planner):
@@ -64,6 +68,13 @@ def test_every_tile(name, dtype, tmp_path):
     assert_right(task_of(*CASES[name], dtype), tmp_path)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.device
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_result_that_is_stored_too_and_in_place(dtype, tmp_path):
+    assert_right(residual_norm(dtype), tmp_path)
+
+
 def test_infinities_and_nan_give_what_numpy_gives():
     softmax = "\np = 1 / np.exp(z - top[..., None]).sum(-1)\nv = z.var(-1)"
     task = task_of("y[B,T]:float32 p[B,T]:float32 v[B,T]:float32", LSE + softmax, "float16", SIZES | {"V": 70})
@@ -91,6 +102,14 @@ def test_no_logits_are_stored(task):
     assert "p.V % 8" not in planner.render(planner.plan({"main": schedule}))
 
 
+def test_weights_with_odd_rows_are_padded_for_tma():
+    planner = Planner(make_task("x[B,T,K] w[K,V]", "y[B,T]", f"z = x @ w\n{LSE}", "bfloat16", {"main": WIDE}), HOPPER)
+    plan = planner.apply(planner.first(), Move.WARPGROUP_MMA)
+    (step,) = plan.shapes["main"].steps
+    assert step.config.padded
+    assert "p.V % 8" not in planner.render(plan)
+
+
 @pytest.mark.parametrize(
     ("outputs", "rest"),
     [
@@ -106,7 +125,7 @@ def test_what_needs_whole_rows_is_not_offered(outputs, rest):
 
 @pytest.mark.exhaustive
 def test_it_builds_beside_a_tma_store(tmp_path):
-    task = task_of(*CASES["stored too"], sizes=WIDE | {"V": 2048})
+    task = residual_norm(sizes=WIDE | {"V": 2048})
     assert compile_quietly(task, "sm_90a", tmp_path, only="main") == (0, "")
     assert all(each in (tmp_path / "kernel.cu").read_text() for each in ("WithStatistics", "kforge::Staged"))
 

@@ -83,7 +83,8 @@ class ChunkGemm(Gemm):
         return super().cost(config, sizes) * math.ceil(loop.rows.at(sizes) / loop.most_rows.at(sizes))
 
     def conditions(self, config: GemmConfig) -> list[str]:
-        met = multiples_of_8([self.program.loop.pitch, *[self.n] * (self._makes and self.right_k_major)])
+        takes_any = self.right_k_major or (isinstance(config, WgmmaConfig) and config.padded)
+        met = multiples_of_8([self.program.loop.pitch, *[self.n] * (self._makes and takes_any)])
         return [each for each in super().conditions(config) if each not in met]
 
     # ---- Emitting

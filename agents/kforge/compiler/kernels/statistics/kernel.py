@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from kforge.compiler.kernels import epilogue, expressions
 from kforge.compiler.kernels.gemm.config import Engine, EpilogueSchedule, GemmConfig, WgmmaConfig
 from kforge.compiler.kernels.gemm.joined import JoinedGemm
-from kforge.compiler.kernels.gemm.kernel import multiples_of_8
+from kforge.compiler.kernels.gemm.kernel import Gemm, multiples_of_8
 from kforge.compiler.kernels.gemm.model import Problem
 from kforge.compiler.kernels.pointwise.kernel import Pointwise
 from kforge.compiler.kernels.printer import Stored
@@ -45,10 +45,8 @@ class GemmWithStatistics(JoinedGemm):
     @classmethod
     def match(cls, program: Program, device: Device) -> Iterator[Fusion | Refusal]:
         for gemm in program.regions(cls.KIND):
-            if (
-                count_batch_axes(gemm.anchors[0])
-                or max(map(gemm.shape[-1].at, program.task.shapes.values())) < _LEAST_COLUMNS
-            ):
+            widest = max(map(gemm.shape[-1].at, program.task.shapes.values()))
+            if count_batch_axes(gemm.anchors[0]) or widest < _LEAST_COLUMNS:
                 continue
             readers = [x for x in program.cover.regions if any(read.node in gemm.members for read in x.reads)]
             picks = [each for each in readers if each.kind == Pointwise.KIND and each.shape == gemm.shape[:-1]]
@@ -66,6 +64,12 @@ class GemmWithStatistics(JoinedGemm):
         problem = super()._problem(sizes)
         return problem if self.stored else problem._replace(n=-(-problem.n // 8) * 8)
 
+    def _engines(self, sizes: Sizes) -> list[Engine]:
+        """Unlike other joined GEMMs it takes padded operands. Rows that it stores must be aligned."""
+        if self.stored and self.n.at(sizes) % 8:
+            return []
+        return [each for each in Gemm._engines(self, sizes) if each in self.ENGINES]
+
     def _configs(self, sizes: Sizes, *wanted: Engine) -> list[GemmConfig]:
         return list(filter(_holds_finished_strips, super()._configs(sizes, *wanted)))
 
@@ -79,7 +83,10 @@ class GemmWithStatistics(JoinedGemm):
         return super().cost(config, sizes) + self.m.at(sizes) * self.n.at(sizes) * each / rate + _FINISH_US
 
     def conditions(self, config: GemmConfig) -> list[str]:
-        met = multiples_of_8([self.n] * (not self.stored and self.n not in self._lengths))
+        if self.stored:
+            return super().conditions(config) + multiples_of_8([self.n])
+        is_padded = isinstance(config, WgmmaConfig) and config.padded
+        met = multiples_of_8([self.n] * (is_padded or self.n not in self._lengths))
         return [each for each in super().conditions(config) if each not in met]
 
     # ---- Emitting
@@ -141,5 +148,5 @@ def _offer(program: Program, parts: Sequence[Region]) -> Fusion | Refusal:
 def _holds_finished_strips(config: GemmConfig) -> bool:
     """Whether each warp ends with whole sums in its accumulators, for a multiple of 32 columns."""
     if isinstance(config, WgmmaConfig):
-        return config.splits == 1 and config.epilogue in _SCHEDULES and not config.unaligned
+        return config.splits == 1 and config.epilogue in _SCHEDULES
     return config.splits == 1 and config.tile.m >= 64 and config.tile.n >= 64

@@ -10,8 +10,9 @@
 
 namespace kforge {
 
-// Stands in for a Span: what a lane holds of one row of four m16n8 accumulators. WHOLE ones lie within the row.
-template <bool WHOLE>
+// Stands in for a Span: what a lane holds of one row of four m16n8 accumulators. WHOLE ones lie within the row, and
+// ALIGNED rows are a multiple of 8 long.
+template <bool WHOLE, bool ALIGNED>
 struct AccumulatorSpan {
   int64_t row, column;  // the row is clamped, so that it can be read
   int remaining;        // the columns from `column` on
@@ -21,7 +22,20 @@ struct AccumulatorSpan {
   KFORGE_DEVICE int64_t index(int i) const { return has(i) ? column + offset(i) : 0; }
 
   template <class T>
-  KFORGE_DEVICE auto load(const T* row_start, int64_t stride = 1) const {
+  KFORGE_DEVICE auto load(const T* row_start) const {
+    if constexpr (ALIGNED && sizeof(T) == 2) {
+      Packed<T> packed = {};
+#pragma unroll
+      for (int i = 0; i < SPAN; i += 2)
+        if (has(i)) packed.words.at[i / 2] = *reinterpret_cast<const uint32_t*>(row_start + column + offset(i));
+      return packed;
+    } else {
+      return load(row_start, 1);
+    }
+  }
+
+  template <class T>
+  KFORGE_DEVICE auto load(const T* row_start, int64_t stride) const {
     Values<decltype(widen(*row_start))> values = {};
 #pragma unroll
     for (int i = 0; i < SPAN; i++)
@@ -85,7 +99,8 @@ struct NoStores {
   KFORGE_DEVICE void apply(const At&, const Values<float>&, const Inputs&) const {}
 };
 
-// The epilogue that the GEMM is given. `Stores` is an ordinary one, which runs after the statistics.
+// The epilogue that the GEMM is given. `Stores` is an ordinary one, which runs after the statistics. With it, the
+// result's rows are a multiple of 8 long.
 template <class Statistics, class Stores>
 struct WithStatistics : Stores {
   using State = typename Statistics::State;
@@ -115,8 +130,8 @@ struct WithStatistics : Stores {
         Values<float> totals;
 #pragma unroll
         for (int i = 0; i < SPAN; i++) totals[i] = acc[n / 2 * 16 + half * 2 + i / 2 * 4 + i % 2];
-        const AccumulatorSpan<WHOLE> at = {least(upper + 8 * half, job.rows - 1), left + across, width - across};
-        statistics.add(at, totals, halves[half]);
+        const int64_t row = least(upper + 8 * half, job.rows - 1);
+        statistics.add(AccumulatorSpan<WHOLE, STORES>{row, left + across, width - across}, totals, halves[half]);
       }
 
       // Four lanes hold the same two rows. They first swap, so that each has one row left to merge
