@@ -11,6 +11,7 @@ from kforge.compiler.kernels.expressions import Code
 from kforge.compiler.kernels.printer import Body, Place, operands
 from kforge.compiler.schedule.program import Program
 from kforge.compiler.schedule.region import Index, Region
+from kforge_toolchain.task import Sizes
 
 
 class Layout(NamedTuple):
@@ -24,9 +25,13 @@ class Layout(NamedTuple):
     def size(self, axes: Index) -> Size:
         return count(self.shape[axis] for axis in axes)
 
+    def at(self, sizes: Sizes) -> tuple[int, ...]:
+        """As rows, columns and steps."""
+        return tuple(self.size(axes).at(sizes) for axes in (self.rows, self.columns, self.steps))
+
     @property
     def extent(self) -> str:
-        """As rows, columns and steps."""
+        """The same in C++."""
         return ", ".join(expressions.size(self.size(axes)).text for axes in (self.rows, self.columns, self.steps))
 
     @property

@@ -12,6 +12,7 @@ KINDS: list[KernelType] = [
         "chunked.rows:ChunkRows",
         "chunked.columns:ChunkColumns",
         "gemm.kernel:Gemm",
+        "reduction.axes:AxesReduction",
         "reduction.rows:RowReduction",
         "reduction.columns:ColumnReduction",
         "conv.kernel:Convolution",

@@ -8,7 +8,7 @@ from kforge.compiler.ir import Graph, Kind, Node
 from kforge.compiler.ir.graph import PRODUCTS
 from kforge.compiler.ir.sizes import Shape
 from kforge.compiler.ir.windows import pooled_from_memory
-from kforge.compiler.schedule import accesses, accuracy, aliases, chunks, cuts, linearity, slices
+from kforge.compiler.schedule import accesses, accuracy, aliases, axes, chunks, cuts, linearity, slices
 from kforge.compiler.schedule.cover import Cover
 from kforge.compiler.schedule.region import Index, Read, Region
 from kforge.compiler.schedule.scores import matrices
@@ -36,6 +36,7 @@ class Program:
         graph, scores = with_scores(task, graph) if has_mma else (graph, Scores(set(), {}))
         graph, loop = chunks.chunked(task, graph)
         self.chunks = None if loop and loop.logits in scores.nodes else loop
+        graph = graph if self.chunks else axes.chosen(task, graph, {each.shape for each in scores.nodes})
         graph, self.totals, factors = (graph, {}, set()) if self.chunks else linearity.rewritten(task, graph)
         self.task, self.graph, self.scores = task, graph, matrices.find(task, graph) if scores.nodes else scores
         self.readers: dict[Node, list[Node]] = {each: [] for each in graph.nodes}

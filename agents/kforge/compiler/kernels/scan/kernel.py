@@ -41,7 +41,7 @@ class ScanConfig(Config):
 
     @property
     def code(self) -> Hashable:
-        return self.vectors, self.aligned
+        return self.vectors, self.aligned, self.few_blocks > 0
 
     def leads_to(self, move: Move, other: Self) -> bool:
         return {
@@ -79,8 +79,7 @@ class Scan(Kernel[ScanConfig]):
 
     def _extent(self, sizes: Sizes) -> tuple[int, int]:
         """The sequences and their length, in vectors."""
-        layout = self._layout
-        rows, columns, steps = (layout.size(axes).at(sizes) for axes in (layout.rows, layout.columns, layout.steps))
+        rows, columns, steps = self._layout.at(sizes)
         vectors = math.ceil(columns / _VECTOR)
         return (rows, vectors) if self._in_row else (rows * vectors, steps)
 
@@ -140,7 +139,8 @@ class Scan(Kernel[ScanConfig]):
         )
 
     def call(self, config: ScanConfig) -> str:
-        group = f"Scan_{self.name}</*VECTORS=*/{config.vectors}, /*ALIGNED=*/{str(config.aligned).lower()}>"
+        flags = f"/*ALIGNED=*/{str(config.aligned).lower()}, /*LOOKS_BACK=*/{str(config.few_blocks > 0).lower()}"
+        group = f"Scan_{self.name}</*VECTORS=*/{config.vectors}, {flags}>"
         grid = f"/*width=*/{config.width}, /*depth=*/{config.depth}, /*few_blocks=*/{config.few_blocks}"
         return f"run_{self.name}<{group}>(p, queue, {grid});"
 

@@ -25,8 +25,9 @@ struct ScanGrid {
 
 enum class Along { ROWS, COLUMNS };
 
-// A thread has VECTORS vectors of a tile. With ALIGNED, the rows must be a multiple of SPAN long.
-template <class Op, Along ALONG, bool REVERSE, bool EXCLUSIVE, int VECTORS, bool ALIGNED>
+// A thread has VECTORS vectors of a tile. With ALIGNED, the rows must be a multiple of SPAN long. Without
+// LOOKS_BACK it never does, and takes fewer registers.
+template <class Op, Along ALONG, bool REVERSE, bool EXCLUSIVE, int VECTORS, bool ALIGNED, bool LOOKS_BACK>
 class Scan {
   // Along a row, a vector is a run of one sequence, and a warp takes its vectors in rounds so that they coalesce. Along
   // columns, a vector has an element of SPAN sequences, and a thread's vectors are one run of each.
@@ -51,7 +52,8 @@ class Scan {
     job.tiles = ceil_div(job.length, job.depth * VECTORS);
     job.chains = ceil_div(job.sequences, ScanGrid::THREADS / job.depth);
     const int radix = job.depth_in_warp();
-    if (job.chains < few_blocks && job.tiles > 2 && job.width * job.depth == ScanGrid::THREADS && radix > 1) {
+    const bool is_one_group = job.width * job.depth == ScanGrid::THREADS;
+    if (LOOKS_BACK && job.chains < few_blocks && job.tiles > 2 && is_one_group && radix > 1) {
       for (int64_t count = job.tiles; count > 1; count = ceil_div(count, radix)) job.totals += count;
       job.mailbox = Mailbox::take(queue, job.chains * job.totals * job.width * WORDS<States>);
     }
@@ -66,8 +68,9 @@ class Scan {
   // the step.
   template <class Load, class Store>
   KFORGE_DEVICE void run(const Load& load, const Store& store) const {
-    const unsigned block = job_.totals ? job_.mailbox.ticket() : blockIdx.x, chains = job_.chains;
-    const int64_t chain = block % chains, first = block / chains, end = job_.totals ? first + 1 : job_.tiles;
+    const bool looks_back = LOOKS_BACK && job_.totals;
+    const unsigned block = looks_back ? job_.mailbox.ticket() : blockIdx.x, chains = job_.chains;
+    const int64_t chain = block % chains, first = block / chains, end = looks_back ? first + 1 : job_.tiles;
     const int64_t group = (chain * ScanGrid::THREADS + threadIdx.x) >> (__ffs(width_ * job_.depth) - 1);
     const int64_t wanted = group * width_ + lane_, sequence = least(wanted, job_.sequences - 1);
     const Span across = IN_ROW ? Span{} : nth_span(sequence, job_.rows, job_.columns);
@@ -118,7 +121,7 @@ class Scan {
 
       // Over the group's warps, and the tiles before
       States start = scan_group(total, carried, tile & 1);
-      if (job_.totals) start = of(look_back(carried, chain, tile), start);
+      if (looks_back) start = of(look_back(carried, chain, tile), start);
 
       Results results[VECTORS];
 #pragma unroll

@@ -1,0 +1,102 @@
+"""Chooses the reductions that the kernels for rows and columns serve badly, and takes each over all its axes at once."""
+
+from collections.abc import Mapping, Sequence
+
+from kforge.compiler.ir import Edge, Graph, Kind, Node
+from kforge.compiler.ir.graph import in_order, node, readers_of
+from kforge.compiler.ir.sizes import Shape, count
+from kforge.compiler.schedule.region import Index
+from kforge_toolchain.task import Task
+
+CHOSEN = "axes"  # the `value` of such a reduction
+
+_FEW_ROWS, _LONG_ROW = 128, 16384  # a row kernel gives each row one block
+_SHORT_ROW = 128  # under which a partial for each row is worth sparing
+_LONGEST_HELD, _LONGEST_TOTAL = 192 << 10, 1 << 17  # bytes in one block; and terms that columns' scalar loads may take
+_LARGEST_WINDOW, _LARGE = 64, 1 << 20  # elements
+
+
+def reduced_axes(each: Node) -> Index:
+    """Among those of its operand."""
+    return tuple(axis for axis, loop in enumerate(each.operands[0].axes) if loop >= len(each.shape))
+
+
+def chosen(task: Task, graph: Graph) -> Graph:
+    readers, outputs = readers_of(graph.nodes), set(graph.outputs.values())
+    wholes: dict[Node, Node] = {}  # for the last stage of each reduction
+    for each in (each for each in graph.nodes if each.kind is Kind.REDUCE and _is_in_order(each)):
+        inner = each.operands[0].node
+        is_stage = inner in wholes and inner.op == each.op and inner not in outputs and len(readers[inner]) == 1
+        wholes[each] = _joined(each, wholes.pop(inner)) if is_stage else each
+    along_rows = {_extent(x)[0] for x in wholes.values() if x.shape and _extent(x)[1] == (len(x.shape),)}
+    has_gathers = any(each.kind is Kind.GATHER for each in graph.nodes)
+    extents = {
+        _extent(whole)
+        for each, whole in wholes.items()
+        if _gains(task, whole, _returns(each, _extent(whole)[0], readers), along_rows, has_gathers)
+    }
+    new: dict[Node, Node] = {}
+    for each in graph.nodes if extents else ():
+        is_chosen = each in wholes and _extent(wholes[each]) in extents
+        model = wholes[each] if is_chosen else each
+        edges = [edge._replace(node=new[edge.node]) for edge in model.operands]
+        new[each] = model.reading(edges)
+        if is_chosen:
+            new[each] = node(Kind.REDUCE, each.op, each.number, each.shape, edges, model.over, CHOSEN)
+    results = {name: new.get(each, each) for name, each in graph.outputs.items()}
+    if not new or len(set(results.values())) < len(results):
+        return graph
+    nodes = in_order(results.values())
+    kept = set(nodes)
+    return Graph(nodes, results, {new[each]: name for each, name in graph.names.items() if new[each] in kept})
+
+
+def _extent(each: Node) -> tuple[Shape, Index]:
+    return each.operands[0].node.shape, reduced_axes(each)
+
+
+def _is_in_order(each: Node) -> bool:
+    """Whether its operand has all of its loops, and the kept ones in their order."""
+    axes = each.operands[0].axes
+    kept = [loop for loop in axes if loop < len(each.shape)]
+    return not each.value and len(each.operands) == 1 and len(axes) == len(each.loops) and kept == sorted(kept)
+
+
+def _joined(outer: Node, inner: Node) -> Node:
+    (edge,), rank, later = inner.operands, len(outer.shape), outer.operands[0].axes
+    over = [axis for axis, loop in enumerate(edge.axes) if loop >= len(inner.shape) or later[loop] >= rank]
+    order = [axis for axis in range(len(edge.axes)) if axis not in over] + over
+    values, sizes = Edge(edge.node, tuple(map(order.index, sorted(order)))), tuple(edge.node.shape[x] for x in over)
+    return node(Kind.REDUCE, outer.op, outer.number, outer.shape, [values], sizes)
+
+
+def _returns(each: Node, shape: Shape, readers: Mapping[Node, Sequence[Node]]) -> bool:
+    """Whether its result is spread over the values again, as in a norm."""
+    found = [each]
+    for value in found:
+        if value.shape == each.shape:
+            found += [x for x in dict.fromkeys(readers[value]) if x.kind is Kind.MAP and x not in found]
+    return any(value.shape == shape for value in found)
+
+
+def _gains(task: Task, each: Node, returns: bool, along_rows: set[Shape], has_gathers: bool) -> bool:
+    """At every timed shape."""
+    shape, axes = _extent(each)
+    extents = [(count(shape[:-1]).at(sizes), shape[-1].at(sizes)) for sizes in task.shapes.values()]
+    are_few = all(rows < _FEW_ROWS and columns >= _LONG_ROW for rows, columns in extents)
+    if len(shape) == 1:
+        return all(columns >= _LONGEST_TOTAL for _, columns in extents)
+    if axes == (len(shape) - 1,):  # the row kernels are tuned for picking a label, and for odd rows of 16 bits
+        size = task.dtype.size
+        overflow = all(columns * size > _LONGEST_HELD and (size > 2 or columns % 8 == 0) for _, columns in extents)
+        return not has_gathers and (are_few or (returns and overflow))
+    if shape in along_rows and not are_few:
+        return False  # its first stage, or all of it, can join a row kernel
+    if returns:
+        return True
+    if len(shape) - 1 not in axes:  # a column kernel has few loads in flight where rows are not aligned
+        return len(each.shape) > 1 and all(columns % 8 and rows * columns >= _LARGE for rows, columns in extents)
+    is_window = all(count(each.over).at(sizes) <= _LARGEST_WINDOW for sizes in task.shapes.values())
+    is_window &= any(x.kind is Kind.VIEW and x.shape == shape for x in in_order([each]))
+    are_short = all(columns < _SHORT_ROW for _, columns in extents)
+    return not is_window and (are_few or are_short or len(shape) > 2)
