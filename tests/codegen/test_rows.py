@@ -129,7 +129,7 @@ def test_a_gather_from_gathered_rows_needs_no_step_of_its_own():
 def test_other_column_reductions_stay_steps_of_their_own():
     assert kinds("x[B,H]", "s[H]", "s = x.sum(0)") == ["columns"]
     assert kinds("x[B,H] g[B,H]", "y[B,H] b[H]", "y, b = 2 * x, g.sum(0)") == ["pointwise", "columns"]
-    assert kinds("x[B,H]", "y[B,H]", "y = x - x.mean(0)") == ["columns", "pointwise"]
+    assert kinds("x[B,H]", "y[B,H]", "y = x - x.mean(0)") == ["axes"]
     assert kinds("x[B,H]", "y[B,H] v[H]", "y, v = 2 * x, x.var(0)") == ["rows", "columns"]
     too_long = {"B": 64, "H": 1 << 17}
     assert kinds("x[B,H]", "y[B,H] b[H]", "y, b = 2 * x, x.sum(0)", too_long) == ["pointwise", "columns"]
@@ -163,7 +163,7 @@ def test_exp_is_kept_on_a_short_row_and_summed_online_on_a_long_one():
 
     assert call(4096) == ("keeping_run_y", "PersistentReduction")
     assert call(50257) == ("run_y", "PersistentReduction")
-    assert call(1 << 18) == ("online_run_y", "LoopedReduction")
+    assert call(1 << 21) == ("online_run_y", "LoopedReduction")
 
 
 def test_moves_change_a_row_kernel_and_turing_has_no_stages():

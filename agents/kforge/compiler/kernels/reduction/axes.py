@@ -53,14 +53,14 @@ class AxesReduction(Kernel[AxesConfig]):
         if {host.kind, guest.kind} - {cls.KIND, Pointwise.KIND}:
             return None
         own = host if host.kind == cls.KIND else guest
-        kept, reads = kept_axes(own), guest.reads
+        kept, reads, shared = kept_axes(own), guest.reads, set(host.members)
         if guest.kind == Pointwise.KIND and guest.shape == own.anchors[0].shape:
             reads = [Read(x.node, x.loops and tuple(kept[loop] for loop in x.loops)) for x in reads]
-            if not any(read.node in host.members for read in reads):
-                return None
-        elif guest.shape != host.shape or len({reduced_axes(each) for each in host.anchors + guest.anchors}) > 1:
+        elif guest.shape == host.shape and len(set(map(reduced_axes, host.anchors + guest.anchors))) == 1:
+            shared.update(read.node for read in host.reads)
+        else:
             return None
-        elif not {read.node for read in reads}.intersection([*host.members, *(read.node for read in host.reads)]):
+        if shared.isdisjoint(read.node for read in reads):
             return None
         if len(host.anchors) + len(guest.anchors) > _MOST_REDUCTIONS:
             return Refusal([host, guest], f"one kernel takes at most {_MOST_REDUCTIONS} reductions over such axes")
