@@ -1,6 +1,6 @@
 """Chooses the reductions that row and column kernels serve badly, and takes each over all its axes at once."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from kforge.compiler.ir import Edge, Graph, Kind, Node
 from kforge.compiler.ir.graph import in_order, node, readers_of
@@ -22,7 +22,8 @@ def reduced_axes(each: Node) -> Index:
     return tuple(axis for axis, loop in enumerate(each.operands[0].axes) if loop >= len(each.shape))
 
 
-def chosen(task: Task, graph: Graph) -> Graph:
+def chosen(task: Task, graph: Graph, taken: Collection[Shape]) -> Graph:
+    """Values of the shapes that are `taken` have kernels of their own."""
     readers, outputs = readers_of(graph.nodes), set(graph.outputs.values())
     wholes: dict[Node, Node] = {}  # for the last stage of each reduction
     for each in (each for each in graph.nodes if each.kind is Kind.REDUCE and _is_in_order(each)):
@@ -34,7 +35,8 @@ def chosen(task: Task, graph: Graph) -> Graph:
     extents = {
         _extent(whole)
         for each, whole in wholes.items()
-        if _gains(task, whole, _returns(each, _extent(whole)[0], readers), along_rows, has_gathers)
+        if _extent(whole)[0] not in taken
+        and _gains(task, whole, _returns(each, _extent(whole)[0], readers), along_rows, has_gathers)
     }
     new: dict[Node, Node] = {}
     for each in graph.nodes if extents else ():
