@@ -130,7 +130,7 @@ def test_other_column_reductions_stay_steps_of_their_own():
     assert kinds("x[B,H]", "s[H]", "s = x.sum(0)") == ["columns"]
     assert kinds("x[B,H] g[B,H]", "y[B,H] b[H]", "y, b = 2 * x, g.sum(0)") == ["pointwise", "columns"]
     assert kinds("x[B,H]", "y[B,H]", "y = x - x.mean(0)") == ["axes"]
-    assert kinds("x[B,H]", "y[B,H] v[H]", "y, v = 2 * x, x.var(0)") == ["rows", "columns"]
+    assert kinds("x[B,H]", "y[B,H] v[H]", "y, v = 2 * x, x.var(0)") == ["axes"]
     too_long = {"B": 64, "H": 1 << 17}
     assert kinds("x[B,H]", "y[B,H] b[H]", "y, b = 2 * x, x.sum(0)", too_long) == ["pointwise", "columns"]
 

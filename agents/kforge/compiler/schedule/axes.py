@@ -12,7 +12,7 @@ CHOSEN = "axes"  # the `value` of such a reduction
 
 _FEW_ROWS, _LONG_ROW = 128, 16384  # a row kernel gives each row one block
 _SHORT_ROW = 128  # under which a partial for each row is worth sparing
-_IN_BLOCK, _ACROSS_BLOCKS = 192 << 10, 2 << 20  # the bytes of a row that can stay on chip
+_IN_BLOCK, _ACROSS_BLOCKS = 192 << 10, 1 << 19  # the longest rows that stay on chip: in bytes, and in elements
 _LONGEST_TOTAL = 1 << 17  # of a vector, which a column kernel loads element by element
 _LARGEST_WINDOW, _LARGE = 64, 1 << 20  # elements
 
@@ -91,7 +91,7 @@ def _gains(task: Task, each: Node, returns: bool, along_rows: set[Shape], has_ga
         return all(columns >= _LONGEST_TOTAL for _, columns in extents)
     if axes == (len(shape) - 1,):  # the row kernels are tuned for picking a label, and for odd rows of 16 bits
         size = task.dtype.size
-        overflow = all(_IN_BLOCK < n * size <= _ACROSS_BLOCKS and (size > 2 or n % 8 == 0) for _, n in extents)
+        overflow = all(n * size > _IN_BLOCK and n <= _ACROSS_BLOCKS and (size > 2 or n % 8 == 0) for _, n in extents)
         return not has_gathers and (are_few or (returns and overflow))
     if shape in along_rows and not are_few:
         return False  # its first stage, or all of it, can join a row kernel

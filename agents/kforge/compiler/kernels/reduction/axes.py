@@ -147,8 +147,7 @@ def _problem(program: Program, region: Region, code: AxesPrinter) -> Problem:
     return Problem(
         is_inner=code.is_inner,
         reads=tuple(loaded(each.loads) or picked for each in (*code.levels, *[code.last] * bool(code.last.stores))),
-        # With a third pass, the compiler keeps what the second has computed, as floats
-        held_bytes=max(loaded(code.held), 4 * len(code.held) * (len(code.levels) > 1)),
+        held_bytes=loaded(code.held),
         streamed_bytes=loaded([load for load in code.last.loads if load not in code.held]),
         stored_bytes=sum(program.buffers[each].dtype.size for each in region.writes if each.shape == region.shape),
         instructions=work + 2 * len(region.anchors) + _EARLY_INSTRUCTIONS * early,

@@ -95,7 +95,7 @@ def configs(problem: Problem, device: Device) -> Iterator[AxesConfig]:
         most = min(ENOUGH_BLOCKS // problem.groups(width), turns // looped.vectors) if is_block else 1
         for splits in {1, max(most // 4, 1), max(most // 2, 1), max(most, 1)}:
             yield looped.model_copy(update={"splits": splits})
-        for vectors in (1, 2, 4, 8, 16) if problem.reads[1:] else ():
+        for vectors in (1, 2, 4, 8) if problem.reads[1:] else ():
             splits = math.ceil(turns / vectors)
             can_wait = is_block and vectors >= 4 and splits * _STREAMS <= device.multiprocessors
             if 2 * vectors * problem.held_bytes <= _MOST_HELD and vectors < 2 * turns and (splits == 1 or can_wait):
@@ -107,6 +107,7 @@ def most_blocks(config: AxesConfig, problem: Problem) -> int:
     loaded = 2 * config.vectors * max(problem.reads)
     if config.resident:
         loaded = 2 * config.vectors * problem.held_bytes + 2 * min(config.vectors, 2) * problem.streamed_bytes
+    loaded += 3 * config.vectors * (not config.aligned)
     totals = 16 + 2 * problem.words if problem.is_inner else 12 * problem.words
     return max(_REGISTERS // _THREADS // (40 + loaded + totals), 1)
 

@@ -280,7 +280,14 @@ class AxesReduction {
   template <class Load>
   static KFORGE_DEVICE auto read(const Load& load, const Place& own, unsigned) { return load(own.at, own.step); }
   template <class Load>
-  static KFORGE_DEVICE auto read(const Held<Load>& held, const Place&, unsigned turn) { return held.vectors[turn]; }
+  static KFORGE_DEVICE auto read(const Held<Load>& held, const Place&, unsigned turn) {
+    auto vector = held.vectors[turn];
+    if constexpr (Loaded<Load>::BYTES < 4) {  // or the compiler keeps one pass's floats for the next, and spills
+#pragma unroll
+      for (uint32_t& word : vector.words.at) asm volatile("mov.b32 %0, %0;" : "+r"(word));
+    }
+    return vector;
+  }
 
   template <class T>
   struct Batch { T vectors[BATCH]; };
