@@ -22,6 +22,8 @@ def layer_files(task: Task, facts: dict[str, Any], overload: str) -> dict[str, s
     parts = _parameters(task.module)
     # What comes before `/` or `*args` can be passed on only by position.
     last = max((at for at, each in enumerate(parts) if re.fullmatch(r"/|\*\w+", each)), default=-1)
+    if parts == list(task.module.arguments):  # the drop-in's quickest call
+        last = len(parts)
     facts = facts | {
         "overload": overload,
         "parameters": [each if each[0] in "*/" else f"{each}=_layer.LEFT_OUT" for each in parts],
