@@ -141,6 +141,7 @@ def _module() -> Schema:
 def _backward() -> Schema:
     keys = {
         "gradients": ("The inputs that get a gradient; by default all that hold floats.", _NAMES),
+        "constant": ("The outputs that take no gradient, such as running statistics.", _NAMES),
         "saved": ("The reference's variables that the forward pass writes for the backward pass.", {"type": "object"}),
         "inputs": ("The forward pass's tensors that the backward pass takes.", _NAMES),
         "reference": ("The backward pass, in place of the one that would be derived.", _TEXT),

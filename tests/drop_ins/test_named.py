@@ -1,11 +1,13 @@
 """The modules of modules.py as drop-ins, with their kernels."""
 
+import copy
+
 import pytest
 
 torch = pytest.importorskip("torch", reason="needs PyTorch, which is the extra `torch`")
 
 from drop_ins import modules  # noqa: E402
-from drop_ins.oracle import Refused, differences  # noqa: E402
+from drop_ins.oracle import Refused, differences, step  # noqa: E402
 
 pytestmark = pytest.mark.device
 # Without a GPU, tests/exporter has these with references in place of kernels.
@@ -144,3 +146,19 @@ def test_a_result_has_the_original_s_layout(both, normal):
     x = normal(4, 8, 6, 5).contiguous(memory_format=torch.channels_last)
     assert drop_in(x).is_contiguous(memory_format=torch.channels_last)
     assert differences(original, drop_in, [x]) == []
+
+
+@pytest.mark.parametrize("backward", [pytest.param(True, marks=slow), pytest.param(False, marks=slow)])
+def test_running_statistics_are_updated_as_pytorch_does(backward, both, normal):
+    layers = "nn.Sequential(nn.Conv2d(3, 8, 3, bias=False), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(3, 2, 1))"
+    original, drop_in = both(layers, "x=4x3x9x10", backward=backward)
+    plain = copy.deepcopy(original)
+    for rows in (4, 2):
+        x = normal(rows, 3, 9, 10)
+        torch.testing.assert_close(
+            *(step(each, [x], backward).values for each in (drop_in, plain)), rtol=1e-3, atol=1e-4
+        )
+        torch.testing.assert_close(original.state_dict(), plain.state_dict())
+    assert not any(each.requires_grad for each in drop_in.buffers())
+    with pytest.raises(RuntimeError, match="is in evaluation mode"):
+        drop_in.eval()(x)

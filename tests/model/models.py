@@ -47,13 +47,13 @@ class Stack(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.norm, self.drop = nn.BatchNorm1d(16), nn.Dropout(0.25)
+        self.norm, self.drop = nn.InstanceNorm1d(16, track_running_stats=True), nn.Dropout(0.25)
         self.mlps = nn.ModuleList(nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 16)) for _ in range(2))
         self.register_buffer("steps", torch.zeros((), dtype=torch.int64))
 
     def forward(self, x, scale=1.0):
         self.steps += 1
-        x = self.norm(x).unflatten(0, (2, -1))
+        x = self.norm(x.T).T.unflatten(0, (2, -1))
         for mlp in self.mlps:
             x = self.drop(mlp(x)).logcumsumexp(-1)
         return {"loss": scale * x.flatten().sort().values[-1], "y": x}
@@ -62,3 +62,18 @@ class Stack(nn.Module):
 def stack(rows=24):
     torch.manual_seed(0)
     return Stack(), {"x": torch.randn(rows, 16, requires_grad=True)}
+
+
+class Vision(nn.Module):
+    """A dense convolution with a batch norm and a pool, and then a depthwise block."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.norm = nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8)
+        self.depthwise, self.layer_norm = nn.Conv2d(8, 8, 3, padding=1, groups=8), nn.LayerNorm(8)
+        self.up, self.down = nn.Linear(8, 16), nn.Linear(16, 8)
+
+    def forward(self, x):
+        x = F.max_pool2d(F.relu(self.norm(self.stem(x))), 2)
+        h = self.layer_norm(self.depthwise(x).permute(0, 2, 3, 1))
+        return x + self.down(F.gelu(self.up(h))).permute(0, 3, 1, 2)

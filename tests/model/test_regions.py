@@ -12,7 +12,7 @@ from kforge.compiler.frontend.passes import choices
 from kforge.pytorch import graphs, hold, reading, survey
 from kforge.pytorch.steps import Feed, obstacle_in
 from kforge_toolchain.task import load_task
-from model.models import LanguageModel, tokens
+from model.models import LanguageModel, Vision, tokens
 
 
 class Together(torch.autograd.Function):
@@ -243,3 +243,16 @@ def test_a_graph_with_a_collective_is_not_run_again():
     graph = torch.fx.Graph()
     graph.output(graph.call_function(torch.ops._c10d_functional.all_reduce, (graph.placeholder("x"), "sum", "0")))
     assert obstacle_in(torch.fx.GraphModule({}, graph), [torch.ones(1)]) == "its graph has a collective"
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=["planar", "channels last"])
+def test_each_convolution_stands_alone_and_a_batch_norm_keeps_its_statistics(layout):
+    plain = copy.deepcopy(model := Vision().to(memory_format=layout))
+    fast, found = with_swaps(model)
+    x = torch.randn(3, 3, 8, 6).contiguous(memory_format=layout)
+    for _ in range(2):
+        torch.testing.assert_close(step(fast, [x], False), step(plain, [x], False), rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(model.state_dict(), plain.state_dict())
+    assert counts(found[0]) == [("conv", 1), ("norm_relu", 1), ("conv", 1), ("norm_linear2_gelu", 1)]
+    assert [each.outline.convolution for each in found[0]] == ["dense", None, "grouped", None]
+    assert found[0][0].outline.flops == 2 * (3 * 8 * 8 * 6) * 27

@@ -19,7 +19,10 @@ def interface(name: str, task: Task, prepared: Prepared, *kernels: tuple[Task, s
     batch = _batch(task, prepared)
     forward, *backward = ({"spec": spec, "open": _open_dimensions(own)} for own, spec in kernels)
     results = [tensor.name for tensor in task.outputs]
-    gradients = {each: gradient_name(each) for each in [*task.backward.gradients, *results]} if task.backward else {}
+    moving = (
+        [*task.backward.gradients, *(x for x in results if x not in task.backward.constant)] if task.backward else []
+    )
+    gradients = {each: gradient_name(each) for each in moving}
     return {
         "name": name,
         "results": results,

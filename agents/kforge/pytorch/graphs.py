@@ -81,8 +81,10 @@ def watch(site: Site, outline: Outline, watcher: Callable[[Sequence[Any], Sequen
         taken = [x.permute(own.order).to(own.dtype).contiguous() for x, own in zip(inputs, outline.inputs, strict=True)]
         watcher(taken, [y.permute(own.order) for y, own in zip(outputs, outline.outputs, strict=True)])
 
+    with graph.inserting_before(site.steps[0]):
+        before = [graph.call_method("clone", (x,)) if x in site.statistics else x for x in site.inputs]
     with graph.inserting_after(site.steps[-1]):
-        graph.call_function(watched, (site.inputs, list(site.outputs)))
+        graph.call_function(watched, (before, [*site.outputs, *site.statistics]))
 
 
 def swap(site: Site, outline: Outline, kernel: Kernel) -> None:
@@ -103,10 +105,13 @@ def swap(site: Site, outline: Outline, kernel: Kernel) -> None:
             node = call("to", node, own.dtype) if value_of(node).dtype != own.dtype else node
             operands.append(node if value_of(node).is_contiguous() else call("contiguous", node))
         made = call(kernel.op, *(operands[at] for at in kernel.places))
-        for at, (node, own) in enumerate(zip(site.outputs, outline.outputs, strict=True)):
+        for at, (node, own) in enumerate(zip([*site.outputs, *site.statistics], outline.outputs, strict=True)):
             result = call(getitem, made, at) if kernel.count > 1 else made
             result = call("permute", result, inverse(own.order)) if is_permuted(own.order) else result
-            node.replace_all_uses_with(result)
+            if node in site.outputs:
+                node.replace_all_uses_with(result)
+            else:
+                call("copy_", node, call("detach", result))
     for node in site.views:
         after.prepend(node)
     for node in reversed(site.roles):

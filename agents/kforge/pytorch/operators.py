@@ -29,6 +29,7 @@ RESHAPES = {*"view reshape flatten unflatten squeeze unsqueeze view_as reshape_a
 CASTS = {*"to type type_as float half bfloat16".split()}
 EXPANDS = {"expand", "expand_as", "broadcast_to"}
 IDENTITIES = {"contiguous", "clone", "dropout"}
+CONVOLUTIONS = {f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)}
 
 _TYPES = (*NARROW, torch.float32, torch.int64, torch.int32, torch.bool)
 _GEMMS = {*"linear matmul mm addmm einsum".split()}
@@ -36,17 +37,14 @@ _REDUCTIONS = {*"sum mean prod var std amax amin max min logsumexp softmax log_s
 _REDUCTIONS |= {*"layer_norm rms_norm group_norm mse_loss cross_entropy nll_loss".split()}
 _REDUCTIONS |= {*"cumsum cumprod l1_loss smooth_l1_loss huber_loss kl_div binary_cross_entropy_with_logits".split()}
 _REDUCTIONS |= {*"soft_margin_loss hinge_embedding_loss margin_ranking_loss cosine_embedding_loss any all dot".split()}
+_REDUCTIONS |= {"batch_norm", *(f"{kind}_pool{rank}d" for kind in ("max", "avg", "adaptive_avg") for rank in (1, 2, 3))}
 # The front end reads these, but has no kernel for them that could win, or no gradient.
-_LEFT = {*"scaled_dot_product_attention bmm baddbmm embedding index index_select batch_norm detach copy".split()}
+_LEFT = {*"scaled_dot_product_attention bmm baddbmm embedding index index_select detach copy".split()}
 _LEFT |= {"feature_dropout", "prelu", "zeros_like", "ones_like", "full_like"}
-_LEFT |= {
-    f"{name}{rank}d"
-    for name in "conv conv_transpose max_pool avg_pool adaptive_avg_pool adaptive_max_pool".split()
-    for rank in (1, 2, 3)
-}
+_LEFT |= {f"adaptive_max_pool{rank}d" for rank in (1, 2, 3)}
 _LEFT |= {*"argmax argmin logcumsumexp binary_cross_entropy poisson_nll_loss triplet_margin_loss norm".split()}
 _LEFT |= {*"pairwise_distance cosine_similarity tensordot eye diag diag_embed diagonal trace".split()}
-_HARMLESS = {*"conv1d conv2d conv3d topk sort new_ones new_zeros".split()}
+_HARMLESS = {*"topk sort new_ones new_zeros".split()}
 _FACTORIES = {*"arange ones zeros full empty tensor scalar_tensor".split()}
 _ATEN_NAMES = {"cross_entropy": "cross_entropy_loss", "vector_norm": "linalg_vector_norm", "logsigmoid": "log_sigmoid"}
 _ATEN_NAMES |= {"truediv": "div", "and_": "__and__", "or_": "__or__", "invert": "bitwise_not", "getitem": "slice"}
@@ -111,12 +109,16 @@ def role_of(node: Node) -> Role:
         return Role.OTHER
     is_taken = is_read and name not in _LEFT and _has_plain_tensors(node) and _has_plain_arguments(node)
     is_taken = is_taken and _is_covered_form(node)
+    if statistics_of(node) and not (is_taken and all(map(_is_own_buffer, statistics_of(node)))):
+        return Role.OTHER
     if writes(node):
         return Role.POINTWISE if is_taken and _overwrites_its_own(node) else Role.OTHER
     if is_taken and (name == "dropout" or all(_is_view(each, node) for each in made)):
         return Role.VIEW
     if not (is_taken and isinstance(value_of(node), torch.Tensor)):
         return Role.KEPT
+    if name in CONVOLUTIONS:
+        return Role.GEMM
     is_pairwise = name in ("max", "min") and len(node.all_input_nodes) > 1
     return (
         Role.GEMM if name in _GEMMS else Role.REDUCTION if name in _REDUCTIONS and not is_pairwise else Role.POINTWISE
@@ -130,16 +132,32 @@ def factors_of(node: Node) -> list[Any]:
     return operands[1:3] if name_of(node) == "addmm" else operands[:2]
 
 
+def statistics_of(node: Node) -> list[Node]:
+    """The running statistics that a batch norm updates."""
+    given = _batch_norm_operands(node) if name_of(node) == "batch_norm" else {}
+    return [each for name in ("running_mean", "running_var") if given.get("training") and (each := given.get(name))]
+
+
+def _batch_norm_operands(node: Node) -> dict[str, Any]:
+    names = "running_mean running_var weight bias" if home_of(node) == "F" else "weight bias running_mean running_var"
+    return dict(zip(["input", *names.split(), "training"], node.args, strict=False)) | dict(node.kwargs)
+
+
+def _is_own_buffer(node: Node) -> bool:
+    """An input of the whole graph that nothing else reads, so that its update may come later."""
+    return hasattr(node, "_dynamo_source") and len(node.users) == 1
+
+
 def _own_name(node: Node) -> str:
     name = node.target if isinstance(node.target, str) else str(getattr(node.target, "__name__", ""))
     return {"log_sigmoid": "logsigmoid"}.get(name, name.removeprefix("linalg_"))
 
 
 def _may_update(node: Node) -> bool:
-    """Running statistics, the rows of an embedding with `max_norm`, or an `out`."""
+    """An instance norm's running statistics, the rows of an embedding with `max_norm`, or an `out`."""
     if name_of(node) == "embedding":
         return dict(zip("abcm", node.args, strict=False)).get("m", node.kwargs.get("max_norm")) is not None
-    return name_of(node) == "batch_norm" or node.kwargs.get("out") is not None
+    return name_of(node) == "instance_norm" or node.kwargs.get("out") is not None
 
 
 def _has_plain_tensors(node: Node) -> bool:
@@ -175,6 +193,8 @@ def _is_covered_form(node: Node) -> bool:
         ranks = [each.ndim for each in factors_of(node)]
         is_pair = len(ranks) == 2 and (name != "einsum" or len(operands) == 2)
         return is_pair and min(ranks) == 2 and value_of(node).is_floating_point()
+    if name == "batch_norm":  # in evaluation mode it is elementwise
+        return bool(_batch_norm_operands(node).get("training"))
     if name == "getitem":
         return len(node.all_input_nodes) == 1
     if name in CASTS:

@@ -9,7 +9,7 @@ import math
 import re
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -31,6 +31,7 @@ _SIGNS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "matmul": "@"}
 _WORDS = {"layer_norm": "norm", "rms_norm": "norm", "group_norm": "norm", "rsqrt": "norm", "cat": "cat"}
 _WORDS |= {"cross_entropy": "loss", "nll_loss": "loss", "mse_loss": "loss"}
 _WORDS |= {name: name for name in "relu gelu silu tanh sigmoid softmax log_softmax logsumexp".split()}
+_WORDS |= {"batch_norm": "norm"} | dict.fromkeys(ops.CONVOLUTIONS, "conv")
 
 
 class Unfit(Exception):
@@ -61,6 +62,7 @@ class Outline:
     deterministic: bool
     flops: float
     stored_bytes: float
+    convolution: Literal["dense", "grouped"] | None = None
 
     @property
     def key(self) -> str:
@@ -98,6 +100,7 @@ def outline(site: Site) -> Outline:
         raise Unfit("its GEMMs have different types")
     inputs = tuple(_input(site, node, at) for at, node in enumerate(site.inputs))
     outputs = tuple(_operand(f"y{at}", node, value_of(node).dtype) for at, node in enumerate(site.outputs))
+    outputs += tuple(_operand(f"s{at}", node, value_of(node).dtype) for at, node in enumerate(site.statistics))
     floats = [each.dtype for each in (*inputs, *outputs) if each.dtype.is_floating_point]
     dtype = min(types or floats, key=lambda each: each.itemsize, default=torch.float32)
     stored = {each for node in (*gemms, *site.of_role(Role.REDUCTION)) for each in (node, *operands_of(node))}
@@ -111,6 +114,7 @@ def outline(site: Site) -> Outline:
         deterministic=torch.are_deterministic_algorithms_enabled(),
         flops=sum(map(_flops, gemms)),
         stored_bytes=sum(_count(value_of(node)) * dtype.itemsize for node in stored & {*site.steps} - {*site.outputs}),
+        convolution=_convolution(site.steps[0]),
     )
 
 
@@ -133,7 +137,16 @@ def _count(tensor: Any) -> int:
 
 def _flops(node: Node) -> float:
     first, second = map(_count, ops.factors_of(node))
+    if name_of(node) in ops.CONVOLUTIONS:
+        pixels = first if "transpose" in name_of(node) else _count(value_of(node))
+        return 2 * pixels * second / hint(ops.factors_of(node)[1].shape[0])
     return 2 * math.sqrt(first * second * _count(value_of(node)))
+
+
+def _convolution(node: Node) -> Literal["dense", "grouped"] | None:
+    if name_of(node) not in ops.CONVOLUTIONS:
+        return None
+    return "dense" if node.kwargs.get("groups", (*node.args, *[1] * 7)[6]) == 1 else "grouped"
 
 
 def _input(site: Site, node: Node, at: int) -> Operand:
@@ -172,7 +185,7 @@ def _operand(name: str, node: Node, dtype: Any) -> Operand:
 
 def _name(site: Site) -> str:
     """Such as `norm_linear2_gelu`."""
-    words = Counter("linear" if site.roles[node] is Role.GEMM else _WORDS.get(name_of(node)) for node in site.steps)
+    words = Counter(_WORDS.get(name_of(x), "linear" if site.roles[x] is Role.GEMM else None) for x in site.steps)
     words.pop(None, None)
     counted = [f"{word}{count if count > 1 and word == 'linear' else ''}" for word, count in words.items()]
     return "_".join(counted[:4]) or name_of(site.of_role(Role.REDUCTION)[0])
@@ -192,6 +205,8 @@ class _Printer:
 
     def function(self, outputs: tuple[Operand, ...]) -> str:
         lines = [f"{x.name} = {x.name}.permute{inverse(x.order)}" for x in self._inputs if is_permuted(x.order)]
+        for node in self._site.statistics:
+            lines.append(f"{self._names[node]} = {self._names[node]}.clone()")
         for node in self._site.steps:
             if (text := self._call(node)).isidentifier():
                 self._names[node] = text
@@ -201,7 +216,7 @@ class _Printer:
             self._types[node] = getattr(value_of(node), "dtype", None)
         results = (
             self._names[node] + f".permute{each.order}" * is_permuted(each.order)
-            for node, each in zip(self._site.outputs, outputs, strict=True)
+            for node, each in zip([*self._site.outputs, *self._site.statistics], outputs, strict=True)
         )
         lines.append(f"return ({', '.join(results)},)")
         return f"def region({', '.join(x.name for x in self._inputs)}):\n" + "".join(f"    {x}\n" for x in lines)

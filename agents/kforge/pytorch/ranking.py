@@ -16,6 +16,9 @@ from kforge.workflows.model.search import Say
 
 _MOST_REGIONS = 8  # are profiled, each of which Inductor must compile
 _OVER_FLOOR = 0.2  # how far above its floor PyTorch is taken to be, where there is nothing to fuse
+# cuDNN's grouped convolutions take several times their floor. Its dense ones have wgmma, and kforge's only mma.sync,
+# which reaches about half of that rate.
+_GROUPED_OVER_FLOOR, _DENSE_RATE = 2, 0.5
 _LEAST_GAIN, _LEAST_OWN_GAIN = 0.005, 0.05  # of the step's time, and of the region's
 
 
@@ -23,7 +26,12 @@ def shortlist(regions: Sequence[Region], machine: Machine) -> list[Region]:
     """The most promising first. One with a stored winner is on it in any case."""
     for region in regions:
         region.gain_us = len(region.sites) * _spare_us(region.outline, machine)
-    order = sorted(regions, key=lambda x: -x.gain_us - _OVER_FLOOR * len(x.sites) * _floor_us(x.outline, machine))
+
+    def promise(region: Region) -> float:
+        over = 0 if region.outline.convolution else _OVER_FLOOR
+        return region.gain_us + over * len(region.sites) * _floor_us(region.outline, machine)
+
+    order = sorted(regions, key=promise, reverse=True)
     for region in order[_MOST_REGIONS:]:
         region.reason = None if region.found else f"{_MOST_REGIONS} others promise more"
     return [each for each in order if not each.reason]
@@ -62,6 +70,7 @@ def _timed(region: Region, machine: Machine) -> float:
 def _floor_us(outline: Outline, machine: Machine) -> float:
     """Each pass does its GEMMs at cuBLAS's rate, or moves its inputs and outputs at a copy's."""
     computing = outline.flops and outline.flops / machine.flops_per_us(outline.dtype)
+    computing /= _DENSE_RATE if outline.convolution == "dense" else 1
     sizes = [(math.prod(x.shape) * x.dtype.itemsize, x.learns) for x in (*outline.inputs, *outline.outputs)]
     forward = max(computing, sum(size for size, _ in sizes) / machine.bytes_per_us())
     if not outline.trains:
@@ -73,4 +82,6 @@ def _floor_us(outline: Outline, machine: Machine) -> float:
 
 def _spare_us(outline: Outline, machine: Machine) -> float:
     """An estimate of what fusion could save: each stored value is written and read, and so is its gradient."""
+    if outline.convolution == "grouped":
+        return _GROUPED_OVER_FLOOR * _floor_us(outline, machine)
     return outline.stored_bytes * (5 if outline.trains else 2) / machine.bytes_per_us()

@@ -35,6 +35,11 @@ class Site:
         operands = (each for node in self.steps for each in operands_of(node))
         return list(dict.fromkeys(each for each in operands if each not in self.roles))
 
+    @property
+    def statistics(self) -> list[Node]:
+        """The inputs that it updates. Their new values follow its outputs."""
+        return [each for node in self.steps for each in ops.statistics_of(node)]
+
     def of_role(self, role: Role) -> list[Node]:
         return [node for node in self.steps if self.roles[node] is role]
 
@@ -61,7 +66,10 @@ def sites_in(module: Any) -> list[Site]:
     found = []
     for graph in graphs_in(module):
         roles = {node: role_of(node) for node in graph.nodes}
-        sites = (_site(group, roles) for group in _groups(roles))
+        # Each convolution stands alone, so one that loses to cuDNN takes no other work with it
+        alone = [node for node, role in roles.items() if role is Role.GEMM and name_of(node) in ops.CONVOLUTIONS]
+        groups = [*_groups(roles | dict.fromkeys(alone, Role.KEPT)), *([node] for node in alone)]
+        sites = (_site(group, roles) for group in sorted(groups, key=lambda group: group[-1]))
         found += [site for site in sites if site.of_role(Role.GEMM) or site.of_role(Role.REDUCTION)]
     return [replace(site, place=at) for at, site in enumerate(found)]
 
@@ -163,7 +171,7 @@ def _site(group: list[Node], roles: dict[Node, Role]) -> Site:
         if any(user not in inside or (user in leaving and roles[user] is Role.VIEW) for user in node.users):
             leaving.add(node)
     outputs = [node for node in group if node in leaving and roles[node] is not Role.VIEW]
-    needed = set(outputs)
+    needed = {*outputs, *filter(ops.statistics_of, group)}
     for node in reversed(group):
         if node in needed:
             needed.update(operands_of(node))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from kforge.pytorch.operators import Role, role_of, tensors_of
+from kforge.pytorch.operators import Role, role_of, statistics_of, tensors_of
 from kforge.pytorch.outline import hint
 from kforge.pytorch.regions import graphs_in, is_checkpoint
 
@@ -61,11 +61,13 @@ def _exposure(module: Any) -> Callable[[Any], bool]:
     """Tells whether a node shares memory with an operand of one that may have any effect."""
     nodes = (node for graph in graphs_in(module) for node in graph.nodes if node.op != "output")
     others = [node for node in nodes if role_of(node) is Role.OTHER and not is_checkpoint(node)]
+    statistics = [each for graph in graphs_in(module) for node in graph.nodes for each in statistics_of(node)]
 
     def storages(node: Any) -> set[int]:
         return {each.untyped_storage()._cdata for each in tensors_of(node) if each.layout == torch.strided}
 
     exposed = {storage for node in others for each in node.all_input_nodes for storage in storages(each)}
+    exposed = exposed.union(*map(storages, statistics))
     return lambda node: not exposed.isdisjoint(storages(node))
 
 

@@ -10,7 +10,7 @@ from kforge_toolchain.task import Sizes, Task
 from kforge_toolchain.task.backward import gradient_name
 from kforge_toolchain.task.draw import Arrays, Data, draw_inputs, widen
 from kforge_toolchain.task.fields import describe
-from kforge_toolchain.task.passes import Passes, incoming
+from kforge_toolchain.task.passes import Passes, differentiated, incoming
 from kforge_toolchain.task.trial import trial_shape
 
 _GAINS = (1, 8)  # large values reach the clamps and branches that the usual ones miss
@@ -68,7 +68,7 @@ class _Point:
     def _loss(self, moved: Arrays) -> Any:
         """The terms of the sum whose gradient the backward pass computes."""
         outputs = self._run(self._pair, self._inputs | moved)
-        weighted = (self._given[gradient_name(name)] * x for name, x in outputs.items() if is_float(x))
+        weighted = (self._given[gradient_name(each.name)] * outputs[each.name] for each in differentiated(self._pair))
         return np.concatenate([each.ravel() for each in weighted])
 
     def _run(self, task: Task, inputs: Arrays) -> Arrays:

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from kforge_toolchain.task import Signature, Sizes, Task, Tensor
 from kforge_toolchain.task.backward import Backward
-from kforge_toolchain.task.passes import Passes, backward_task, forward_task, incoming, outgoing
+from kforge_toolchain.task.passes import Passes, backward_task, differentiated, forward_task, incoming, outgoing
 
 BACKWARD = " backward"  # ends the name of the source that holds a contender's backward pass
 _ALIGNMENT = 256
@@ -85,7 +85,7 @@ class Step:
         pair, wanted = self.pair, self._split.gradients
         if not pair.stated_peer:
             return None
-        outputs = ", ".join(tensor.name for tensor in pair.outputs if tensor.dtype.is_float)
+        outputs = ", ".join(tensor.name for tensor in differentiated(pair))
         given, found = (", ".join(tensor.name for tensor in each) for each in (incoming(pair), outgoing(pair)))
         leaves = "".join(f"{name} = {name}.detach().requires_grad_()\n" for name in wanted)
         return (

@@ -13,6 +13,7 @@ from kforge_toolchain.python.function import Function
 from kforge_toolchain.task import Sizes, Task
 from kforge_toolchain.task import Tensor as Declared
 from kforge_toolchain.task.backward import gradient_name
+from kforge_toolchain.task.passes import differentiated
 
 Results = dict[str, Tensor]
 
@@ -40,7 +41,7 @@ class Call:
 
     def before(self) -> None:
         """What a backward pass needs, and is not timed. It may overwrite the gradients that it is given."""
-        floats = (each.name for each in self._whole.outputs if each.dtype.is_float)
+        floats = (each.name for each in differentiated(self._whole))
         self._given = {name: self._tensors[gradient_name(name)].clone() for name in floats}
         if not self._is_forward:
             self._forward()

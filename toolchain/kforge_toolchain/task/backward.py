@@ -1,5 +1,7 @@
 """The backward pass of a pair."""
 
+from pydantic import Field
+
 from kforge_toolchain.frozen import Frozen
 from kforge_toolchain.task.dtypes import DType
 
@@ -15,6 +17,8 @@ class Saved(Frozen):
 class Backward(Frozen):
     """`gradients` are the forward pass's inputs that get one. `gradient_name` names each gradient.
 
+    `constant` are the outputs that take none, such as running statistics.
+
     `inputs` are the forward pass's tensors that the backward pass takes. Each None is left to kforge.
 
     With `in_forward`, the forward pass makes the gradients of its one loss and saves them, so that the backward pass
@@ -27,6 +31,7 @@ class Backward(Frozen):
     saved: tuple[Saved, ...] | None = None
     inputs: tuple[str, ...] | None = None
     reference: str | None = None
+    constant: tuple[str, ...] = Field(default=(), exclude_if=lambda value: not value)  # so stored digests stay
     max_mib: float | None = None
     in_forward: bool = False
     forward_reference: str | None = None

@@ -14,7 +14,7 @@ from kforge_toolchain.task.tensors import Declared, read_output
 from kforge_toolchain.task.trial import parse_code, try_reference
 from kforge_toolchain.text import suggest
 
-KEYS = ("gradients", "saved", "inputs", "reference", "baseline", "in_forward", "max_mib")
+KEYS = ("gradients", "constant", "saved", "inputs", "reference", "baseline", "in_forward", "max_mib")
 
 
 def read_backward(value: Value, task: Task, folder: Path, has_baseline: bool) -> tuple[Backward, Path | None]:
@@ -23,7 +23,10 @@ def read_backward(value: Value, task: Task, folder: Path, has_baseline: bool) ->
         value.fail("write `backward: true` or `backward: {gradients: [x, w]}`, or remove it for a task that is no pair")
     fields = value.fields(KEYS, "", "`backward`") if value.is_mapping else {}
     gradients = _gradients(fields.get("gradients"), task)
-    pair = task.model_copy(update={"backward": Backward(gradients=gradients)})
+    floats = [tensor.name for tensor in task.outputs if tensor.dtype.is_float]
+    constant = _listed(fields.pop("constant"), floats, "output of floats") if "constant" in fields else ()
+    plain = Backward(gradients=gradients, constant=constant)
+    pair = task.model_copy(update={"backward": plain})
     taken = _taken_names(fields.get("gradients", value), pair)
     max_mib = _positive(fields.pop("max_mib")) if "max_mib" in fields else None
     if "in_forward" in fields and (place := fields.pop("in_forward")).flag():
@@ -32,7 +35,7 @@ def read_backward(value: Value, task: Task, folder: Path, has_baseline: bool) ->
         if problem := in_forward_problem(pair):
             place.fail(f"this pair cannot have `in_forward`: {problem}; remove it")
         baseline = read_path(fields["baseline"], folder) if "baseline" in fields else None
-        return Backward(gradients=gradients, max_mib=max_mib, in_forward=True), baseline
+        return plain.model_copy(update={"max_mib": max_mib, "in_forward": True}), baseline
     saved = _saved(fields["saved"], pair, folder, taken) if "saved" in fields else ()
     forward = forward_task(pair, saved)
     known = [tensor.name for tensor in forward.tensors]
@@ -50,7 +53,12 @@ def read_backward(value: Value, task: Task, folder: Path, has_baseline: bool) ->
         )
     is_fixed = has_baseline or fields.keys() - {"gradients"}
     backward = Backward(
-        gradients=gradients, saved=saved if is_fixed else None, inputs=inputs, reference=reference, max_mib=max_mib
+        gradients=gradients,
+        constant=constant,
+        saved=saved if is_fixed else None,
+        inputs=inputs,
+        reference=reference,
+        max_mib=max_mib,
     )
     return backward, read_path(fields["baseline"], folder) if "baseline" in fields else None
 

@@ -39,8 +39,8 @@ class Module(Frozen):
     read in. The module's own path is empty. It is None where that is not known.
     `non_persistent` are the buffers that the `state_dict` leaves out. Their key is their path in the module.
     `frozen` are the parameters that required no gradient.
-    `updated` maps each argument that `forward` overwrites to the output that holds its new values. As a result, that
-    output stands for the argument itself.
+    `updated` maps each argument or buffer that `forward` overwrites to the output that holds its new values. As a
+    result, that output stands for the argument itself.
     `aliases` maps each result that is the very tensor of an argument or of an earlier result to that.
     `fixed` has the dimensions that the constructor may have worked numbers out from, with the size that it was given.
     `unused` has the other keys of the `state_dict`.

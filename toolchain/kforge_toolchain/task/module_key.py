@@ -28,7 +28,7 @@ def read_module(value: Value, task: Task) -> Module:
     arguments, results = ([(each.text(), each) for each in fields[key].entries("[x]")] for key in KEYS[1:3])
     parameters, buffers = (fields[key].items("{w: fc.weight}") if key in fields else {} for key in KEYS[3:5])
     _each_once([*arguments, *parameters.items(), *buffers.items()], [t.name for t in task.inputs], "input", value)
-    updated = _updated(fields["updated"], task, [name for name, _ in arguments]) if "updated" in fields else {}
+    updated = _updated(fields["updated"], task, [*dict(arguments), *buffers]) if "updated" in fields else {}
     returned = [name for name, _ in results]
     unreturned = [(name, value) for name in updated.values() if name not in returned]
     _each_once([*results, *unreturned], [tensor.name for tensor in task.outputs], "output", value)
@@ -123,7 +123,7 @@ def _updated(value: Value, task: Task, arguments: Sequence[str]) -> dict[str, st
     inputs, outputs = ({each.name: each for each in side} for side in (task.inputs, task.outputs))
     found = {}
     for name, place in value.items("{residual: new_residual}").items():
-        before = inputs[_key(name, place, arguments, "argument")]
+        before = inputs[_key(name, place, arguments, "argument or buffer")]
         after = outputs[_one_of(place, list(outputs), "output")]
         if before.shape != after.shape:
             place.fail(f"`updated` gives {quote(name)} the values of {quote(after.name)}, which has another shape")

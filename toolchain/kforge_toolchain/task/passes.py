@@ -29,6 +29,7 @@ class Passes(Frozen):
         own = {tensor.name for tensor in self.forward.tensors}
         return Backward(
             gradients=pair.backward.gradients,
+            constant=pair.backward.constant,
             saved=tuple(Saved.model_validate(vars(each)) for each in self.forward.outputs[len(pair.outputs) :]),
             inputs=tuple(tensor.name for tensor in self.backward.inputs if tensor.name in own),
             reference=self.backward.reference,
@@ -37,9 +38,15 @@ class Passes(Frozen):
         )
 
 
+def differentiated(pair: Task) -> tuple[Tensor, ...]:
+    """The outputs of floats, but for the constant ones."""
+    constant = pair.backward.constant if pair.backward else ()
+    return tuple(tensor for tensor in pair.outputs if tensor.dtype.is_float and tensor.name not in constant)
+
+
 def incoming(pair: Task) -> tuple[Tensor, ...]:
-    """The gradients that the backward pass is given: one for each output of floats."""
-    return tuple(_gradient(tensor) for tensor in pair.outputs if tensor.dtype.is_float)
+    """The gradients that the backward pass is given."""
+    return tuple(map(_gradient, differentiated(pair)))
 
 
 def outgoing(pair: Task) -> tuple[Tensor, ...]:

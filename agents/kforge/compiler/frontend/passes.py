@@ -13,7 +13,7 @@ from kforge.compiler.ir import views
 from kforge.compiler.ir.dimensions import Dimensions
 from kforge.compiler.ir.errors import Underivable, Untraceable
 from kforge.compiler.ir.gradients import Reverse, shifts
-from kforge.compiler.ir.graph import Kind, Node, Number
+from kforge.compiler.ir.graph import PRODUCTS, Kind, Node, Number
 from kforge.compiler.ir.sizes import ONE
 from kforge.compiler.ir.terms import number
 from kforge.compiler.ir.views import View
@@ -22,7 +22,14 @@ from kforge_toolchain.check.gradients import gradient_fault
 from kforge_toolchain.task import DType, Task
 from kforge_toolchain.task.backward import Saved, gradient_name
 from kforge_toolchain.task.names import name_problem
-from kforge_toolchain.task.passes import Passes, backward_task, forward_task, in_forward_problem, incoming
+from kforge_toolchain.task.passes import (
+    Passes,
+    backward_task,
+    differentiated,
+    forward_task,
+    in_forward_problem,
+    incoming,
+)
 
 _DEEP, _NARROW = 4, 256  # operands, and their columns
 _REMEDY = "Write the backward pass yourself, as `reference` under `backward`"
@@ -77,7 +84,7 @@ def _by_autograd(pair: Task) -> Passes:
     wanted, taken = pair.backward.gradients, [tensor.name for tensor in pair.inputs]
     if pair.backward.saved or set(pair.backward.inputs or taken) != set(taken):
         raise Underivable(f"autograd takes all of the task's inputs, and nothing that is saved. {_REMEDY}")
-    results = [tensor.name for tensor in pair.outputs if tensor.dtype.is_float]
+    results = [tensor.name for tensor in differentiated(pair)]
     outputs, given, found = (", ".join(x) for x in (results, map(gradient_name, results), map(gradient_name, wanted)))
     text = "".join(f"{name} = {name}.detach().requires_grad_()\n" for name in wanted)
     text += f"_wanted = [{', '.join(wanted)}]\n{pair.reference}"
@@ -128,9 +135,9 @@ class _Deriver:
                     way.append(step)
                 yield from [step for step in way if step in usable][-1:]
 
-        operands = [each for each in usable if any(x.kind is Kind.CONTRACT and x not in forward for x in readers[each])]
+        operands = [each for each in usable if any(x.kind in PRODUCTS and x not in forward for x in readers[each])]
         outputs = [each for each in self._graph.outputs.values() if each in usable]
-        sets = [list(latest(Kind.CONTRACT)), operands, list(latest(Kind.REDUCE)), outputs]
+        sets = [[*latest(Kind.CONTRACT), *latest(Kind.CONV)], operands, list(latest(Kind.REDUCE)), outputs]
         seen: set[frozenset[str]] = {frozenset()}
         thinned = [[*part, *sets[0][-1:]] for part in self._thinned(operands)]
         for nodes in ({*own, *always} for own in (*sets, [each for part in sets for each in part], *thinned)):
@@ -148,7 +155,7 @@ class _Deriver:
         """
         if only_in_chunks and not any(is_wide(self._pair, each) for each in self._graph.nodes):
             return None
-        pair, (loss,) = self._pair, (each for each in self._pair.outputs if each.dtype.is_float)
+        pair, (loss,) = self._pair, differentiated(self._pair)
         taken = self._taken | set(re.findall(r"\w+", pair.reference))
         wanted = [tensor for name in self._backward.gradients for tensor in pair.inputs if tensor.name == name]
         kept = {tensor.name: _claimed(f"{tensor.name}_gradient", taken) for tensor in wanted}
@@ -217,7 +224,7 @@ class _Deriver:
         }
 
     def _reverse(self, given: Mapping[str, View]) -> Reverse:
-        floats = (tensor.name for tensor in self._pair.outputs if tensor.dtype.is_float)
+        floats = (tensor.name for tensor in differentiated(self._pair))
         seeds = {name: self._leaves[gradient_name(name)].node for name in floats}
         saved = {view.node for view in given.values()}
         reverse = Reverse(self._graph, seeds, self._backward.gradients, saved, self._steady, self._pair.dtype)

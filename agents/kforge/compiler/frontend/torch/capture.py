@@ -1,7 +1,7 @@
 """Exports a module as a graph with symbolic sizes, and refuses what no check could hold a kernel to."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
@@ -46,13 +46,18 @@ class Program:
 
     @property
     def mutates(self) -> bool:
-        return any(map(_writes, self.steps))
+        return any(map(_written, self.steps))
 
     @property
     def overwritten(self) -> list[Node]:
         """The inputs that a step may write to."""
-        roots = {_root(step) for step in self.steps if _writes(step)}
+        roots = {_root(each) for step in self.steps for each in _written(step)}
         return [node for node in self.inputs if node in roots]
+
+    @property
+    def statistics(self) -> set[Node]:
+        """The running statistics that its norms update. No gradient goes through those."""
+        return {each for step in self.steps for each in _statistics(step)}
 
 
 def operator_of(node: Node) -> str:
@@ -98,9 +103,9 @@ def capture(example: Example, freedom: Freedom) -> Program:
     for node in nodes:
         if node.op == "call_function":
             node.target = real_operator(node.target)
-            _vet(node, inputs)
+            _vet(node, inputs, example.updated)
     results = tuple(nodes[-1].args[0])
-    needed = {*results, *filter(_writes, nodes)}
+    needed = {*results, *filter(_written, nodes)}
     for node in reversed(nodes):
         if node in needed and not isinstance(node.meta.get("val"), torch.SymInt):
             needed.update(node.all_input_nodes)
@@ -158,7 +163,7 @@ def _free_axes(example: Example, given: Given, freedom: Freedom) -> range:
     return range(0 if freedom is not Freedom.ALL or given.keeps_values or is_recurrent else len(given.shape[:2]))
 
 
-def _vet(node: Node, inputs: dict[Node, Given]) -> None:
+def _vet(node: Node, inputs: dict[Node, Given], updated: Collection[str]) -> None:
     name, (path, kind) = operator_of(node), layer_of(node)
     subject = f"`{path}` ({kind})" if path else f"`{name}` in its `forward`"
     if isinstance(node.target, torch._ops.HigherOrderOperator):
@@ -175,15 +180,23 @@ def _vet(node: Node, inputs: dict[Node, Given]) -> None:
         remedy = "take it out, or read the module in evaluation mode, as in --from 'FILE.py:CLASS().eval()'"
         remedy = remedy if off else "make the random values an argument"
         raise InputError(f"{subject} draws random numbers, so no kernel can be checked against it; {remedy}")
-    changed = inputs.get(_root(node)) if _writes(node) else None
-    learns = operands.get("running_mean") is not None and (operands.get("training") or operands.get("use_input_stats"))
-    if learns or (changed and changed.key.endswith("num_batches_tracked")):
-        raise InputError(
-            f"{subject} updates its running statistics, which a task cannot keep; make it with "
-            "track_running_stats=False, or read the module in evaluation mode, as in --from 'FILE.py:CLASS().eval()'"
-        )
-    if changed and changed.role != "argument":
-        raise InputError(f"{subject} changes the {changed.role} `{changed.key}`, and a task keeps nothing across calls")
+    for changed in filter(None, (inputs.get(_root(each)) for each in _written(node))):
+        if changed.role != "argument" and changed.name not in updated:
+            raise InputError(
+                f"{subject} changes the {changed.role} `{changed.key}`, and a task keeps nothing across calls but a "
+                "norm's running statistics"
+            )
+
+
+def _statistics(node: Node) -> list[Node]:
+    """A norm writes to these, though its schema does not say so."""
+    operands = operands_of(node) if is_aten(node) else {}
+    learns = operands.get("training") or operands.get("use_input_stats")
+    return [each for name in ("running_mean", "running_var") if learns and (each := operands.get(name)) is not None]
+
+
+def _written(node: Node) -> list[Node]:
+    return [node] if _writes(node) else _statistics(node)
 
 
 def _writes(node: Node) -> bool:

@@ -103,8 +103,10 @@ class _Reader:
 
     def in_pytorch(self, freedom: Freedom) -> Draft:
         program = self._graphs.of(self._example, freedom)
-        names, count = Names(*(each.name for each in program.inputs.values())), len(program.results)
+        buffers = [each.name for each in self._example.state if each.name in self._example.updated]
+        names, count = Names(*(each.name for each in program.inputs.values())), len(program.results) - len(buffers)
         outputs = tuple(names.fresh(f"y{at + 1}" if count > 1 else "y", "out") for at in range(count))
+        outputs += tuple(names.fresh(f"new_{name}") for name in buffers)
         axes = Axes(program, names)
         if (needed := trial_bytes(program, axes)) > memory_limit():
             raise Unreadable(

@@ -113,6 +113,8 @@ class Draft:
             yield from _module(self.module)
         if self.backward:
             yield from ("backward:", f"  gradients: {_list(self.gradients)}")
+            constant = [name for name, x in zip(self.outputs, program.results, strict=True) if x in program.statistics]
+            yield from [f"  constant: {_list(constant)}"] if constant else ()
 
     def _tensor(self, name: str, shape: Sequence[str], dtype: DType, keys: Mapping[str, str]) -> str:
         keys = {**({} if dtype is self.dtype else {"dtype": dtype.value}), **keys}

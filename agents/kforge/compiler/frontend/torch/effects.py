@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from kforge.compiler.frontend.torch.errors import quiet
-from kforge.compiler.frontend.torch.example import Example, restored
+from kforge.compiler.frontend.torch.example import STATISTICS, Example, restored
 from kforge.compiler.frontend.torch.recurrence import real_operator
 from kforge_toolchain.dialect.wide import Tensor
 from kforge_toolchain.errors import InputError
@@ -36,7 +36,7 @@ def fake_tensors(example: Example, strided: bool = False) -> Iterator[dict[str, 
 
 
 def with_updates(example: Example) -> Example:
-    """With the names of the arguments that `forward` overwrites. It refuses one that draws from Python or NumPy."""
+    """With the names of what `forward` overwrites. It refuses one that draws from Python or NumPy."""
     before = _generators()
     updated = _updated(example, strided=False)
     if _generators() != before:
@@ -52,9 +52,26 @@ def _updated(example: Example, strided: bool) -> tuple[str, ...] | None:
         contextlib.suppress(Exception, SystemExit),
         fake_tensors(example, strided) as tensors,
     ):  # tracing will name the fault
-        example.run(tensors)
-        return tuple(each.name for each in example.arguments if tensors[each.name]._version)
+        with _Statistics() as statistics:
+            example.run(tensors)
+        kept = [each for each in example.state if each.role == "buffer" and each.key.endswith(STATISTICS)]
+        changed = {name for name, x in tensors.items() if x._version or id(x) in statistics.updated}
+        return tuple(each.name for each in (*example.arguments, *kept) if each.name in changed)
     return None
+
+
+class _Statistics(TorchDispatchMode):  # type: ignore[misc]
+    """Notes the running statistics that norms update, whose version does not count that."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.updated: set[int] = set()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        named = dict(zip((each.name for each in op._schema.arguments), args, strict=False))
+        if named.get("training"):
+            self.updated |= {id(named[name]) for name in STATISTICS if named.get(name) is not None}
+        return op(*args, **(kwargs or {}))
 
 
 def _generators() -> tuple[Any, ...]:
@@ -131,8 +148,8 @@ def obstacles(example: Example) -> Iterator[str]:
         yield f"`forward` changes `{key}` at each call"
     for at, result in enumerate(results):
         for each in example.tensors:
-            is_argument = each.role == "argument" and result is tensors[each.name]
-            if not is_argument and torch._C._is_alias_of(result, tensors[each.name]):
+            is_itself = (each.role == "argument" or each.name in example.updated) and result is tensors[each.name]
+            if not is_itself and torch._C._is_alias_of(result, tensors[each.name]):
                 yield f"`forward` returns a view of `{each.key or each.name}`, and a drop-in would return a copy"
         if any(other is not result and _overlap(result, other) for other in results[:at]):
             yield "two results of `forward` share memory, and a drop-in's would not; clone one"

@@ -19,6 +19,9 @@ from kforge_toolchain.task import DType
 
 Role = Literal["argument", "parameter", "buffer"]
 
+STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+_COUNTS = (0, 1 << 40)  # of batches
+
 
 @dataclass(frozen=True)
 class Given:
@@ -41,7 +44,7 @@ class Given:
     @property
     def keeps_values(self) -> bool:
         """A buffer, such as a mask or a table of angles, is also checked with the values that it has."""
-        return self.role == "buffer" and not self.key.endswith(("running_mean", "running_var"))
+        return self.role == "buffer" and not self.key.endswith(STATISTICS)
 
     @property
     def sample(self) -> Tensor | None:
@@ -70,8 +73,9 @@ class Example:
     """`call` has `forward`'s arguments: a `Given`, a tuple of them or a plain value, by position or keyword.
 
     With `batched`, the first axis of each argument and result stands for any leading axes. `returned` gathers the
-    forms of what `forward` has returned, with `{}` for a tensor. `updated` names the arguments that it overwrites,
-    and `untracked` the batch norms whose running statistics were taken away. `dtype` is the task's, where known.
+    forms of what `forward` has returned, with `{}` for a tensor. `updated` names the arguments and running
+    statistics that it overwrites, and `untracked` the batch norms whose statistics were taken away. `dtype` is
+    the task's, where known.
     """
 
     path: Path
@@ -86,7 +90,7 @@ class Example:
 
     @classmethod
     def of(cls, path: Path, module: Any, call: dict[int | str, Any]) -> Self:
-        """Parameters take the type of 16-bit arguments, as under autocast."""
+        """Parameters take the type of 16-bit arguments, as under autocast, but for a norm that keeps statistics."""
         example = cls(path, module, call, ())
         if not example.arguments:
             raise InputError("its `forward` is given no tensor")
@@ -95,10 +99,13 @@ class Example:
         _attributes_to_buffers(module)
         parameters = dict(module.named_parameters())
         for key, values in (parameters | dict(module.named_buffers())).items():
-            dtype = narrow if narrow and values.dtype == torch.float32 else values.dtype
+            owner = module.get_submodule(key.rpartition(".")[0])
+            is_tracking = owner.training and getattr(owner, "running_mean", None) is not None
+            dtype = narrow if narrow and values.dtype == torch.float32 and not is_tracking else values.dtype
+            span = _COUNTS if key.endswith(STATISTICS[-1]) else None
             role: Role = "parameter" if key in parameters else "buffer"
             slots = tuple(slot for slot, held in _slots(module) if held is values)
-            state.append(Given(names.fresh(key), role, tuple(values.shape), dtype, key, values, slots))
+            state.append(Given(names.fresh(key), role, tuple(values.shape), dtype, key, values, slots, span))
         return replace(example, state=tuple(state))
 
     @property
@@ -119,7 +126,7 @@ class Example:
             return [self.call_once(tensors) for tensors in calls][-1]
 
     def call_once(self, tensors: Mapping[str, Tensor]) -> list[Tensor]:
-        """What `forward` returns, and then each argument that it has overwritten and not returned."""
+        """What `forward` returns, and then each tensor that it has overwritten and not returned."""
         call = tree_map_only(Given, lambda each: tensors[each.name], self.call)
         positional = tuple(value for at, value in call.items() if isinstance(at, int))
         named = {at: value for at, value in call.items() if isinstance(at, str)}
@@ -138,7 +145,7 @@ class Example:
         The calls may leave out the module's tensors that no result depends on.
         """
         own = {each.name: each.dtype for each in self.tensors if not each.dtype.is_floating_point}
-        arguments = {each.name for each in self.arguments}
+        arguments = {*(each.name for each in self.arguments), *self.updated}
         idle = {each.name: _idle(each) for each in self.state if each.name not in calls[0]}
 
         def given(call: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -145,6 +145,11 @@ class GradientCode(LayerCode):
         self._require(not self._moves(source) or operator_of(source) == "sigmoid")
         return super()._write_binary_cross_entropy(o)
 
+    def _adaptive(self, x: Node, function: str) -> str:
+        """An adaptive max pool gives its gradient to the first of several maxima, and `max` shares it."""
+        self._require(function == "mean" or not self._moves(x))
+        return super()._adaptive(x, function)
+
     def _root(self, square: str) -> str:
         """A row of zeros, as padding is, has the gradient 0."""
         square = self.let("square", square)

@@ -7,12 +7,13 @@ import torch
 from kforge.compiler.frontend.torch.as_numpy import Operands, over
 from kforge.compiler.frontend.torch.assorted import FORMULAS, AssortedCode
 from kforge.compiler.frontend.torch.capture import Node
+from kforge.compiler.frontend.torch.channel_norms import ChannelNormCode
 from kforge.compiler.frontend.torch.losses import REDUCED, LossCode
 from kforge.compiler.frontend.torch.scans import ScanCode
 from kforge.compiler.frontend.torch.windows import WindowCode
 
 
-class LayerCode(WindowCode, AssortedCode, LossCode, ScanCode):
+class LayerCode(WindowCode, ChannelNormCode, AssortedCode, LossCode, ScanCode):
     formulas = WindowCode.formulas | FORMULAS
 
     def _softmax(self, x: str, dim: int) -> str:
@@ -43,17 +44,6 @@ class LayerCode(WindowCode, AssortedCode, LossCode, ScanCode):
     def _write_layer_norm(self, o: Operands) -> str:
         axes = list(range(-len(o["normalized_shape"]), 0))
         return self._affine(self._normalized(self.named(o["x"]), axes, o), o, self.text)
-
-    def _write_batch_norm(self, o: Operands) -> str:
-        def by_channel(vector: Node) -> str:
-            return self._by_channel(vector, o["x"])
-
-        if o["training"]:
-            normalized = self._normalized(self.named(o["x"]), [0, *range(2, o["x"].meta["val"].ndim)], o)
-        else:
-            mean, variance = by_channel(o["running_mean"]), by_channel(o["running_var"])
-            normalized = f"({self.text(o['x'])} - {mean}) / np.sqrt({variance} + {self.text(o['eps'])})"
-        return self._affine(normalized, o, by_channel)
 
     def _write_group_norm(self, o: Operands) -> str:
         (rows, channels, *rest), count = self.axes.shape(o["x"]), o["num_groups"]

@@ -24,7 +24,7 @@ from kforge_toolchain.task.dims import evaluate as holds
 from kforge_toolchain.task.dims import names_in
 from kforge_toolchain.task.draw import Arrays, Data, draw_inputs, widen
 from kforge_toolchain.task.fields import describe
-from kforge_toolchain.task.passes import Passes, incoming
+from kforge_toolchain.task.passes import Passes, differentiated, incoming
 
 _SMALL = (3, 5, 7, 4, 6)
 _LARGE = Data(1, gain=8, ignored=0.4)  # it reaches clamps and thresholds
@@ -127,7 +127,8 @@ class Verifier:
         wanted = self._task.backward.gradients
         tensors = {name: torch.tensor(x, requires_grad=name in wanted) for name, x in inputs.items()}
         with blaming("its backward pass", self._example.path, Unreadable):
-            results = [each for each in self._example.run_wide(tensors) if each.is_floating_point()]
+            found = zip(self._task.outputs, self._example.run_wide(tensors), strict=True)
+            results = [each for output, each in found if output in differentiated(self._task)]
             loss = sum((each * torch.tensor(x)).sum() for each, x in zip(results, given.values(), strict=True))
             truths = torch.autograd.grad(loss, [tensors[name] for name in wanted], materialize_grads=True)
         return {gradient_name(name): truth.numpy() for name, truth in zip(wanted, truths, strict=True)}
@@ -170,7 +171,7 @@ class Verifier:
         calls = [inputs | self._arguments(sizes, after), inputs] if after else [inputs]
         results = self._truths(sizes, *calls)
         truths = [x.detach().numpy() for x in results]
-        for name in self._example.updated if strict else ():
+        for name in (x.name for x in self._example.arguments if strict and x.name in self._example.updated):
             if not any(each._version for each in results):
                 raise Unreadable(f"it overwrites `{name}` through a cast, which in float64 would be a copy")
         if strict and any(np.isnan(each).any() for each in truths):

@@ -101,7 +101,8 @@ class WindowCode(ViewCode):
     def _adaptive(self, x: Node, function: str) -> str:
         """Axis by axis. Window i of n goes from `i * size // n` up to `(i + 1) * size / n`, rounded up."""
         text, rank = self.text(x), x.meta["val"].ndim
-        sizes, counts = self.axes.shape(x), self.axes.shape(self._node)
+        result = self._node.meta["val"][0] if function == "max" else self._node.meta["val"]
+        sizes, counts = self.axes.shape(x), list(map(self.axes.formula, result.shape))
         axes = [axis for axis in range(rank - self._rank, rank) if sizes[axis] != counts[axis]]
         if whole := [axis for axis in axes if counts[axis] == "1"]:
             text = f"{text}.{function}({over(whole)})"

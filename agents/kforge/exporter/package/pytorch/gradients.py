@@ -26,7 +26,8 @@ class Gradients:
         habits: Habits | None,
     ) -> None:
         self._name, self._forward, self._backward, self._op, self._results = name, forward, backward, op, results
-        self._habits = habits
+        self._habits, self._names = habits, names
+        self._constant = [at for at, each in enumerate(forward.made[:results]) if each not in names]
         known = [*forward.inputs, *forward.made]
         self.kept = [known.index(each) for each in backward.inputs if each in known]
         # The backward pass's inputs, as places among the kept tensors and then the results' gradients.
@@ -39,7 +40,7 @@ class Gradients:
 
         def setup_context(ctx: Any, inputs: Any, output: Any, keyword_only_inputs: Any = None) -> None:
             made, numbers = unpacked(output), keyword_only_inputs or {}
-            ctx.mark_non_differentiable(*made[self._results :])
+            ctx.mark_non_differentiable(*made[self._results :], *(made[at] for at in self._constant))
             self._keep(ctx, [*inputs, *made], numbers, self._forward.dimensions(inputs, numbers))
 
         torch.library.register_autograd(op, self._propagate, setup_context=setup_context, lib=library)
@@ -52,6 +53,8 @@ class Gradients:
             plan = self._forward.plan(tensors, numbers)
             made = self._forward.launch(plan, tensors, numbers)
             self._keep(ctx, [*tensors, *made], numbers, plan.dimensions)
+            if self._constant:
+                ctx.mark_non_differentiable(*(made[at] for at in self._constant))
             return packed(made[: self._results])
 
         def backward(ctx: Any, *gradients: Tensor) -> Any:
@@ -74,7 +77,7 @@ class Gradients:
         forward, backward, (numbers, dimensions, device) = self._forward, self._backward, ctx.call
         at_hand, is_whole = list(ctx.saved_tensors), True
         for name, gradient in zip(forward.made[: self._results], gradients, strict=False):
-            if gradient is None:
+            if gradient is None and name in self._names:
                 is_whole = False
                 gradient = torch.zeros(
                     forward.layout.extent(name, dimensions), dtype=forward.dtypes[name], device=device

@@ -226,7 +226,7 @@ class Comparison:
                 returned = self._signature.call(self._original, arguments)
             return [
                 *filter(torch.is_tensor, tree_leaves(returned)),
-                *(arguments[name] for name in self._module["updated"]),
+                *(arguments.get(name, inputs[name]) for name in self._module["updated"]),
             ]
 
         with contextlib.suppress(Differs), without_chance(torch.device("cpu")):
@@ -259,7 +259,7 @@ class Comparison:
     def _results(
         self, inputs: Mapping[str, Tensor], state: Mapping[int, Tensor], modes: Modes, folded: bool, typed: Trace | None
     ) -> Any:
-        """What the module returns, and then the arguments that it is meant to update."""
+        """What the module returns, and then the tensors that it is meant to update."""
         arguments = self._arguments(inputs, folded, contextlib.nullcontext())
         keys = {key: state[id(tensor)] for key, tensor in self._held.items()}
         versions = {name: each._version for name, each in (arguments | keys).items()}
@@ -269,14 +269,15 @@ class Comparison:
                     returned = self._signature.call(self._original, arguments)
             except Exception as error:
                 raise _Fails(f"fails on the task's inputs ({type(error).__name__}: {error})") from None
+        updated = [arguments.get(name, inputs[name]) for name in self._module["updated"]]
         for name, each in (arguments | keys).items():
-            if each._version != versions[name] and name not in self._module["updated"]:
+            if each._version != versions[name] and not any(each is other for other in updated):
                 raise Differs(f"changes {name} in place, as the kernels do not")
         if (results := self._signature.results(returned)) is None:
             raise Differs(f"does not return its results as {self._module['returns']}")
         if not all(isinstance(each, torch.Tensor) for each in results):
             raise Differs("returns something else than tensors")
-        return [*results, *(arguments[name] for name in self._module["updated"])]
+        return [*results, *updated]
 
 
 class _Fails(Differs):
