@@ -59,14 +59,13 @@ def test_every_sample_has_a_result_or_a_reason_and_every_one_counts(tmp_path):
     with simulated_fleet([SimulatedCard(before=raced)]) as fleet:
         result = bench([suite], max_rounds=1, runs_dir=tmp_path / "runs", _fleet=fleet)
     assert [task.task[:2] for task in result.tasks] == [f"{number:02}" for number in range(1, 11)]
-    assert [task.error for task in (*result.tasks[:7], result.tasks[8])] == [None] * 8
-    for task, words in zip(result.tasks[7::2], ("`conv2d`", "draws random numbers"), strict=True):
-        assert words in task.error
+    assert [task.error for task in result.tasks[:9]] == [None] * 9
+    assert "draws random numbers" in result.tasks[9].error
     scores = result.kernelbench
     assert (scores.problems, scores.cost_usd, scores.minutes > 0) == (10, 0, True)
-    assert (scores.strict.correct, scores.strict.mean, scores.strict.median) == (0.8, 0.975, 1.25)
-    assert scores.strict_eager.fast_p == {"0": 0.8, "0.5": 0.8, "0.8": 0.8, "1": 0.7, "1.5": 0.7, "2": 0.6}
-    assert (scores.protocol.correct, scores.protocol_wide.correct, scores.protocol.geometric_mean) == (0.6, 0.7, 3)
+    assert (scores.strict.correct, scores.strict.mean, scores.strict.median) == (0.9, 1.1, 1.25)
+    assert scores.strict_eager.fast_p == {"0": 0.9, "0.5": 0.9, "0.8": 0.9, "1": 0.8, "1.5": 0.8, "2": 0.7}
+    assert (scores.protocol.correct, scores.protocol_wide.correct, scores.protocol.geometric_mean) == (0.7, 0.8, 3)
     assert "3.00x; wrong at 1e-04" in task_lines(result.tasks[1])[-1]
     assert "ran out of memory" in task_lines(result.tasks[2])[-1]
     assert "counting all of 10 problems" in "\n".join(closing_lines(result))

@@ -21,7 +21,7 @@ _GRADIENT_TILES = {
 _MASK_BITS = 63
 _ROW_BYTES = 24  # of static shared memory
 _FLOPS_PER_US = 6e6  # of a multiprocessor's tensor cores, where the card has not been measured
-_PEAK_SHARE = {2: 0.66, 4: 0.11}
+_PEAK_SHARE, _TF32_SHARE = {2: 0.66, 4: 0.11}, 0.3
 _EDGE = {2: 12, 4: 16}  # the overhead of a tile is this over its side
 _ISSUES_PER_US = 128 * 1700 * 0.8
 _STEP_US, _LATENCY_US, _TILE_US, _LAUNCH_US = 0.03, 0.6, 1.5, 2.0
@@ -89,7 +89,14 @@ def microseconds(config: ImplicitConfig, problem: Problem, element_bytes: int, d
     resident = min(by_registers, device.shared_bytes_per_block // _shared_bytes(config, element_bytes))
     resident = min(resident, math.ceil(blocks / count))
     rate = device.rates.tensor_flops_per_s / 1e6 / count if device.rates else _FLOPS_PER_US
-    step = 2 * m * n * k / (rate * _PEAK_SHARE[element_bytes]) * (1 + _EDGE[element_bytes] * (1 / m + 1 / n))
+    step = (
+        2
+        * m
+        * n
+        * k
+        / (rate * (_TF32_SHARE if problem.in_tf32 else _PEAK_SHARE[element_bytes]))
+        * (1 + _EDGE[element_bytes] * (1 / m + 1 / n))
+    )
     # For each 16 bytes, and in a filter's gradient for each pixel that eight lanes find
     copies = 6 * (m * (3 if config.gather else 1) + n) * k * element_bytes / 16 + 320 * k * (
         problem.op == "conv_weight"

@@ -49,7 +49,9 @@ class Convolution(Kernel[WindowConfig]):
         # Tensor cores take 16-bit operands as a GEMM's do. All else is widened, and runs as 3xTF32.
         is_16_bit = set(self._dtypes) == {program.task.dtype} and program.task.dtype.size == 2
         self._core_type = program.task.dtype if is_16_bit else DType.FLOAT32
-        self._has_cores = self.ANCHOR is Kind.CONV and (device.capability >= 80 if is_16_bit else tf32x3_pays(device))
+        self._in_tf32 = set(self._dtypes) == {DType.FLOAT32} and "tf32" in program.task.allow
+        pays = device.capability >= 80 if is_16_bit or self._in_tf32 else tf32x3_pays(device)
+        self._has_cores = self.ANCHOR is Kind.CONV and pays
         shapes = [
             self._image.shape[1:],
             self._outputs.shape[1:],
@@ -92,6 +94,7 @@ class Convolution(Kernel[WindowConfig]):
                 image_elements=count(self._image.shape).at(sizes),
                 operand_bytes=tuple(dtype.size for dtype in self._dtypes),
                 bytes=bytes_moved(self.program, self.region, sizes),
+                in_tf32=self._in_tf32,
                 writes=len(self.region.writes),
                 epilogue_instructions=epilogue_instructions(self.program, [self.region]),
             )
@@ -183,7 +186,8 @@ class Convolution(Kernel[WindowConfig]):
         layout = f"/*channels_last=*/{_flag(self._image.channels_last)}"
         if isinstance(config, ImplicitConfig):
             numbers = ", ".join(map(str, (*config.tile, config.stages, *config.warps)))
-            tiles = f"kforge::conv::Tiles<{self._core_type.c_type}, {numbers}{', /*rounded=*/true' * config.rounded}>"
+            math = "TF32" if self._in_tf32 else "ROUNDED" if config.rounded else "USUAL"
+            tiles = f"kforge::conv::Tiles<{self._core_type.c_type}, {numbers}, kforge::conv::Math::{math}>"
             own = f"/*channels_last=*/{_flag(self._takes_vectors(config))}, /*gather=*/{_flag(config.gather)}"
             kernel, options = (
                 ("WeightGradientGemm", tiles) if self._is_gradient else ("ImplicitGemm", f"{tiles}, {own}")
@@ -220,7 +224,7 @@ class Convolution(Kernel[WindowConfig]):
         if isinstance(config, DirectConfig):
             return f"a direct kernel, {tile} pixels by {config.channels} channels a thread{splits}"
         assert isinstance(config, ImplicitConfig)
-        engine = "mma.sync" if self._core_type.size == 2 else "3xtf32"
+        engine = "mma.sync" if self._core_type.size == 2 else "tf32" if self._in_tf32 else "3xtf32"
         gathered = ", reading planes where they lie" * config.gather
         return f"an implicit GEMM by {engine} on {tile} tiles, {config.stages} stages{gathered}{splits}"
 

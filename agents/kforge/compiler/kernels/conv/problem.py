@@ -25,6 +25,7 @@ class Problem(NamedTuple):
     image_elements: int
     operand_bytes: tuple[int, ...]
     bytes: int
+    in_tf32: bool
     writes: int
     epilogue_instructions: int
 

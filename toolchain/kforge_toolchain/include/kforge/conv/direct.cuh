@@ -111,8 +111,8 @@ struct Tiling {
            H::origin(first.h, outer / W::OUTER % H::OUTER, input.h) & W::origin(first.w, outer % W::OUTER, input.w);
   }
 
-  // Calls `use(tap(r), input, r, t)` for each inner tap r and output t that meet. A row of inputs is loaded at its first
-  // use, and so is live only while the taps pass over it.
+  // Calls `use(tap(r), input, r, t)` for each inner tap r and output t that meet. A row of inputs is loaded at its
+  // first use, and so is live only while the taps pass over it.
   template <class Load, class Tap, class Use>
   static KFORGE_DEVICE void sweep(const Load& load, const Tap& tap, const Use& use) {
     constexpr int ROWS = D::TILE * H::TILE;
@@ -144,7 +144,8 @@ struct Tiling {
 
 // The taps of a window's first ROLLED axes are a loop. A thread's columns lie SPACING apart.
 template <class Window, int DEPTH, int HEIGHT, int WIDTH, int ROLLED, int SPACING = 1>
-using Tiled = Tiling<Blocking<typename Window::D, DEPTH, (ROLLED > 0)>, Blocking<typename Window::H, HEIGHT, (ROLLED > 1)>,
+using Tiled = Tiling<Blocking<typename Window::D, DEPTH, (ROLLED > 0)>,
+                     Blocking<typename Window::H, HEIGHT, (ROLLED > 1)>,
                      Blocking<typename Window::W, WIDTH, (ROLLED > 2), SPACING>>;
 
 // N channels of one pixel. Outside the image they are zero.

@@ -182,7 +182,7 @@ struct ImplicitGemm {
                      job.outputs % BN == 0 || column + int(line) + n < job.outputs);
       }
     });
-    if constexpr (Tiles::FLOAT) {
+    if constexpr (Tiles::SPLIT) {
       recompute_nans<Tiles::ACC>(warp.acc, [&](int i) {
         const Row row = rows[Warp::row(i)];
         const int k = column + Warp::column(i);
@@ -223,7 +223,8 @@ struct ImplicitGemm {
         typename Epilogue::Inputs inputs[BATCH];
 #pragma unroll
         for (int i = 0; i < BATCH; i++) {
-          at[i] = {rows[top + i * STEP].result, first_channel + left, least(count - left, SPAN), job.outputs % SPAN == 0};
+          at[i] = {rows[top + i * STEP].result, first_channel + left, least(count - left, SPAN),
+                   job.outputs % SPAN == 0};
           if (at[i].row >= 0) inputs[i] = epilogue.load(at[i]);
         }
 #pragma unroll

@@ -57,14 +57,17 @@ KFORGE_DEVICE void cp_async_cached(void* to, const void* from, bool inside) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(size) : "memory");
 }
 
-// A block's tile is WARPS_M x WARPS_N of these. Floats run as 3xTF32; gemm_tf32x3.cuh and gemm_mma.cuh say why sums are
-// kept outside the tensor cores for those, and for 16-bit types if ROUNDED.
-template <class T, int BM_, int BN_, int BK_, int STAGES_, int WARPS_M, int WARPS_N, bool ROUNDED = false>
+// Floats run as 3xTF32, or as one TF32 product, and 16-bit types as they are. gemm_tf32x3.cuh and gemm_mma.cuh say why
+// sums are kept outside the tensor cores for floats, and for 16-bit types if ROUNDED.
+enum class Math { USUAL, ROUNDED, TF32 };
+
+// A block's tile, of WARPS_M x WARPS_N warps.
+template <class T, int BM_, int BN_, int BK_, int STAGES_, int WARPS_M, int WARPS_N, Math MATH = Math::USUAL>
 struct Tiles {
   using Type = T;
   static constexpr int BM = BM_, BN = BN_, BK = BK_, STAGES = STAGES_, THREADS = 32 * WARPS_M * WARPS_N;
   static constexpr int WM = BM / WARPS_M, WN = BN / WARPS_N, ACC = WM * WN / 32;
-  static constexpr bool FLOAT = sizeof(T) == 4;
+  static constexpr bool FLOAT = sizeof(T) == 4, SPLIT = FLOAT && MATH != Math::TF32, ROUNDED = MATH == Math::ROUNDED;
   static constexpr int BLOCKS = THREADS > 128 ? 1 : ACC > (FLOAT ? 32 : 64) ? 2 : 3;  // as registers allow
   static_assert(WM % 32 == 0 && WN % 16 == 0 && BK % 16 == 0 && STAGES >= 2 && (!FLOAT || WN <= 32));
 
@@ -112,7 +115,24 @@ struct Tiles {
 
    private:
     KFORGE_DEVICE void multiply(Stage& stage, int k) {
-      if constexpr (FLOAT) {
+      if constexpr (MATH == Math::TF32) {
+        uint32_t a[2][2][4], b[2][WN / 16][4];
+        read_tf32<false, RIGHT_WIDTH>(b[0], stage.right, first_column(), k);
+        read_tf32<false, RIGHT_WIDTH>(b[1], stage.right, first_column(), k + 8);
+#pragma unroll
+        for (int down = 0; down < WM; down += 32) {
+          read_tf32<true, LEFT_WIDTH>(a[0], stage.left, first_row() + down, k);
+          read_tf32<true, LEFT_WIDTH>(a[1], stage.left, first_row() + down, k + 8);
+#pragma unroll
+          for (int i = 0; i < WN / 4; i++) {
+            const int m = i / (WN / 8), n = i % (WN / 8);
+            float term[4] = {}, *to = acc + down / 16 * WN / 2 + i * 4;
+            mma_tf32(term, a[0][m], b[0][n / 2][n % 2 * 2], b[0][n / 2][n % 2 * 2 + 1]);
+            mma_tf32(term, a[1][m], b[1][n / 2][n % 2 * 2], b[1][n / 2][n % 2 * 2 + 1]);
+            to[0] += term[0], to[1] += term[1], to[2] += term[2], to[3] += term[3];
+          }
+        }
+      } else if constexpr (FLOAT) {
         const HiLo<false, RIGHT_WIDTH, WN / 16> b(stage.right, first_column(), k);
 #pragma unroll
         for (int down = 0; down < WM; down += 32) {

@@ -119,7 +119,7 @@ struct WeightGradientGemm {
                           (pixel < end) & columns[i].is_inside(image, corner));
       }
     });
-    if constexpr (Tiles::FLOAT) {
+    if constexpr (Tiles::SPLIT) {
       recompute_nans<Tiles::ACC>(warp.acc, [&](int i) {
         const Column own = Column::of(job, group, column + Warp::column(i));
         float sum = 0;
@@ -136,7 +136,8 @@ struct WeightGradientGemm {
     float* to = job.partials.sums + split * job.partials.each + (group * job.outputs + row) * width + column;
 #pragma unroll
     for (int i = 0; i < Tiles::ACC; i++)
-      if (Warp::row(i) < rows && column + Warp::column(i) < width) to[Warp::row(i) * width + Warp::column(i)] = warp.acc[i];
+      if (Warp::row(i) < rows && column + Warp::column(i) < width)
+        to[Warp::row(i) * width + Warp::column(i)] = warp.acc[i];
   }
 };
 

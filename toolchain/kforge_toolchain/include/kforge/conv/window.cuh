@@ -174,7 +174,8 @@ struct Points {
 // ---- Epilogues by element
 //
 // Rows of planar images are seldom aligned, and a phase has only every other element. So lanes take neighbouring
-// pixels, and each works on single elements. A thread computes several before it stores one, so that their loads overlap.
+// pixels, and each works on single elements. A thread computes several before it stores one, so that their loads
+// overlap.
 //
 //   struct Results;                                                    one element of each stored value
 //   Results compute(const Element& at, float total) const;
