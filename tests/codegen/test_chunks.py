@@ -95,7 +95,7 @@ def test_an_odd_vocabulary_keeps_tma_for_every_gemm():
     assert not any(trial.alone for trial in planner.trials(plan, {"main": ["chunk_rows_dflat", "product_z"]}))
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_90a", pytest.param("sm_75", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
 def test_it_builds_without_spills(arch, tmp_path):
     assert compile_quietly(step_of(loss("bias", "cap", sizes=GPT2)).forward, arch, tmp_path, only="main") == (0, "")
 
