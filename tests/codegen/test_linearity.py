@@ -118,3 +118,9 @@ def test_a_float32_gradient_is_rounded_only_for_16_bit_gemms(dtype, engine, tmp_
     backward = split_pair(pair.model_copy(update={"backward": Backward(gradients=("r", "x", "w"))}), tmp_path).backward
     assert ("astype" in backward.reference) == (dtype == "bfloat16")
     assert [step.config.engine for step in launches(backward) if step.kind == "product"] == [engine] * 2
+
+
+def test_a_factor_that_is_a_sum_comes_before_its_gemm():
+    steps = launches(task_of("x[M,K] w[N,K]", "y[M,N]", "y = (x / np.abs(x).max()) @ w.T", "bfloat16", LARGE))
+    assert steps[-1].kind == "product"
+    assert "pointwise" not in [step.kind for step in steps]

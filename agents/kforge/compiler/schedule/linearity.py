@@ -86,7 +86,7 @@ class _Rewriter:
         result = bare = gemm.reading(edges)
         for op, factors in steps:
             factors = [_renewed(each, new) for each in factors]
-            self.factors.update(each.node for each in factors if each.node.shape and each.node.is_data)
+            self.factors.update(each.node for each in factors if each.node.is_data)
             result = _map(op, result, _whole(result), *factors)
         self.totals[result] = [bare]
         return result
