@@ -3,7 +3,7 @@
 import ast
 import contextlib
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -71,7 +71,8 @@ class Traced(NamedTuple):
 def trace(task: Task) -> Graph:
     """The graph to plan kernels for. Raises Untraceable, and nothing else."""
     results, names, _ = _run(task)
-    outputs, given = _outputs(task, {name: _unreshaped(view) for name, view in results.items()}), names.given
+    read = set(in_order(edge.node for view in results.values() for edge in view.node.operands))
+    outputs, given = _outputs(task, {name: _unreshaped(view, read) for name, view in results.items()}), names.given
     for each in in_order(outputs.values()):  # a view's name outlives it, if it becomes one with a GEMM's copy of it
         if each.op == "copy" and each.operands and (view := each.operands[0].node).source and view in given:
             given.setdefault(each, given[view])
@@ -136,12 +137,16 @@ def _number(tensor: Tensor) -> Number:
     return Number.FLOAT if tensor.dtype.is_float else Number.BOOL if tensor.dtype is DType.BOOL else Number.INT
 
 
-def _unreshaped(view: View) -> View:
-    """An output needs only its elements in the right order, so it can be stored before a reshape."""
+def _unreshaped(output: View, read: Collection[Node]) -> View:
+    """An output needs only its elements in the right order, so it can be stored before a reshape.
+
+    One that is also `read` stays whole if it would be a transposed copy, as merged heads are. One copy serves both.
+    """
+    view = output
     while view.node.kind is Kind.VIEW and view.node.op == "reshape" and view.axes == views.long_axes(view.shape):
         (movement,) = moving.movements_of(view.node)
         view = View(view.node.operands[0].node, movement.before, movement.axes)
-    return view
+    return output if output.node in read and view.axes != views.long_axes(view.shape) else view
 
 
 def _outputs(task: Task, results: Mapping[str, View]) -> dict[str, Node]:

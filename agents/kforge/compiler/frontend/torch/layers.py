@@ -16,12 +16,15 @@ from kforge.compiler.frontend.torch.windows import WindowCode
 class LayerCode(WindowCode, ChannelNormCode, AssortedCode, LossCode, ScanCode):
     formulas = WindowCode.formulas | FORMULAS
 
-    def _softmax(self, x: str, dim: int) -> str:
-        e = self.let("e", f"np.exp({x} - {x}.max({over(dim)}))")
-        return f"{e} / {e}.sum({over(dim)})"
-
     def _write_softmax(self, o: Operands) -> str:
-        return self._softmax(self.named(o["x"]), o["dim"])
+        """Where it may be attention's, the rows' totals get names, so that a pair can save them."""
+        x, axis = self.named(o["x"]), over(o["dim"])
+
+        def total(name: str, text: str) -> str:
+            return self.let(name, text) if o["x"].meta["val"].ndim > 2 else text
+
+        e = self.let("e", f"np.exp({x} - {total('peak', f'{x}.max({axis})')})")
+        return f"{e} / {total('total', f'{e}.sum({axis})')}"
 
     def _write_log_softmax(self, o: Operands) -> str:
         x = self.named(o["x"])

@@ -15,7 +15,7 @@ from kforge.compiler.kernels.attention.frame import Frame
 from kforge.compiler.kernels.expressions import C_TYPES, Code
 from kforge.compiler.schedule.names import Names
 from kforge.compiler.schedule.program import Program
-from kforge.compiler.schedule.scores.sweeps import Place
+from kforge.compiler.schedule.scores.sweeps import Place, places
 
 _PARAMETERS = "batch row column loaded products index Index peak MASKED rows groups columns"
 # What attention/interval.cuh has, of integers and truth values
@@ -37,7 +37,7 @@ class Scope:
         self.masks: Mapping[Place, bool] = {}
         self._printer, self._holder, self._names = printer, holder, Names(_PARAMETERS.split())
         self._values = {place: Code(text) for place, text in (known or {}).items()}
-        self._given = {place.node for place in self._values}
+        self._given = set(self._values)
 
     @property
     def size(self) -> int:
@@ -54,7 +54,7 @@ class Scope:
             return self.value(self.same[place])
         if place not in self._values:
             home = self._printer.home(place)
-            if home and home is not self and self._given.isdisjoint(in_order([place.node])):
+            if home and home is not self and self._given.isdisjoint(places([place], self._printer.program.buffers)):
                 code = home.field(home.named(place), C_TYPES[place.node.number])
             else:
                 code = self._compute(place)

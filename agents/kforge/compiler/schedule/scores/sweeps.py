@@ -55,6 +55,7 @@ class Sweep:
     anchor: Node
     outer: Shape
     columns: Shape
+    position: int  # the longest of the columns, which tiles run along; the others count groups
     term: Place
     products: tuple[Product, ...]
     values: Operand | None
@@ -72,11 +73,6 @@ class Sweep:
     def batch_axes(self) -> int:
         """Up to the last that a streamed operand changes with."""
         return 1 + max((x for each in self.streams for x in each.start.loops if x < len(self.outer)), default=-1)
-
-    @property
-    def position(self) -> int:
-        """The loop that tiles of columns run along: the longest. The other columns count groups."""
-        return len(self.outer) + max(range(len(self.columns)), key=lambda axis: (self.columns[axis].order, axis))
 
     def pitch(self, stream: Operand) -> Expr:
         return stream.start.linear_in(Loop(self.position, (self.outer + self.columns)[self.position].expr))[0]
@@ -110,6 +106,7 @@ class Reader:
 
     def __init__(self, task: Task, tensors: dict[Node, str]) -> None:
         dtypes = {tensor.name: tensor.dtype for tensor in task.tensors}
+        self._timed = next(iter(task.shapes.values()))
         self._of_other_type = {each for each, name in tensors.items() if dtypes[name] is not task.dtype}
 
     def sweep(self, anchor: Node, matrix: Collection[Node]) -> Sweep | None:
@@ -134,7 +131,8 @@ class Reader:
         values = self.operand(rest[0], own, sizes) if is_gemm else None
         if not len(found) == len(products) <= MOST_PRODUCTS or (is_gemm and not values):
             return None
-        sweep = Sweep(anchor, outer, sizes[len(outer) :], term, tuple(products), values, summed)
+        position = max(range(len(outer), len(sizes)), key=lambda axis: (sizes[axis].at(self._timed), axis))
+        sweep = Sweep(anchor, outer, sizes[len(outer) :], position, term, tuple(products), values, summed)
         at = loop(sweep.position, sizes[sweep.position])
         is_even = all(sweep.position not in (x.start - sweep.pitch(x) * at).loops for x in sweep.streams)
         is_even = is_even and not any(sweep.pitch(each).loops for each in sweep.streams)
