@@ -1,5 +1,6 @@
 """Finding regions, and swapping them. Each region's own function stands in for its kernels."""
 
+import contextlib
 import copy
 from types import SimpleNamespace
 
@@ -8,9 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from kforge.codegen import Planner
 from kforge.compiler.frontend.passes import choices
 from kforge.pytorch import graphs, hold, reading, survey
 from kforge.pytorch.steps import Feed, obstacle_in
+from kforge_toolchain.device import emulated
 from kforge_toolchain.task import load_task
 from model.models import LanguageModel, Vision, tokens
 
@@ -29,7 +32,7 @@ def stand_in(outline):
     def op(*inputs):
         assert [each.dtype for each in inputs] == [each.dtype for each in outline.inputs]
         assert all(each.is_contiguous() for each in inputs)
-        with torch.autocast("cpu", enabled=False):
+        with torch.autocast("cpu", enabled=False), getattr(inputs[0], "fake_mode", contextlib.nullcontext()):
             return Together.apply(*(each.contiguous() for each in function(*inputs)), None)
 
     return SimpleNamespace(op=op, places=range(len(outline.inputs)), count=len(outline.outputs) + 1)
@@ -158,7 +161,12 @@ CASES = {
     "views leave": (views_leave, ["linear2_sigmoid"]),
     "transposed": (lambda m, x: (x.transpose(0, 1) @ m.a.weight.T).transpose(0, 2).softmax(0).mT, ["linear_softmax"]),
     "an adapter": (lambda m, x: m.frozen(x) + 2 * m.b(m.a(x)), ["linear3"]),
-    "attention by hand": (lambda m, x: (m.a(x) @ x.mT).softmax(-1) @ x, ["linear", "softmax"]),
+    "attention by hand": (lambda m, x: (m.a(x) @ x.mT).softmax(-1) @ x, ["linear", "attention"]),
+    "scores leave": (lambda m, x: (lambda w: (w @ x, w))((m.a(x) @ x.mT).softmax(-1)), ["linear", "softmax"]),
+    "attention with a mask": (
+        lambda m, x: m.b(F.scaled_dot_product_attention(m.a(x), x, x.sin(), x[..., :5] > -1)),
+        ["linear", "attention", "linear"],
+    ),
     "a mask leaves": (lambda m, x: (lambda h: (m.b(h), (h > 0) * x))(m.a(x)), ["linear2"]),
     "a weight gets no gradient": (probed, ["linear2_tanh", "linear"]),
     "another function": (lambda m, x: m.b(linear(x, m.a.weight)), ["linear"]),
@@ -211,11 +219,12 @@ def test_a_loss_is_held_under_a_loss_scale():
     assert "gradient of `x0`" in hold.fault_of(outline, lambda x: [Late.apply(x)], Feed([x]))
 
 
-def test_a_regions_task_has_the_models_types_and_leaves_batch_and_length_free(tmp_path, monkeypatch):
-    def in_this_process(command, *_):
-        reading.write_task(command[-1])
-        return SimpleNamespace(limit=None, status=0)
+def in_this_process(command, *_):
+    reading.write_task(command[-1])
+    return SimpleNamespace(limit=None, status=0)
 
+
+def test_a_regions_task_has_the_models_types_and_leaves_batch_and_length_free(tmp_path, monkeypatch):
     monkeypatch.setattr(reading, "run_bounded", in_this_process)
     model = LanguageModel()
     model.norm.requires_grad_(False)
@@ -256,3 +265,23 @@ def test_each_convolution_stands_alone_and_a_batch_norm_keeps_its_statistics(lay
     assert counts(found[0]) == [("conv", 1), ("norm_relu", 1), ("conv", 1), ("norm_linear2_gelu", 1)]
     assert [each.outline.convolution for each in found[0]] == ["dense", None, "grouped", None]
     assert found[0][0].outline.flops == 2 * (3 * 8 * 8 * 6) * 27
+
+
+def by_hand(m, x):
+    q, k, v = (each.unflatten(-1, (2, 4)).transpose(1, 2) for each in (m.a(x), m.b(x), m.frozen(x)))
+    scores = (q @ k.transpose(-2, -1) / 2).masked_fill(torch.ones(5, 5).tril() == 0, -torch.inf)
+    return (F.softmax(scores, -1) @ v).transpose(1, 2).flatten(2)
+
+
+@pytest.mark.parametrize(
+    "forward", [by_hand, pytest.param(CASES["attention with a mask"][0], marks=pytest.mark.exhaustive)]
+)
+def test_attentions_region_becomes_a_pair_with_its_kernels(forward, tmp_path, monkeypatch):
+    monkeypatch.setattr(reading, "run_bounded", in_this_process)
+    fast, found = with_swaps(Cases(forward), fullgraph=True)
+    step(fast, [torch.randn(3, 5, 8)], autocast=True)
+    (outline,) = (each.outline for each in found[0] if each.outline.name == "attention")
+    task = reading.read(outline, [1.0] * len(outline.inputs), tmp_path / "region").task
+    passes = choices(load_task(task).task, task.parent)[-1]
+    for own, count in ((passes.forward, 1), (passes.backward, 2)):
+        assert [step.kind for step in Planner(own, emulated()).first().other.steps].count("attention") == count

@@ -38,7 +38,7 @@ _REDUCTIONS |= {*"layer_norm rms_norm group_norm mse_loss cross_entropy nll_loss
 _REDUCTIONS |= {*"cumsum cumprod l1_loss smooth_l1_loss huber_loss kl_div binary_cross_entropy_with_logits".split()}
 _REDUCTIONS |= {*"soft_margin_loss hinge_embedding_loss margin_ranking_loss cosine_embedding_loss any all dot".split()}
 _REDUCTIONS |= {"batch_norm", *(f"{kind}_pool{rank}d" for kind in ("max", "avg", "adaptive_avg") for rank in (1, 2, 3))}
-# The front end reads these, but has no kernel for them that could win, or no gradient.
+# The front end reads these, but has no kernel for them that could win, or no gradient. attention.py takes some.
 _LEFT = {*"scaled_dot_product_attention bmm baddbmm embedding index index_select detach copy".split()}
 _LEFT |= {"feature_dropout", "prelu", "zeros_like", "ones_like", "full_like"}
 _LEFT |= {f"adaptive_max_pool{rank}d" for rank in (1, 2, 3)}
@@ -107,7 +107,7 @@ def role_of(node: Node) -> Role:
     is_read = covers(LayerCode, _ATEN_NAMES.get(name, name))
     if not (is_pytorchs and made and (is_read or name in _HARMLESS)) or _may_update(node):
         return Role.OTHER
-    is_taken = is_read and name not in _LEFT and _has_plain_tensors(node) and _has_plain_arguments(node)
+    is_taken = is_read and name not in _LEFT and is_plain(node)
     is_taken = is_taken and _is_covered_form(node)
     if statistics_of(node) and not (is_taken and all(map(_is_own_buffer, statistics_of(node)))):
         return Role.OTHER
@@ -123,6 +123,11 @@ def role_of(node: Node) -> Role:
     return (
         Role.GEMM if name in _GEMMS else Role.REDUCTION if name in _REDUCTIONS and not is_pairwise else Role.POINTWISE
     )
+
+
+def is_plain(node: Node) -> bool:
+    """Whether its tensors and other arguments are of kinds that a region can have."""
+    return _has_plain_tensors(node) and _has_plain_arguments(node)
 
 
 def factors_of(node: Node) -> list[Any]:

@@ -14,6 +14,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from kforge.pytorch import operators as ops
+from kforge.pytorch.attention import is_fused
 from kforge.pytorch.operators import Node, Role, name_of, value_of
 from kforge.pytorch.regions import Site, operands_of
 
@@ -136,6 +137,9 @@ def _count(tensor: Any) -> int:
 
 
 def _flops(node: Node) -> float:
+    if is_fused(node):
+        keys = ops.factors_of(node)[1]
+        return 2 * hint(keys.shape[-2]) * (_count(ops.factors_of(node)[0]) + _count(value_of(node)))
     first, second = map(_count, ops.factors_of(node))
     if name_of(node) in ops.CONVOLUTIONS:
         pixels = first if "transpose" in name_of(node) else _count(value_of(node))
@@ -157,7 +161,7 @@ def _input(site: Site, node: Node, at: int) -> Operand:
     if not isinstance(value_of(node), torch.Tensor):
         raise Unfit("it reads a tuple of tensors")
     readers = [each for each in site.steps if node in operands_of(each)]
-    is_factor = all(site.roles[each] is Role.GEMM for each in readers)
+    is_factor = value_of(node).is_floating_point() and all(site.roles[each] is Role.GEMM for each in readers)
     is_parameter = _is_parameter(node)
     is_cast = is_factor and not (is_parameter and node.op == "placeholder" and all(map(ops.learns, (node, *readers))))
     own = _operand(f"{'w' if is_parameter else 'x'}{at}", node, value_of(readers[0] if is_cast else node).dtype)
@@ -185,6 +189,8 @@ def _operand(name: str, node: Node, dtype: Any) -> Operand:
 
 def _name(site: Site) -> str:
     """Such as `norm_linear2_gelu`."""
+    if site.attends:
+        return "attention"
     words = Counter(_WORDS.get(name_of(x), "linear" if site.roles[x] is Role.GEMM else None) for x in site.steps)
     words.pop(None, None)
     counted = [f"{word}{count if count > 1 and word == 'linear' else ''}" for word, count in words.items()]
@@ -265,7 +271,7 @@ class _Printer:
         if isinstance(value, torch.fx.Node):
             made, own = getattr(value_of(reader), "dtype", None), self._types[value]
             is_cast = self._site.roles[reader] is Role.GEMM or (made == torch.float32 and own in ops.NARROW)
-            return self._cast(value, made if is_cast else own)
+            return self._cast(value, made if is_cast and own != torch.bool else own)
         if isinstance(value, tuple | list):
             inner = "".join(f"{self._text(each, reader)}, " for each in value)
             return f"({inner.rstrip()})" if isinstance(value, tuple) else f"[{inner.removesuffix(', ')}]"

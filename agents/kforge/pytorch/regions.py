@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from kforge.pytorch import operators as ops
+from kforge.pytorch.attention import attentions
 from kforge.pytorch.operators import Node, Role, learns, name_of, role_of, tensors_of, value_of
 
 _MOST_GEMMS = 10  # or its inputs would be more than a task has
@@ -40,6 +41,12 @@ class Site:
         """The inputs that it updates. Their new values follow its outputs."""
         return [each for node in self.steps for each in ops.statistics_of(node)]
 
+    @property
+    def attends(self) -> bool:
+        """Only attention has a GEMM of two batches of matrices."""
+        gemms = (node for node in self.of_role(Role.GEMM) if name_of(node) not in ops.CONVOLUTIONS)
+        return any(min(each.ndim for each in ops.factors_of(node)) > 2 for node in gemms)
+
     def of_role(self, role: Role) -> list[Node]:
         return [node for node in self.steps if self.roles[node] is role]
 
@@ -66,9 +73,11 @@ def sites_in(module: Any) -> list[Site]:
     found = []
     for graph in graphs_in(module):
         roles = {node: role_of(node) for node in graph.nodes}
-        # Each convolution stands alone, so one that loses to cuDNN takes no other work with it
-        alone = [node for node, role in roles.items() if role is Role.GEMM and name_of(node) in ops.CONVOLUTIONS]
-        groups = [*_groups(roles | dict.fromkeys(alone, Role.KEPT)), *([node] for node in alone)]
+        # Each convolution and attention stands alone, so one that loses to cuDNN takes no other work with it
+        alone = [{x: role} for x, role in roles.items() if role is Role.GEMM and name_of(x) in ops.CONVOLUTIONS]
+        alone += attentions(roles)
+        groups = [*_groups(roles | {node: Role.KEPT for group in alone for node in group}), *map(list, alone)]
+        roles |= {node: role for group in alone for node, role in group.items()}
         sites = (_site(group, roles) for group in sorted(groups, key=lambda group: group[-1]))
         found += [site for site in sites if site.of_role(Role.GEMM) or site.of_role(Role.REDUCTION)]
     return [replace(site, place=at) for at, site in enumerate(found)]
