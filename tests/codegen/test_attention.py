@@ -1,6 +1,5 @@
 """Attention: what is found in a graph, and whether its kernels agree with NumPy on the emulator or a GPU."""
 
-import re
 import subprocess
 
 import numpy as np
@@ -19,12 +18,14 @@ from codegen.attentions import (
     random_attention,
     text_of,
 )
+from codegen.choices import assert_all_right, options
 from codegen.emulate import DEVICE, run
 from ir.evaluate import draw, truth
 from ir.references import make_task
-from kforge.codegen import Planner
+from kforge.codegen import Planner, Schedule
 from kforge_toolchain.build.nvcc import find_nvcc, gencode
 from kforge_toolchain.device import emulated
+from kforge_toolchain.pools.local import local_device
 from kforge_toolchain.source import Source
 
 RAGGED = [{"B": 2, "H": 2, "G": 3, "T": 37, "S": 150, "D": 32}, {"B": 1, "H": 1, "G": 2, "T": 141, "S": 9, "D": 16}]
@@ -59,6 +60,12 @@ def test_a_pair_saves_row_totals_and_stores_no_scores():
     assert kinds(passes.forward) == ["attention"] and stored_shapes(passes.forward) == []
     assert kinds(passes.backward) == ["rows", "attention", "attention"]
     assert stored_shapes(passes.backward) == ["B H G T"]
+
+
+@pytest.mark.parametrize(("fill", "is_saved"), [("-1e9", True), ("-1e30", False)])
+def test_a_maximum_is_saved_only_if_float32_holds_that_of_an_empty_row(fill, is_saved):
+    task = attention([POSITIONS, f"s = np.where(i > j, {PRODUCT}, {fill})", SOFTMAX, "y = w @ v"])
+    assert ("peak" in passes_of(task).saved) == is_saved
 
 
 def test_heads_are_read_from_a_fused_projection_and_merged_as_they_are_stored():
@@ -168,6 +175,23 @@ def test_a_learned_bias_gets_its_gradient_with_no_scores_in_memory(bias):
 
 
 @pytest.mark.device
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_each_tiling_that_the_tuner_may_pick(dtype, tmp_path):
+    device = local_device()
+    passes = passes_of(
+        masked("(i >= j) & (d[:, None, None] > -2)", "d[B,S]:int32", dtype=dtype, B=1, H=1, T=150, S=270)
+    )
+    for task in (passes.forward, passes.backward):
+        planner = Planner(task, device)
+        *before, last = planner.first().shapes["main"].steps
+        steps = options(planner, last, task.shapes["main"])
+        by_shape = {(step.config.warps, step.config.fragments): step for step in steps}
+        by_shape |= {step.config.columns: step for step in steps}
+        assert_all_right(planner, [Schedule(steps=(*before, step)) for step in by_shape.values()], device, tmp_path)
+
+
+@pytest.mark.device
 def test_one_query_over_a_long_cache_is_split_across_blocks():
     lines = [GROUPED[1].replace("T, D", "1, D"), SOFTMAX, GROUPED[-1].replace("T, D", "D")]
     task = attention(lines, "q[B,H*G,D] k[B,H,S,D] v[B,H,S,D]", "y[B,H*G,D]", "float16", B=1, S=32768)
@@ -226,4 +250,4 @@ def test_the_first_plans_do_not_spill(arch, dtype, width, tmp_path):
         main = Source.of(text_of(task, emulated(arch))).write(folder := tmp_path / task.name)
         command = [find_nvcc().path, "-std=c++17", gencode(arch), "-Xptxas=--warn-on-spills", "-cubin", "-I", folder]
         done = subprocess.run([*command, "-o", folder / "out", main], capture_output=True, text=True, check=False)
-        assert (done.returncode, re.sub(r"\s+", " ", done.stdout + done.stderr)) == (0, "")
+        assert (done.returncode, done.stdout + done.stderr) == (0, "")

@@ -1,5 +1,6 @@
 """What a pair does for attention: it saves each row's totals and its result, and no matrix of scores."""
 
+import math
 import string
 from collections.abc import Collection, Iterable
 
@@ -9,17 +10,21 @@ from kforge.compiler.ir.elementwise import call
 from kforge.compiler.ir.gradients import Reverse
 from kforge.compiler.ir.graph import Edge, Graph, Kind, Node, in_order, readers_of
 from kforge.compiler.ir.views import View, whole
-from kforge.compiler.schedule.scores.matrices import candidates
+from kforge.compiler.schedule.scores.matrices import Matrix, candidates
 from kforge.compiler.schedule.scores.rewrites import PASSING
 from kforge_toolchain.task import Task
 
+_HUGE = 2.0**20
+
 
 class Attentions:
-    """Those of a forward pass as it was written. `scores` are the nodes of their matrices."""
+    """Those of a forward pass as it was written. What is `unsaved` is computed again by the backward pass."""
 
     def __init__(self, pair: Task, graph: Graph) -> None:
         matrices = list(candidates(pair, graph))
-        self.scores = {each for matrix in matrices for each in matrix.nodes}
+        self._scores = {each for matrix in matrices for each in matrix.nodes}
+        blurred = (each for matrix in matrices if _has_inexact_fill(matrix) for each in matrix.readers)
+        self.unsaved = self._scores | {each for each in blurred if each.op == "max"}
         self._anchors = [each for matrix in matrices for each in matrix.readers]
         self._readers = readers_of(graph.nodes)
 
@@ -30,7 +35,7 @@ class Attentions:
 
     def shorten(self, reverse: Reverse, saved: Collection[Node]) -> Reverse:
         """A softmax's gradient has the row sums of `weights * (dy @ v.T)`. They are those of `dy * (weights @ v)`."""
-        if not self.scores:
+        if not self._scores:
             return reverse
         new: dict[Node, Node] = {}
         for old in in_order(view.node for view in reverse.gradients.values()):
@@ -45,8 +50,8 @@ class Attentions:
             return None
         terms, rank = View(each.operands[0].node, each.loops, each.operands[0].axes), len(each.shape)
         factors = operands(terms) if terms.node.kind is Kind.MAP and terms.node.op == "multiply" else []
-        weights = next((x for x in factors if x.node in self.scores), None)
-        product = next((x for x in factors if x.node.kind is Kind.CONTRACT and x.node not in self.scores), None)
+        weights = next((x for x in factors if x.node in self._scores), None)
+        product = next((x for x in factors if x.node.kind is Kind.CONTRACT and x.node not in self._scores), None)
         if not weights or not product or len(product.node.over) != 1:
             return None
         loops, kept = (*product.axes, rank + 1), [*range(rank), rank + 1]  # the head is one more loop
@@ -84,6 +89,17 @@ class Attentions:
             view = View(view.node, movement.after, tuple(axes[axis] for axis in view.axes))
             view = views.arrange(moving.reshape(view, movement.before), movement.axes)
         return view
+
+
+def _has_inexact_fill(matrix: Matrix) -> bool:
+    """Whether a row with no key has a huge maximum, such as -1e30, that would equal none of its scores in float32."""
+    for each in in_order(matrix.nodes, lambda each: each.operands if each.kind is Kind.MAP else ()):
+        for value in (edge.node.value for edge in each.operands):
+            if isinstance(value, float) and _HUGE < abs(value) < math.inf:
+                has_few_bits = (math.frexp(value)[0] * 2**24).is_integer()
+                if not (has_few_bits and each.op == "where" and each in matrix.nodes):
+                    return True
+    return False
 
 
 def _labels(axes: Iterable[int]) -> str:

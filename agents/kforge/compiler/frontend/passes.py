@@ -117,7 +117,7 @@ class _Deriver:
 
     def others(self) -> Iterator[Passes]:
         """The GEMMs' results, their operands, each row's statistics, the outputs, and all of those."""
-        usable = {each: name for each, name in self._savable().items() if each not in self._attentions.scores}
+        usable = {each: name for each, name in self._savable().items() if each not in self._attentions.unsaved}
         always = self._attentions.worth_saving(usable)
         roots = [view.node for view in self._reverse({}).gradients.values()]
         forward, readers = set(self._graph.nodes), defaultdict(set)

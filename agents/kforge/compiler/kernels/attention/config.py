@@ -10,7 +10,7 @@ from kforge.compiler.schedule.work import slowest
 from kforge_toolchain.device import Device
 
 _REGISTERS, _SPARE = 255, 62  # of a thread; those that hold no scores or results
-_ROOMY = 176  # the most scores and results that leave room for an online softmax
+_ROOMY = 192  # the most that the tiles and the elementwise work can have, with none spilled
 _RESERVED, _BLOCK_BYTES = 1024, 512  # of shared memory, for each block: CUDA's own, and at most a `Flash::Block`
 _CYCLES_PER_US, _L2_BYTES_PER_CYCLE = 1600, 32  # of a multiprocessor
 _FEWEST_COLUMNS = 128  # of a split, as in attention/job.cuh
@@ -77,6 +77,8 @@ class Problem(NamedTuple):
     column_bytes: int
     aligned: bool
     masked: bool
+    loads: int  # for each score
+    busy: int  # registers that the elementwise work takes, beyond a softmax's gradient
 
 
 def configs(problem: Problem, device: Device) -> Iterator[MmaAttentionConfig]:
@@ -84,16 +86,15 @@ def configs(problem: Problem, device: Device) -> Iterator[MmaAttentionConfig]:
     pitches = [size + 16 * bool(size % 128) for size in (width * problem.element_bytes for width in widths)]
     spare = _SPARE + 32 * (problem.element_bytes == 4)
     for (warps, fragments), columns in itertools.product(_WARP_TILES, (128, 64, 32, 16)):
-        rows, in_flight = warps * fragments * 16, max(problem.products, len(problem.results)) + bool(problem.summed)
-        held = fragments * (columns * in_flight + sum(widths[n] for n in problem.results)) // 2
+        rows, held = warps * fragments * 16, _held(problem, fragments, columns, widths)
         stages = 1 if problem.summed else 2
         shared = rows * sum(pitches[: problem.products]) + stages * columns * (sum(pitches) + problem.column_bytes)
         shared += rows * problem.row_bytes + _BLOCK_BYTES
         by_memory = (device.shared_bytes_per_block + _RESERVED) // (shared + _RESERVED)
         if held + spare > _REGISTERS or not by_memory or columns > 32 * warps:
             continue
-        blocks = min(by_memory, 65536 // (32 * warps * (-(-(held + spare + 16) // 8) * 8)) or 1, 16)
-        blocks = max(blocks, min(by_memory, 8 // warps))
+        wanted = min(held + spare + problem.busy + problem.loads * fragments * columns // 2 + 8, _REGISTERS)
+        blocks = min(by_memory, 65536 // (32 * warps * -(-wanted // 8) * 8), 16)
         config = MmaAttentionConfig(
             warps=warps, fragments=fragments, columns=columns, blocks=blocks, widths=widths, aligned=problem.aligned
         )
@@ -103,6 +104,12 @@ def configs(problem: Problem, device: Device) -> Iterator[MmaAttentionConfig]:
             yield config.model_copy(update={"grid": 2 * resident})
         if _splits(config, problem, resident) > 1:
             yield config
+
+
+def _held(problem: Problem, fragments: int, columns: int, widths: tuple[int, ...]) -> int:
+    """A thread's registers of scores and results."""
+    in_flight = max(problem.products, len(problem.results)) + bool(problem.summed)
+    return fragments * (columns * in_flight + sum(widths[n] for n in problem.results)) // 2
 
 
 def _unsplit(config: MmaAttentionConfig, problem: Problem) -> int:
@@ -132,7 +139,7 @@ def microseconds(config: MmaAttentionConfig, problem: Problem, device: Device) -
     streamed = (columns + config.rows * bool(problem.summed)) * sum(widths) * problem.element_bytes
     tile = slowest(tensor, shared, scalar, streamed / config.warps / _L2_BYTES_PER_CYCLE, sharpness=2)
 
-    if problem.products == 1 and fragments * (columns + weighed) // 2 > _ROOMY:
+    if _held(problem, fragments, columns, widths) + problem.loads * fragments * columns // 2 + problem.busy > _ROOMY:
         tile *= 1.25  # a few registers may spill, so it has to win by measurement
 
     # A mask leaves about half, and the tiles on its edge

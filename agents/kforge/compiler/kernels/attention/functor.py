@@ -103,7 +103,3 @@ class Functor:
 
         start = expressions.size(written(operand.start), coordinate)
         return f"p.{self.program.buffers[operand.source].name} + {expressions.total([start])}"
-
-    @property
-    def is_masked(self) -> bool:
-        return bool(self.first.masks)

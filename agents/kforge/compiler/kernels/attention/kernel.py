@@ -25,6 +25,7 @@ from kforge.compiler.schedule.scores.sweeps import places
 from kforge_toolchain.device import Device
 from kforge_toolchain.task import Sizes
 
+_PLAIN_LINES, _SOFTMAX_REGISTERS = 10, 16  # the statements of a causal softmax's gradient; what an online one holds
 _PLAIN_SLOWDOWN = 1e6  # it is never worth timing
 
 
@@ -76,7 +77,7 @@ class Attention(Kernel[AttentionConfig]):
         return Functor(self.program, self._frame)
 
     def _problem(self, sizes: Sizes) -> Problem:
-        frame = self._frame
+        frame, first = self._frame, self._functor.first
         batches, row_groups, rows, column_groups, columns = (each.at(sizes) for each in frame.extent)
         return Problem(
             batches=batches,
@@ -92,7 +93,9 @@ class Attention(Kernel[AttentionConfig]):
             row_bytes=self._functor.printer.row.size,
             column_bytes=self._functor.printer.column.size,
             aligned=all(step.at(sizes) % 8 == 0 for step in frame.steps),
-            masked=self._functor.is_masked,
+            masked=bool(first.masks),
+            loads=first.loads,
+            busy=max(len(first.lines) - _PLAIN_LINES, 0) + _SOFTMAX_REGISTERS * bool(frame.peak),
         )
 
     def configs(self, sizes: Sizes) -> Sequence[AttentionConfig]:

@@ -32,6 +32,7 @@ class Scope:
 
     def __init__(self, printer: "Printer", holder: str = "", known: Mapping[Place, str] | None = None) -> None:
         self.lines: list[str] = []
+        self.loads = 0
         self.fields: dict[str, str] = {}
         self.same: dict[Place, Place] = {}
         self.masks: Mapping[Place, bool] = {}
@@ -96,6 +97,7 @@ class Scope:
 
     def _compute(self, place: Place) -> Code:
         each, printer = place.node, self._printer
+        self.loads += each in printer.program.buffers or bool(each.source)
         if each in printer.program.buffers:
             return Code(f"kforge::widen({self._load(place)})")
         if each.kind is Kind.CONSTANT:
