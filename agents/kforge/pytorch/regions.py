@@ -74,8 +74,8 @@ def sites_in(module: Any) -> list[Site]:
     for graph in graphs_in(module):
         roles = {node: role_of(node) for node in graph.nodes}
         # Each convolution and attention stands alone, so one that loses to cuDNN takes no other work with it
-        alone = [{x: role} for x, role in roles.items() if role is Role.GEMM and name_of(x) in ops.CONVOLUTIONS]
-        alone += attentions(roles)
+        alone = list(attentions(roles))
+        alone += [{x: role} for x, role in roles.items() if role is Role.GEMM and name_of(x) in ops.CONVOLUTIONS]
         groups = [*_groups(roles | {node: Role.KEPT for group in alone for node in group}), *map(list, alone)]
         roles |= {node: role for group in alone for node, role in group.items()}
         sites = (_site(group, roles) for group in sorted(groups, key=lambda group: group[-1]))
