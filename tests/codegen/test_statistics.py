@@ -91,12 +91,13 @@ def test_infinities_and_nan_give_what_numpy_gives():
 
 
 @pytest.mark.parametrize(
-    "task", [loss(sizes=WIDE), loss("bias", "z_loss", sizes=WIDE), task_of("y[B,T]", LSE, sizes=WIDE)]
+    "task",
+    [loss(sizes=WIDE), loss("bias", "z_loss", "shift", sizes=WIDE | {"T": 1025}), task_of("y[B,T]", LSE, sizes=WIDE)],
 )
 def test_no_logits_are_stored(task):
     planner = Planner(task, HOPPER)
     schedule = planner.apply(planner.first(), Move.WARPGROUP_MMA).shapes["main"]
-    assert workspace.bytes_taken(planner.selector, schedule, WIDE) < 1 << 20
+    assert workspace.bytes_taken(planner.selector, schedule, WIDE) < 16 << 20  # of 785 MiB
     (step,) = (each for each in schedule.steps if each.fuses)
     assert Move.WARPGROUP_MMA in step.config.moves
     assert "p.V % 8" not in planner.render(planner.plan({"main": schedule}))

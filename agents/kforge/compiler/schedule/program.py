@@ -52,7 +52,8 @@ class Program:
         stored = self.operands | accesses.sources(graph) | set(graph.outputs.values())
         stored |= pooled_from_memory(graph.nodes)
         stored |= {*self.totals, *factors}
-        stored |= chunks.picks(task, graph) | (self.chunks.cuts if self.chunks else set())
+        self.picks = chunks.picks(task, graph)
+        stored |= self.picks | (self.chunks.cuts if self.chunks else set())
         self.cuts = cuts.find(graph, self.readers, stored) - self.scores.nodes
 
         self.cover = Cover()

@@ -89,6 +89,8 @@ class Selector:
             # That would save only a launch, and could keep the reduction from its readers, which load its terms
             if bool(guest.anchors) != bool(host.anchors) and not _shares_a_tensor(host, guest):
                 continue
+            if _buries_a_pick(self.program, host, guest) or _buries_a_pick(self.program, guest, host):
+                continue
             for kind in dict.fromkeys([host.kind, guest.kind]):
                 yield self._plain_kinds[kind].absorb(host, guest)
 
@@ -207,3 +209,8 @@ class Selector:
 
 def _shares_a_tensor(host: Region, guest: Region) -> bool:
     return not {*host.members, *(read.node for read in host.reads)}.isdisjoint(read.node for read in guest.reads)
+
+
+def _buries_a_pick(program: Program, own: Region, other: Region) -> bool:
+    """In a reduction over the GEMM's rows, a pick could no longer join its epilogue, and all logits would be stored."""
+    return bool(other.anchors) and any(each in program.picks and each.shape == other.shape for each in own.members)
