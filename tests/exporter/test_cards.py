@@ -13,6 +13,7 @@ import pytest
 from codegen.test_engines import assert_passes_small_stage
 from exports import export_halves, run_of
 from host_nvcc import HostMachine
+from kforge.codegen import Planner
 from kforge.exporter import portable, prepared
 from kforge.exporter.package.choice import for_gpu
 from kforge.runs import events as ev
@@ -21,6 +22,7 @@ from kforge.workflows.export import export
 from kforge_toolchain.build.nvcc import find_nvcc
 from kforge_toolchain.device import CAPABILITIES, emulated
 from kforge_toolchain.errors import InputError
+from kforge_toolchain.pools.local import local_device
 from kforge_toolchain.source import Source
 from kforge_toolchain.task import load_task
 from support import ROOT, kforge, write_task
@@ -86,9 +88,11 @@ def test_there_is_no_portable_kernel_where_the_built_in_coder_has_none_or_only_w
 def test_runs_that_do_not_belong_together_are_refused(tmp_path):
     first, second = runs(tmp_path, 90, 80)
     (other,), pair = runs(tmp_path, 86, reference="y = 3 * x"), ROOT / "tests/formats/pair-1"
+    reordered = run_of(tmp_path / "reordered", write_task(tmp_path, "y = 2 * x", shape="{C: 4, R: 512}"), "")
     for given, message in [
         ((first, second, first), "are both for sm_90a"),
         ((first, other), "they differ in `reference`"),
+        ((first, reordered), "they differ in `shapes`"),
         ((first, pair), "not a run of the same task"),
         ((pair, tmp_path / "nowhere"), "not a run folder"),
     ]:
@@ -207,3 +211,15 @@ def test_nvcc_builds_the_portable_kernel_for_the_card_that_is_named(tmp_path, sm
     binary = (tmp_path / "out/libtask.so").read_bytes()
     assert f"untested, nvcc {nvcc.version} for sm_{sm} of portable/kernel.cu".encode() in binary
     assert f"-arch sm_{sm} ".encode() in binary
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("arch", "folder"), [("sm_80", ""), ("sm_75", "portable/")])
+def test_an_export_for_an_older_card_passes_its_test_on_hopper(tmp_path, arch, folder):
+    if local_device().capability != 90:
+        pytest.skip("needs Hopper")
+    planner = Planner(load_task(path := ROOT / "tasks/hgemm.yaml").task, emulated(arch))
+    run = run_of(tmp_path / "run", path, planner.render(planner.first()), emulated(arch), "builtin")
+    export(run, out=tmp_path / "out", name="task")
+    assert chosen(tmp_path / "out")[90] == folder
+    subprocess.run([sys.executable, tmp_path / "out/test_task.py"], check=True)

@@ -10,7 +10,7 @@ from kforge_toolchain.source import Source
 _FORM = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,79}")
 # The folder goes on the paths of a compiler, a linker and Python, where it must hide nothing.
 _TAKEN = frozenset(
-    """kernel include build check kforge numpy cupy cupyx ml_dtypes torch all clean help install package
+    """kernel include portable build check kforge numpy cupy cupyx ml_dtypes torch all clean help install package
     c m dl rt gcc pthread cudart cudadevrt cublas cusparse cufft cusolver curand cudnn mma
     alloca assert complex ctype endian error features fenv float inttypes limits malloc memory sched setjmp stdarg
     stdbool stddef stdint stdio stdlib strings threads unistd wchar wctype
@@ -38,6 +38,6 @@ def _is_taken(name: str, source: Source) -> bool:
     known = name in _TAKEN or name in sys.stdlib_module_names or keyword.iskeyword(name)
     return (
         known
-        or bool(re.fullmatch(r"cuda(_(?!.*op$).*)?", name))
+        or bool(re.fullmatch(r"cuda(_(?!.*op$).*)?|sm_\d+", name))
         or bool({f"{name}.h", f"{name}.cu"} & {*source.headers})
     )

@@ -155,7 +155,7 @@ class Tuning:
             minutes=(time.monotonic() - self._began) / 60,
             regions=tuple(each.result(step.pytorch_us if step else None) for each in self.regions),
             step=step,
-            keys=tuple(each.outline.key for each in self.regions),
+            region_keys=tuple(each.outline.key for each in self.regions),
         )
         has_failed = any(each.has_failed for each in self.regions)
         is_whole = not has_failed and all(each.reason != self._unsearched() for each in self.regions)

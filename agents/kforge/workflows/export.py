@@ -13,12 +13,10 @@ from kforge.exporter.interface import drop_in_name, module_notes
 from kforge.exporter.naming import export_name
 from kforge.exporter.winner import Winner
 from kforge.runs import events as ev
-from kforge.runs.disk import group_kind
 from kforge.runs.folder import read_history, read_source
-from kforge.runs.group.folder import is_model, read_group, read_result
+from kforge.runs.group.folder import read_group, read_result
 from kforge.runs.group.model import Model
-from kforge.runs.group.pair import read_pair
-from kforge.runs.group.state import Group
+from kforge.runs.group.pair import Pair, read_pair
 from kforge.runs.hand_edits import edit_notes
 from kforge.runs.history import History
 from kforge.runs.result import result_of
@@ -86,14 +84,16 @@ def export(
         said.append(text)
         _say(text)
 
-    if unlike := [each for each in runs if group_kind(each) != group_kind(runs[0])]:
-        read_history(next(each for each in (runs[0], unlike[0]) if not group_kind(each)))  # it may be no run at all
+    groups = [read_group(each) for each in runs]
+    if unlike := [each for each, group in zip(runs, groups, strict=True) if type(group) is not type(groups[0])]:
+        for each in (each for each, group in zip(runs, groups, strict=True) if not group):
+            read_history(each)  # it may be no run at all
         raise InputError(f"{unlike[0]} is not a run of the same task as {runs[0]}")
-    if is_model(runs[0]):
+    if models := [each for each in groups if isinstance(each, Model)]:
         if name or layer:
             raise InputError(f"{run}: a model's winners have no --name and no --layer; export a region's run for those")
-        return _model_result(folder, out, [read_group(each) for each in runs])
-    if pairs := [pair for each in runs if (pair := read_pair(each))]:
+        return _model_result(folder, out, models)
+    if pairs := [each for each in groups if isinstance(each, Pair)]:
         task = _one_task(runs, [each.task for each in pairs], layer)
         name = export_name(task.name, Source(text=""), name)
         name = f"{name}_op" if name in PASSES else name  # both passes' folders lie beside the package
@@ -132,8 +132,9 @@ def load(run: PathLike) -> "Kernel":
 
 
 def _one_task(runs: Sequence[Path], tasks: Sequence[Task], layer: bool = False) -> Task:
-    """Runs may differ in the shapes that they timed, as a kernel is right at all."""
-    first, *others = (each.model_dump(exclude={"name", "description", "shapes", "baseline"}) for each in tasks)
+    """Their kernels get one C interface, and one test of the timed shapes. So the order of keys counts too."""
+    documents = (each.model_dump(exclude={"name", "description"}) for each in tasks)
+    first, *others = ({key: repr(value) for key, value in each.items()} for each in documents)
     for run, other in zip(runs[1:], others, strict=True):
         if keys := [key for key in first | other if first.get(key) != other.get(key)]:
             saves = " Pairs must save the same tensors: list them under the task's `backward`." * (run.name in PASSES)
@@ -264,8 +265,7 @@ def _pair_result(folder: Path, files: list[str], name: str, task: Task, *sides: 
     )
 
 
-def _model_result(folder: Path, out: PathLike, groups: Sequence[Group | None]) -> ExportResult:
-    models = [each for each in groups if isinstance(each, Model)]
+def _model_result(folder: Path, out: PathLike, models: Sequence[Model]) -> ExportResult:
     files = _fill(folder, out, lambda: store_files(models))
     results = [read_result(each.folder, each.folder.name) for each in models]
     return ExportResult(

@@ -69,7 +69,7 @@ class Began(ev.BaseEvent):
 
 
 class Tried(ev.BaseEvent):
-    """One graph is settled. `minutes` are all that that took, and `keys` are its regions' in the store."""
+    """One graph is settled. `minutes` are all that that took, and `region_keys` are those of the store."""
 
     type: Literal["tried"] = "tried"
     device: str
@@ -77,7 +77,7 @@ class Tried(ev.BaseEvent):
     minutes: float
     regions: tuple[RegionResult, ...]
     step: StepTimes | None = None
-    keys: tuple[Annotated[str, Field(pattern="^[0-9a-f]+$")], ...] = ()
+    region_keys: tuple[Annotated[str, Field(pattern="^[0-9a-f]+$")], ...] = ()
 
 
 class Model(Group):

@@ -12,7 +12,7 @@ def store_files(models: Sequence[Model]) -> dict[str, bytes]:
     """All that this machine's store has for their regions, on any card, and the outcomes of their graphs."""
     root, paths = store_root(), list[Path]()
     for model in models:
-        keys = {each.key for each in model.searches} | {key for graph in model.graphs for key in graph.keys}
+        keys = {each.key for each in model.searches} | {key for graph in model.graphs for key in graph.region_keys}
         found = [each for card in card_folders() for key in keys for each in entries_in(card, key)]
         if not any(each.entry.package for each in found):
             raise InputError(
