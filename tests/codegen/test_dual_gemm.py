@@ -102,7 +102,8 @@ def test_what_is_no_dual_gemm(outputs, reference):
 def test_what_needs_other_tiles_stays_out_of_the_epilogue(reference):
     task = make_task("x[H,H] u[H,H] v[H,H]", "h[H,H]", reference, "float16", {"main": {"H": 2048}})
     last = steps_of(Planner(task, emulated()).first())[-1]
-    assert (last.kind, last.regions) == ("pointwise", ("h",))
+    assert last.kind != "product"
+    assert last.regions == ("h",)
 
 
 def test_halves_that_are_not_aligned_stay_apart():

@@ -36,6 +36,8 @@ def test_a_sum_that_may_be_long_is_not_left_to_the_tensor_cores():
     plan = planner.first()
     assert [step.config.rounded for step in plan.shapes["s0"].steps[:2] + plan.other.steps[:2]] == [0, 0, 1, 1]
     assert "M <= 65536" in planner.render(plan)
+    free = Planner(task_of(FORWARD, LARGE | {"K": 8192}), emulated())  # as the largest size is
+    assert "K <= 65536" in free.render(free.first())
     long = Planner(task_of(BACKWARD, LARGE | {"M": 1 << 20}), emulated()).first()
     assert [step.config.rounded for step in long.shapes["s0"].steps[:2]] == [False, True]
 

@@ -116,10 +116,16 @@ def _of_two(program: Program, first: Region, second: Region) -> Fusion | Refusal
 
 
 def _of_siblings(program: Program, gemms: Sequence[Region]) -> Iterator[Fusion | Refusal]:
-    """Pairs that only share their left operand, as keys and values do. Their widths need be equal only when timed."""
+    """Pairs that only share their left operand, as keys and values do. Their widths need be equal only when timed.
+
+    Weights' gradients are left alone, since one of them may also have a bias gradient to take.
+    """
     waiting: dict[Hashable, Region] = {}
     for second in (each for each in gemms if not count_batch_axes(each.anchors[0])):
-        key = second.anchors[0].operands[0], *map(second.shape[-1].at, program.task.shapes.values())
+        left = second.anchors[0].operands[0]
+        if left.axes[-1] < len(second.shape):
+            continue
+        key = left, *map(second.shape[-1].at, program.task.shapes.values())
         first = waiting.get(key)
         if first is None or first in program.cover.needs(second) or len(first.writes + second.writes) > MOST_RESULTS:
             waiting[key] = second

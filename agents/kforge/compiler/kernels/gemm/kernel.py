@@ -294,8 +294,8 @@ class Gemm(Kernel[GemmConfig]):
     def conditions(self, config: GemmConfig) -> list[str]:
         if not isinstance(config, WgmmaConfig):
             may_grow = config.engine is Engine.SKINNY and self.m.is_dynamic
-            if config.engine is Engine.TF32 and self.k.is_dynamic and not self._may_shrink(config.engine):
-                return [f"{expressions.size(self.k)} <= {4 * _LONGEST_IN_TF32}"]
+            if config.engine is Engine.TF32 and not self._may_shrink(config.engine):
+                return [f"{expressions.size(self.k)} <= {4 * _LONGEST_IN_TF32}"] * (not isinstance(self.k.head, int))
             return [f"{expressions.size(self.m)} <= {skinny_model.MOST_ROWS_UNTIMED}"] * may_grow
         whole = multiples_of_8([*self._lengths * (not config.padded), *[self.n] * (not config.unaligned)])
         whole += multiples_of_8([*self._starts_of_views, *self._strides])
