@@ -13,6 +13,7 @@ from torch import nn
 import kforge
 from codegen.losses import small_chunks
 from kforge.pytorch import graphs, reading, survey
+from kforge.workflows.optimize import saved_tensors
 from kforge_toolchain.device import emulated
 from model.scripted import scripted
 
@@ -64,6 +65,8 @@ def test_a_compiled_step_agrees_with_pytorch(has_all, tmp_path, monkeypatch):
 
     monkeypatch.setenv("KFORGE_WINNERS", str(tmp_path / "winners"))
     monkeypatch.chdir(tmp_path)
+    # At these sizes only the launches count, and the choices of what to save tie
+    monkeypatch.setattr(saved_tensors, "affordable", lambda splits, *_: [each for each in splits if each.in_forward])
     torch.manual_seed(0)
     model, inputs = Head(16, 139, has_all), torch.randn(3, 14, 16)
     plain, labels = copy.deepcopy(model), torch.randint(139, (3, 14)).masked_fill(torch.rand(3, 14) < 0.2, -100)

@@ -154,8 +154,11 @@ class AxesReduction {
 
   // ---- The device
 
+  // nvcc shows a constructor's initializers to the host's compiler, which has no __ffs.
+  static KFORGE_DEVICE int log2_of(int power) { return __ffs(power) - 1; }
+
   KFORGE_DEVICE explicit AxesReduction(const AxesGrid& job)
-      : job_(job), lane_(threadIdx.x & (job.width - 1)), slice_(threadIdx.x >> (__ffs(job.width) - 1) & (job.slices - 1)) {
+      : job_(job), lane_(threadIdx.x & (job.width - 1)), slice_(threadIdx.x >> log2_of(job.width) & (job.slices - 1)) {
     // Each launch begins where the last one ended, which is likeliest to be in L2
     unsigned block = !RESIDENT && job.level % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
     if (is_split() && RESIDENT) {
