@@ -25,6 +25,11 @@ GROUPS = {
     " + F.cross_entropy(x, y.softmax(1), (z[0] > 0) + 1.0, label_smoothing=0.1)",
     "shrinks": "F.hardshrink(x) + F.softshrink(y) + F.threshold(z, 0.1, 2.0) + x.lerp(y, z) + x.addcmul(y, z, value=2)"
     " + x.atan() + y.sinh() + (x > 2).any(1, True) + sum(torch.std_mean(z, 0, False))",
+    "roundings": "x.round() + y.frac() + z % 2 + z.fmod(2) + x.sigmoid().logit() + torch.xlogy(x, y * y + 1)"
+    " + F.rrelu(x) + F.alpha_dropout(y) + x.new_ones(1) + torch.special.expit(z) + (x > 0) * 5.0 // 2",
+    "products": "x.norm(3, 1) + y.nansum(1) + (z > 0).count_nonzero(1) + torch.inner(x, y[0])"
+    " + F.multi_margin_loss(x, y.argmax(1), 2) + torch.addmm(z[:, :6], x, y.T, beta=0.5, alpha=2)"
+    " + F.bilinear(x, y, z[:, None] * z[:, :, None]) + (x > 0).float().norm(torch.inf)",
     "diagonals": "torch.diag(x[0]) + torch.tensordot(x, y, ([0], [0])) + (x.T @ z).diagonal() + y.trace()"
     " + x[0].dot(z[1])",
 }

@@ -1,5 +1,6 @@
 """Writes a module's graph as the NumPy that the built-in Coder traces, for the operators that it covers."""
 
+import math
 import string
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -153,8 +154,9 @@ class NumpyCode(Code):
         return self._fill("{x} @ {weight}.T" + " + {bias}" * (o["bias"] is not None), o)
 
     def _write_addmm(self, o: Operands) -> str:
-        self._require(o["alpha"] == o["beta"] == 1)
-        return self._fill("{mat1} @ {mat2} + {x}", o)
+        if o["alpha"] == o["beta"] == 1:
+            return self._fill("{mat1} @ {mat2} + {x}", o)
+        return self._write_baddbmm(o | {"batch1": o["mat1"], "batch2": o["mat2"]})
 
     def _write_baddbmm(self, o: Operands) -> str:
         """With a `beta` of 0 the first operand is not read, and may be uninitialized."""
@@ -250,7 +252,12 @@ class NumpyCode(Code):
         return self._root(variance) if operator_of(self._node) == "std" else variance
 
     def _write_linalg_vector_norm(self, o: Operands) -> str:
-        self._require(o["ord"] in (1, 2))
+        self._require(o["ord"] >= 1)
+        if o["ord"] == math.inf:
+            return self._reduced(self._write_abs(o), "max", o)
+        if o["ord"] not in (1, 2):
+            total = self.let("total", self._reduced(f"({self._write_abs(o)}) ** {o['ord']!r}", "sum", o))
+            return f"np.where({total} == 0, 0, {total} ** {1 / o['ord']!r})"
         if o["ord"] == 1:
             return self._reduced(self._write_abs(o), "sum", o)
         return self._root(self._reduced(self._fill("{x} * {x}", o), "sum", o))

@@ -18,11 +18,51 @@ FORMULAS = {
     "lerp": "{x} + {weight} * ({end} - {x})",
     "addcmul": "{x} + {value} * {tensor1} * {tensor2}",
     "addcdiv": "{x} + {value} * {tensor1} / {tensor2}",
+    "frac": "{x} - np.trunc({x})",
+    "special_expit": "1 / (1 + np.exp(-{x}))",
+    "xlogy": "{x} * np.log(np.where(({x} == 0) & ({other} == {other}), 1, {other}))",
     "dot": "({x} * {tensor}).sum()",
 }
 
 
 class AssortedCode(NumpyCode):
+    def _write_round(self, o: Operands) -> str:
+        self._require(not o.get("decimals"))
+        return self._fill("np.round({x})", o)
+
+    def _write_remainder(self, o: Operands) -> str:
+        self._require(self._node.meta["val"].is_floating_point())
+        return self._fill(f"np.{self._name}({{x}}, {{other}})", o)
+
+    _write_fmod = _write_floor_divide = _write_remainder
+
+    def _write_logit(self, o: Operands) -> str:
+        self._require(o["eps"] is None)
+        return self._fill("np.log({x} / (1 - {x}))", o)
+
+    def _write_rrelu(self, o: Operands) -> str:
+        self._require(not o["training"])
+        return self._fill(f"np.where({{x}} > 0, {{x}}, {(o['lower'] + o['upper']) / 2!r} * {{x}})", o)
+
+    def _write_alpha_dropout(self, o: Operands) -> str:
+        self._require(not (o["train"] and o["p"]))
+        return self.text(o["x"])
+
+    def _write_new_zeros(self, o: Operands) -> str:
+        self._require(self._node.meta["val"].is_floating_point())
+        value = self.text(o["fill_value"]) if "fill_value" in o else int(self._name == "new_ones")
+        return f"np.full([{', '.join(self.axes.shape(self._node))}], {value}, np.float64)"
+
+    _write_new_ones = _write_new_full = _write_new_zeros
+
+    # ---- Reductions and products
+
+    def _write_nansum(self, o: Operands) -> str:
+        return self._reduced(self._fill("np.where(np.isnan({x}), 0, {x})", o), "sum", o)
+
+    def _write_count_nonzero(self, o: Operands) -> str:
+        return self._reduced(self._fill("{x} != 0", o), "sum", o)
+
     def _write_any(self, o: Operands) -> str:
         self._require(o.get("dim") != [])
         return self._reduced(self.text(o["x"]), self._name, o)
@@ -43,6 +83,14 @@ class AssortedCode(NumpyCode):
             right[other] = left[own]
         kept = [each for each in left + right if (each in left) != (each in right)]
         return self._fill(f"np.einsum('{''.join(left)},{''.join(right)}->{''.join(kept)}', {{x}}, {{other}})", o)
+
+    def _write_inner(self, o: Operands) -> str:
+        self._require(o["x"].meta["val"].ndim and o["other"].meta["val"].ndim)
+        return self._write_tensordot(o | {"dims_self": [-1], "dims_other": [-1]})
+
+    def _write_bilinear(self, o: Operands) -> str:
+        product = "(np.einsum('...i,oij->...oj', {input1}, {weight}) * {input2}[..., None, :]).sum(axis=-1)"
+        return self._fill(product + " + {bias}" * (o["bias"] is not None), o)
 
     # ---- Diagonals
 

@@ -1,5 +1,7 @@
 """NumPy for a task whose backward pass will be derived from it. It keeps autograd's rules at ties, zero and NaN."""
 
+import math
+
 import torch
 
 from kforge.compiler.frontend.torch.as_numpy import Operands, over
@@ -149,6 +151,10 @@ class GradientCode(LayerCode):
         """An adaptive max pool gives its gradient to the first of several maxima, and `max` shares it."""
         self._require(function == "mean" or not self._moves(x))
         return super()._adaptive(x, function)
+
+    def _write_linalg_vector_norm(self, o: Operands) -> str:
+        self._require(o["ord"] != math.inf or not self._moves(self._node))  # it may pass for a softmax's maximum
+        return super()._write_linalg_vector_norm(o)
 
     def _root(self, square: str) -> str:
         """A row of zeros, as padding is, has the gradient 0."""

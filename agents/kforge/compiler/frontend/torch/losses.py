@@ -69,6 +69,13 @@ class LossCode(NumpyCode):
     def _write_margin_ranking_loss(self, o: Operands) -> str:
         return self._loss(self._at_least(self._fill("{margin} - {target} * ({input1} - {input2})", o), 0), o)
 
+    def _write_multi_margin_loss(self, o: Operands) -> str:
+        self._require(o["x"].meta["val"].ndim == 2 and o["weight"] is None)
+        (rows, classes), x, label = self.axes.shape(o["x"]), self.named(o["x"]), self.named(o["target"])
+        gap = self.let("gap", f"{self.text(o['margin'])} - {x}[np.arange({rows}), {label}][:, None] + {x}")
+        counts = f"({gap} > 0) & (np.arange({classes}) != {label}[:, None])"
+        return self._loss(f"np.where({counts}, {gap}{' ** 2' * (o['p'] == 2)}, 0).mean(axis=1)", o)
+
     def _write_triplet_margin_loss(self, o: Operands) -> str:
         anchor, positive, negative = (self.named(o[each]) for each in ("anchor", "positive", "negative"))
         near, far = (self.let("distance", self._distance(anchor, other, o)) for other in (positive, negative))
