@@ -68,6 +68,11 @@ def test_a_maximum_is_saved_only_if_float32_holds_that_of_an_empty_row(fill, is_
     assert ("peak" in passes_of(task).saved) == is_saved
 
 
+def test_a_scale_of_the_queries_takes_no_kernel():
+    passes = passes_of(attention(["s = (q * D**-0.5) @ k.swapaxes(-1, -2)", SOFTMAX, "y = w @ v"]))
+    assert kinds(passes.forward) + kinds(passes.backward) == ["attention", "rows", "attention", "attention"]
+
+
 def test_heads_are_read_from_a_fused_projection_and_merged_as_they_are_stored():
     lines = [
         "q, k, v = (x @ u.T).reshape(B, T, 3, H, D).transpose(2, 0, 3, 1, 4)",
@@ -205,7 +210,14 @@ def test_one_query_over_a_long_cache_is_split_across_blocks():
 @pytest.mark.parametrize(
     ("inputs", "lines"),
     [
-        (HEADS, [f"s = {PRODUCT} / 4", "e = np.exp(s - s.max(-1, keepdims=True))", "y = e @ v / e.sum(-1)[..., None]"]),
+        (
+            HEADS,
+            [
+                "s = q / 2 @ (0.5 * k).swapaxes(2, 3)",
+                "e = np.exp(s - s.max(-1, keepdims=True))",
+                "y = e @ v / e.sum(-1)[..., None]",
+            ],
+        ),
         (HEADS, [f"s = {PRODUCT} / 4", SOFTMAX, "y = np.exp(s - (peak + np.log(total))) @ v"]),
         (HEADS, [f"s = ({PRODUCT}) ** 2 + 1", "y = s / s.sum(-1, keepdims=True) @ v"]),
         (HEADS, [POSITIONS, f"s = np.where(i > j, {PRODUCT} / 4, -3e38)", SOFTMAX, "y = w @ v"]),
@@ -215,6 +227,7 @@ def test_one_query_over_a_long_cache_is_split_across_blocks():
             "q[B,T,H,D] k[B,S,D] v[B,S,D]",
             ["s = np.einsum('bthd,bsd->bhts', q, k) / 4", SOFTMAX, "y = np.einsum('bhts,bsd->bhtd', w, v)"],
         ),
+        ("q[T,D] k[S,D] v[S,D] x[B,H]", ["s = q @ k.T / 4", SOFTMAX, "y = x[..., None, None] * (w @ v)"]),
         (
             f"{HEADS} sinks[H]",
             [
@@ -225,7 +238,17 @@ def test_one_query_over_a_long_cache_is_split_across_blocks():
             ],
         ),
     ],
-    ids=["divided last", "log-sum-exp", "no exp", "finite mask", "dropout", "transposed", "one key head", "sinks"],
+    ids=[
+        "divided last",
+        "log-sum-exp",
+        "no exp",
+        "finite mask",
+        "dropout",
+        "transposed",
+        "one key head",
+        "one head",
+        "sinks",
+    ],
 )
 def test_other_ways_to_write_it(inputs, lines):
     passes = passes_of(attention(lines, inputs, T=32))

@@ -109,4 +109,10 @@ def _attends(task: Task, matrix: Matrix) -> bool:
     if all(count_batch_axes(each) for each in matrix.products):
         return True
     operands = {edge.node for each in matrix.products + gemms for edge in each.operands} - matrix.nodes
-    return len(operands) > 2 and any(each.kind is Kind.REDUCE and each.op == "max" for each in matrix.readers)
+    return len(operands) > 2 and any(map(_is_shifted_exp, matrix.nodes))
+
+
+def _is_shifted_exp(each: Node) -> bool:
+    """As a softmax's, whether the maximum is computed or was saved."""
+    inner = each.operands[0].node
+    return each.op == "exp" and inner.op == "subtract" and len(inner.operands[-1].axes) == len(each.shape) - 1

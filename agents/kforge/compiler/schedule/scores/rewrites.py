@@ -35,7 +35,7 @@ def _rewritten(graph: Graph, found: Iterable[Matrix], reader: Reader) -> Graph:
         each = old.reading(edge._replace(node=new[edge.node]) for edge in old.operands)
         is_inside = old in homes and old in homes[old].nodes
         if old in homes and old.kind is Kind.CONTRACT and is_inside:
-            each = each.reading(_with_whole_rows(edge, each, len(each.shape), reader) for edge in each.operands)
+            each = _product(each, reader)
         elif old in homes and old.kind is Kind.CONTRACT:
             each = _weighted_sum(each, inside, reader)
         elif old in homes and old.kind is Kind.REDUCE and old.op == "sum":
@@ -50,12 +50,31 @@ def _rewritten(graph: Graph, found: Iterable[Matrix], reader: Reader) -> Graph:
     return Graph(nodes, outputs, {new[each]: name for each, name in graph.names.items() if new.get(each) in kept})
 
 
-def _with_whole_rows(edge: Edge, gemm: Node, along: int, reader: Reader) -> Edge:
-    """A transposed copy, where the head is not the innermost axis."""
+def _product(gemm: Node, reader: Reader) -> Node:
+    (left, own), (right, others) = (_operand(edge, gemm, len(gemm.shape), reader) for edge in gemm.operands)
+    return _scaled(whole(gemm.reading([left, right])), own + others).node
+
+
+def _operand(edge: Edge, gemm: Node, along: int, reader: Reader) -> tuple[Edge, _Factors]:
+    """Without a scale, if the rest is in memory; or a transposed copy, if the head is not the innermost axis."""
+    view = View(edge.node, gemm.loops, edge.axes)
+    if edge.node.kind is Kind.MAP and edge.node.op in ("multiply", "divide"):
+        parts = operands(view)
+        for values, scale in (parts, parts[::-1])[: 1 + (edge.node.op == "multiply")]:
+            plain = Edge(values.node, values.axes)
+            is_stored = values.node.kind in (Kind.INPUT, Kind.VIEW) and reader.has_own_type(values.node)
+            if is_stored and plain.axes == edge.axes and not scale.axes and reader.has_whole_rows(plain, gemm, along):
+                return plain, [(edge.node.op, scale)]
     if reader.has_whole_rows(edge, gemm, along):
-        return edge
+        return edge, []
     order = [*(axis for axis in edge.axes if axis != along), along]
-    return Edge(views.copy(View(edge.node, gemm.loops, edge.axes), order).node, tuple(order))
+    return Edge(views.copy(view, order).node, tuple(order)), []
+
+
+def _scaled(result: View, factors: _Factors) -> View:
+    for op, factor in factors:
+        result = call(op, result, factor._replace(shape=result.shape))
+    return result
 
 
 def _in_stages(each: Node) -> Node:
@@ -73,10 +92,10 @@ def _weighted_sum(gemm: Node, matrix: Collection[Node], reader: Reader) -> Node:
     """With the weights on the left, and a softmax's division after the GEMM, where the row's sum is known."""
     left, right = sorted(gemm.operands, key=lambda edge: edge.node not in matrix)
     (along,) = set(right.axes) - set(left.axes)
-    right = _with_whole_rows(right, gemm, along, reader)
+    right, scales = _operand(right, gemm, along, reader)
     weights, factors = _unnormalized(View(left.node, gemm.loops, left.axes), len(gemm.shape), matrix)
     if left == gemm.operands[0] and not factors:
-        return gemm.reading([left, right])
+        return _scaled(whole(gemm.reading([left, right])), scales).node
 
     def labels(axes: Iterable[int]) -> str:
         return "".join(string.ascii_letters[axis] for axis in axes)
@@ -84,9 +103,7 @@ def _weighted_sum(gemm: Node, matrix: Collection[Node], reader: Reader) -> Node:
     order = [*(axis for axis in range(len(gemm.shape)) if axis != along), along]
     spec = f"{labels(weights.axes)},{labels(right.axes)}->{labels(order)}"
     result = contractions.einsum(spec, whole(weights.node), whole(right.node))
-    result = views.arrange(result, [order.index(axis) for axis in range(len(order))])
-    for op, factor in factors:
-        result = call(op, result, factor._replace(shape=gemm.shape))
+    result = _scaled(views.arrange(result, [order.index(axis) for axis in range(len(order))]), factors + scales)
     return result.node if result.axes == whole(gemm).axes else views.copy(result, whole(gemm).axes).node
 
 

@@ -109,6 +109,9 @@ class Reader:
         self._timed = next(iter(task.shapes.values()))
         self._of_other_type = {each for each, name in tensors.items() if dtypes[name] is not task.dtype}
 
+    def has_own_type(self, each: Node) -> bool:
+        return self._of_other_type.isdisjoint([each, each.source])
+
     def sweep(self, anchor: Node, matrix: Collection[Node]) -> Sweep | None:
         """None if no kernel can compute the anchor without storing the `matrix`."""
         first, *rest = anchor.operands
