@@ -72,6 +72,20 @@ def test_large_images_are_read_once(form):
     assert only_step(task_of(form, images(112, 64, 512, 512))).resident
 
 
+def test_a_batch_norms_gradient_takes_its_sums_in_one_pass():
+    reference = """
+        def mean(values):
+            return values.mean((0, 2, 3), keepdims=True)
+        rest = dy - mean(dy * x) * x
+        dx = rest - mean(rest)
+        """
+    task = make_task("x[N,C,H,W] dy[N,C,H,W]", "dx[N,C,H,W]", reference, shapes={"main": images(256, 8, 128, 128)})
+    planner = Planner(task, DEVICE)
+    (step,) = planner.changes(None, planner.first())[:1]
+    assert "in 2 passes" in step
+    assert_right(task, planner.render(planner.first()), [images(3, 2, 5, 7), images(9, 1, 40, 64)])
+
+
 def test_few_long_rows_fill_the_card():
     assert only_step(task_of("layer norm", images(16, 64, 256, 256))).splits * 16 >= 2 * 132
     config = only_step(make_task("x[B,H]", "y[B,H]", SOFTMAX.format(1), shapes={"main": {"B": 4, "H": 1 << 22}}))

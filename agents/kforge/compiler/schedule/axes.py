@@ -2,9 +2,12 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from kforge.compiler.ir import Edge, Graph, Kind, Node
+from kforge.compiler.ir import Edge, Graph, Kind, Node, Number
+from kforge.compiler.ir.derivatives import operands
+from kforge.compiler.ir.elementwise import call
 from kforge.compiler.ir.graph import in_order, node, readers_of
 from kforge.compiler.ir.sizes import Shape, count
+from kforge.compiler.ir.views import View, whole
 from kforge.compiler.schedule.region import Index
 from kforge_toolchain.task import Task
 
@@ -33,10 +36,10 @@ def chosen(task: Task, graph: Graph, taken: Collection[Shape]) -> Graph:
     along_rows = {_extent(x)[0] for x in wholes.values() if x.shape and _extent(x)[1] == (len(x.shape),)}
     has_gathers = any(each.kind is Kind.GATHER for each in graph.nodes)
     extents = {
-        _extent(whole)
-        for each, whole in wholes.items()
-        if _extent(whole)[0] not in taken
-        and _gains(task, whole, _returns(each, _extent(whole)[0], readers), along_rows, has_gathers)
+        _extent(own)
+        for each, own in wholes.items()
+        if _extent(own)[0] not in taken
+        and _gains(task, own, _returns(each, _extent(own)[0], readers), along_rows, has_gathers)
     }
     new: dict[Node, Node] = {}
     for each in graph.nodes if extents else ():
@@ -45,13 +48,39 @@ def chosen(task: Task, graph: Graph, taken: Collection[Shape]) -> Graph:
         edges = [edge._replace(node=new[edge.node]) for edge in model.operands]
         new[each] = model.reading(edges)
         if is_chosen:
-            new[each] = node(Kind.REDUCE, each.op, each.number, each.shape, edges, model.over, CHOSEN)
+            own = node(Kind.REDUCE, each.op, each.number, each.shape, edges, model.over, CHOSEN)
+            new[each] = _distributed(own) or own
     results = {name: new.get(each, each) for name, each in graph.outputs.items()}
     if not new or len(set(results.values())) < len(results):
         return graph
     nodes = in_order(results.values())
     kept = set(nodes)
     return Graph(nodes, results, {new[each]: name for each, name in graph.names.items() if new[each] in kept})
+
+
+def _distributed(total: Node) -> Node | None:
+    """A sum of `a - c * b` as `sum(a) - c * sum(b)`, where only `c` would make it wait for another pass.
+
+    A norm's gradient has such a sum.
+    """
+    (edge,) = total.operands
+    if (total.op, total.number) != ("sum", Number.FLOAT) or not _is_map(edge.node, "add", "subtract"):
+        return None
+    first, second = operands(View(edge.node, total.loops, edge.axes))
+    if not _is_map(second.node, "multiply"):
+        return None
+    factor, scaled = sorted(operands(second), key=lambda each: len(each.axes))
+    if not first.axes == scaled.axes == edge.axes or any(axis >= len(total.shape) for axis in factor.axes):
+        return None
+    earlier = set(in_order([first.node, scaled.node]))
+    if not any(each.value == CHOSEN and each not in earlier for each in in_order([factor.node])):
+        return None
+    a, b = (whole(total.reading([Edge(each.node, each.axes)])) for each in (first, scaled))
+    return call(edge.node.op, a, call("multiply", b, factor._replace(shape=total.shape))).node
+
+
+def _is_map(each: Node, *ops: str) -> bool:
+    return each.kind is Kind.MAP and each.op in ops
 
 
 def _extent(each: Node) -> tuple[Shape, Index]:
