@@ -96,6 +96,23 @@ def test_a_mask_that_cannot_follow_the_queries_keeps_them_together(tmp_path):
     assert_same_truth(setting, in_parts(setting, 3 * 48 * 48), Data(3), 3 * 48 * 48)
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        "h = np.where(np.arange(R)[:, None] >= R - 100, h, 0)",
+        "h[200:] = 0",
+        "h[::3] = 0",
+        "h = h / max(R, 128)",
+        "h = h * np.minimum(1, 100 / np.sqrt((h * h).sum()))",
+    ],
+)
+def test_what_only_a_long_dimension_shows_keeps_it_together(tmp_path, change):
+    fields = {"inputs": "{x: [R, C], w: [V, C]}", "outputs": "{y: [R]}", "shape": "{R: 300, C: 4, V: 64}"}
+    setting = whole(tmp_path, f"h = x @ w.T\n{change}\ny = np.tanh(h).max(axis=1)", fields)
+    assert in_parts(setting, 2000) is None
+    assert find_tiling(setting.task, tmp_path, setting.sizes, "R", 60) is None
+
+
 def test_a_backward_pass_gets_its_saved_tensors_in_parts_too(tmp_path):
     saved = "{peak: [B, H, G, T, 1], total: [B, H, G, T, 1]}"
     pair = whole(tmp_path, attention(), ATTENTION, backward=f"{{gradients: [q, k, v], saved: {saved}}}")

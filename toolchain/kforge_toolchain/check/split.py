@@ -2,7 +2,7 @@
 
 Each output either has that dimension, or is a sum or a mean over it. Two things may tie the parts together: a sum over
 the dimension that the reference goes on to use, such as a loss's count of labels, and `arange`, as in a causal mask.
-All of that is found by trying the reference at a small size.
+All of that is found by trying the reference at a small size, and confirmed where the dimension is long.
 """
 
 import contextlib
@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kforge_toolchain.check.cost import reference_cost
 from kforge_toolchain.check.observe import Observer, Operation, evaluate, is_array
 from kforge_toolchain.task import Sizes, Task, Tensor, fit_shape
 from kforge_toolchain.task.dims import evaluate as size_of
@@ -30,6 +31,8 @@ _Key = tuple[int, str, int]  # an operation's place in the text, its name, and h
 
 _MOST_PASSES, _MOST_POSITIONS = 4, 4
 _LARGEST_SUM = 1 << 16  # elements. Counts and statistics are small, and a trial keeps only the shape of the rest.
+_LEAST_LONG, _MOST_ELEMENTS, _MOST_OPERATIONS = 1 << 13, 1 << 19, 2000  # of a long trial
+_LARGE_GAIN = 64
 # What these give depends on the place, though perhaps only past the sizes that are tried.
 _PLACED = frozenset({"tri", "tril", "triu", "eye", "linspace"})
 
@@ -174,9 +177,36 @@ def _found(task_json: str, folder: Path, dimension: str) -> Split | None:
     with contextlib.suppress(ReferenceFailed):
         first, *others = (_Trial(task, small, draw_inputs(task, folder, small, x), dimension) for x in _data(task))
         for split in filter(None, map(first.search, first.beginnings())):
-            if all(each.agrees(split) for each in others):
+            if all(each.agrees(split) for each in others) and _holds_when_long(task, folder, split):
                 return split
     return None
+
+
+def _holds_when_long(task: Task, folder: Path, split: Split) -> bool:
+    """A small trial reaches no threshold: neither that of `h[200:]` or `max(R, 128)`, nor a cap on a norm."""
+    sizes = _long_shape(task, folder, split)
+    for data in (Data(seed=1), Data(seed=2, gain=_LARGE_GAIN)) if sizes else ():
+        try:
+            trial = _Trial(task, sizes, draw_inputs(task, folder, sizes, data), split.dimension, cut=5)
+        except ReferenceFailed:  # the whole does, which says nothing of its parts
+            continue
+        if not trial.agrees(split, share=1e-7):
+            return False
+    return True
+
+
+def _long_shape(task: Task, folder: Path, split: Split) -> Sizes:
+    """The dimension is as near its timed size as is cheap, and the others are tiny. Empty if there is none."""
+    length = max(_LEAST_LONG, *(sizes[split.dimension] for sizes in task.shapes.values()))
+    while length >= 8:
+        sizes = fit_shape(task, dict.fromkeys(task.dimensions, 2) | {split.dimension: length})
+        if sizes and sizes[split.dimension] >= 8:
+            cost = reference_cost(task, folder, sizes)
+            counts = (tensor.count(sizes) for tensor in task.tensors if split.axis(tensor) is not None)
+            if max(cost.elements, *counts) <= _MOST_ELEMENTS and cost.operations <= _MOST_OPERATIONS:
+                return sizes
+        length //= 2
+    return {}
 
 
 def _data(task: Task) -> list[Data]:
@@ -198,9 +228,9 @@ def _scales_its_axes(task: Task, sizes: Sizes, dimension: str) -> bool:
 class _Trial:
     """The reference on one draw, whole and in two unequal parts."""
 
-    def __init__(self, task: Task, sizes: Sizes, inputs: Arrays, dimension: str) -> None:
+    def __init__(self, task: Task, sizes: Sizes, inputs: Arrays, dimension: str, cut: int = 3) -> None:
         self._task, self._sizes, self._inputs, self._dimension = task, sizes, inputs, dimension
-        self._parts = (Part(0, 3), Part(3, sizes[dimension] - 3))
+        self._parts = (Part(0, cut), Part(cut, sizes[dimension] - cut))
         self._steps: dict[_Key, Any] = {}
         self._truth = evaluate(task, sizes, inputs, np, self._recording(self._steps))
 
@@ -230,9 +260,11 @@ class _Trial:
             split = dataclasses.replace(split, passes=(*split.passes, totals))
         return None
 
-    def agrees(self, split: Split) -> bool:
+    def agrees(self, split: Split, share: float = 0) -> bool:
+        """To within that share of each output's largest value, as long sums round otherwise in parts."""
         outputs = split.joined(self._task, self._results(split, []), np.concatenate)
-        return all(_same(outputs[name], truth, nans=True) for name, truth in self._truth.items())
+        largest = {name: np.abs(x).max(initial=0, where=np.isfinite(x)) for name, x in self._truth.items()}
+        return all(_same(outputs[name], x, True, share * largest[name]) for name, x in self._truth.items())
 
     def _results(self, split: Split, steps: list[dict[_Key, Any]]) -> Iterator[Arrays]:
         def run(sizes: Sizes, arrays: Arrays, observer: Observer) -> Arrays:
@@ -284,6 +316,6 @@ class _Trial:
         return record
 
 
-def _same(found: Any, truth: Any, nans: bool = False) -> bool:
+def _same(found: Any, truth: Any, nans: bool = False, slack: float = 0) -> bool:
     fits = np.shape(found) == np.shape(truth)
-    return fits and np.allclose(found, truth, rtol=1e-9, atol=1e-13, equal_nan=nans)
+    return fits and np.allclose(found, truth, rtol=1e-9, atol=1e-13 + slack, equal_nan=nans)
