@@ -163,6 +163,15 @@ def test_one_tf32_product_where_that_is_allowed():
     assert 1e-4 < np.abs(found["y"] - truth(task, sizes, inputs)["y"]).max() < 0.05
 
 
+@pytest.mark.device
+@exhaustive
+def test_stages_of_just_48_kib_leave_room_for_the_rows():
+    task = conv_task("conv", (3, 3))
+    text = text_with(task, lambda x: implicit(x) and (x.tile, x.stages) == ((128, 64, 16), 4))
+    assert "128, 64, 16, 4" in text
+    assert_right(task, text, [task.shapes["main"]])
+
+
 def random_task(seed):
     """Two or three windows in a row, with elementwise work between them, at sizes that leave each a result."""
     rng = random.Random(seed)

@@ -19,7 +19,7 @@ _GRADIENT_TILES = {
     4: ((32, 64, 1, 4), (32, 128, 1, 4), (64, 64, 2, 2), (64, 128, 1, 4)),
 }
 _MASK_BITS = 63
-_ROW_BYTES = 24  # of static shared memory
+_ROW_BYTES = 24  # of shared memory, for each pixel of a tile
 _FLOPS_PER_US = 6e6  # of a multiprocessor's tensor cores, where the card has not been measured
 _PEAK_SHARE, _TF32_SHARE = {2: 0.66, 4: 0.11}, 0.3
 _EDGE = {2: 12, 4: 16}  # the overhead of a tile is this over its side

@@ -26,10 +26,16 @@ struct ImplicitGemm {
   static_assert(BITS < 64, "one bit is never set, and stands for the padding of K");
   static_assert(!GATHER || (std::is_same_v<T, float> && std::is_same_v<Image, float> && THREADS % BM == 0));
 
+  // A row of the left operand, and the pixel of the result that it makes; that is negative where there is none.
+  struct Row {
+    int64_t offset, result;
+    Mask inside;
+  };
+
   // The results pass through shared memory with the result's contiguous axis last. The padding avoids bank conflicts.
   static constexpr int PITCH = CHANNELS_LAST ? BN + 8 : BM + 4;
   static constexpr int RING = Tiles::STAGES * sizeof(Stage), OUTPUT = (CHANNELS_LAST ? BM : BN) * PITCH * 4;
-  static constexpr int SHARED = RING > OUTPUT ? RING : OUTPUT;
+  static constexpr int ROWS_AT = RING > OUTPUT ? RING : OUTPUT, SHARED = ROWS_AT + BM * sizeof(Row);
 
   struct Job {
     Problem problem;
@@ -117,16 +123,10 @@ struct ImplicitGemm {
     job.weights[index] = T(value);
   }
 
-  // A row of the left operand, and the pixel of the result that it makes; that is negative where there is none.
-  struct Row {
-    int64_t offset, result;
-    Mask inside;
-  };
-
   template <class Epilogue>
   static KFORGE_DEVICE void run(const Job& job, const Epilogue& epilogue) {
     extern __shared__ __align__(128) unsigned char conv_shared[];
-    __shared__ Row rows[BM];
+    Row* rows = reinterpret_cast<Row*>(conv_shared + ROWS_AT);
     const Tensor &image = job.image.tensor, &result = job.problem.result;
 
     // This block's tile. The phases of a tile run together, and so fill each sector of the result in L2
