@@ -5,6 +5,7 @@ import pytest
 
 from codegen.choices import assert_all_right
 from codegen.emulate import DEVICE, run
+from ir.evaluate import truth
 from ir.references import make_task
 from kforge.codegen import Plan, Planner
 from kforge.compiler.frontend.passes import split_pair
@@ -19,7 +20,7 @@ CASES = {
     "adapter": (
         "x[M,K] w[N,K] a[R,K] b[N,R] bias[N]",
         "y[M,N] h[M,R]",
-        "h = x @ a.T\ny = np.tanh(x @ w.T + bias + (h @ b.T) * 2.0)",
+        "h = x @ a.T\ny = np.tanh(x @ w.T + bias + (h @ b.T) * 0.5)",
         "float16",
         "product product",
     ),
@@ -124,3 +125,21 @@ def test_a_factor_that_is_a_sum_comes_before_its_gemm():
     steps = launches(task_of("x[M,K] w[N,K]", "y[M,N]", "y = (x / np.abs(x).max()) @ w.T", "bfloat16", LARGE))
     assert steps[-1].kind == "product"
     assert "pointwise" not in [step.kind for step in steps]
+
+
+@pytest.mark.parametrize(
+    "reference",
+    [
+        "t = (x / 512) @ w.T\ny = t * ((x / t.max()) @ w.T / 512)",
+        pytest.param("t = r + z @ w.T + z @ v.T\ny = t / t.max(1, keepdims=True)", marks=pytest.mark.exhaustive),
+        pytest.param("y = z @ w.T + 2.0 * (z @ a.T @ b.T)", marks=pytest.mark.exhaustive),
+    ],
+    ids=["a GEMM without its factors", "a sum without its other terms", "an operand with a factor"],
+)
+def test_no_value_that_a_rewrite_makes_overflows_float16(reference):
+    task = task_of("x[M,K] z[M,K] w[N,K] v[N,K] a[R,K] b[N,R] r[M,N]", "y[M,N]", reference, "float16", SMALL)
+    values = {"x": 512, "z": 128, "w": 4, "v": 4, "a": 4, "b": 2**-10, "r": -60000}
+    inputs = {each.name: np.full(each.extent(SMALL), values[each.name], "f2") for each in task.inputs}
+    planner = Planner(task, DEVICE)
+    (outputs,) = run(task, planner.render(Plan(shapes={}, other=planner.first().other)), [(SMALL, inputs)])
+    np.testing.assert_allclose(outputs["y"], truth(task, SMALL, inputs)["y"], rtol=5e-3)

@@ -55,9 +55,16 @@ def _may_round(program: Program, each: Node) -> bool:
         return each is program.chunks.logits
     if each in program.operands or not (each.kind in PRODUCTS or each in program.totals):
         return each in program.operands
+    if program.task.dtype is DType.FLOAT16 and _is_partial(program, each):
+        return False
     gemms = (gemm for gemm in program.totals.get(each, [each]) if not program.scores.has(gemm))
     dtypes = {program.buffers[edge.node].dtype for gemm in gemms for edge in gemm.operands}
     return each in program.smooth and dtypes <= {program.task.dtype}
+
+
+def _is_partial(program: Program, each: Node) -> bool:
+    """A GEMM without its factors, or a sum of GEMMs without its other terms. Either may far exceed the whole."""
+    return len(program.totals.get(each, ())) > 1 or [each] in program.totals.values()
 
 
 def _readers(program: Program, each: Node) -> list[Region]:

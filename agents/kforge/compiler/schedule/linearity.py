@@ -10,7 +10,7 @@ from kforge.compiler.schedule.aliases import count_batch_axes
 from kforge_toolchain.task import DType, Task
 
 _SMALL = 4  # times fewer elements than the result has: to write such an operand again costs little
-_FLOAT16_FACTORS = 1 / 8, 4  # others could take a small operand out of float16's range
+_FLOAT16_FACTORS = 1 / 8, 1  # others could take a small operand out of float16's range
 
 
 def rewritten(task: Task, graph: Graph) -> tuple[Graph, dict[Node, list[Node]], set[Node]]:
