@@ -6,10 +6,11 @@ from kforge.runs.types import Diagnosis, label
 from kforge_toolchain.evaluator import Report
 from kforge_toolchain.outcomes import Built, Profile
 from kforge_toolchain.process import excerpt
-from kforge_toolchain.timing import NOISE
+from kforge_toolchain.timing import NOISE, SHAPE_GAIN
 
 _REASON, _TABLES, _PAGE, _LOOP = 4000, 8000, 24_000, 8000  # characters
 _STALLED_KERNELS = 3
+_RULE = f"The lead takes a sure gain of over {NOISE:.0%}, or of over {SHAPE_GAIN:.0%} at one shape with none lost"
 
 
 def build_text(report: Report) -> str:
@@ -27,7 +28,7 @@ def check_text(report: Report, rival: int | None) -> str:
         return build_text(report)
     lines = [f"It is {verdict_line(report, rival)}.", excerpt(report.reason or "", _REASON)]
     if report.rival_times and rival is not None:
-        lead = "It would take the lead" if report.beats_rival else f"The lead takes a sure gain of over {NOISE:.0%}"
+        lead = "It would take the lead" if report.beats_rival else _RULE
         lines.append(f"The leader, {label(rival)}, took {times_text(report.rival_times.medians)}. {lead}.")
     lines += (f"Compiler: {note}" for note in (report.built.notes if report.built else ()))
     return "\n".join(filter(None, lines))
