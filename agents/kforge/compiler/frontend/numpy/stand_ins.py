@@ -103,6 +103,12 @@ def _extreme(name: str, *values: Any, **options: Any) -> Any:
     return Array(constant(functools.reduce(lambda left, right: left.combine(name, right), sizes)))
 
 
+def _range(*bounds: Any) -> range:
+    if any(isinstance(bound, Array) for bound in bounds):
+        raise Untraceable("a loop whose length is a size; a linear recurrence can be written as `nn.linear_scan`")
+    return range(*bounds)
+
+
 def _isinstance(value: Any, kinds: Any) -> bool:
     if isinstance(value, Array):
         raise Untraceable("`isinstance`")
@@ -114,6 +120,7 @@ BUILTINS = vars(builtins) | {
     "len": _len,
     "min": functools.partial(_extreme, "min"),
     "max": functools.partial(_extreme, "max"),
+    "range": _range,
     "isinstance": _isinstance,
     "float": _Type(float),
     "int": _Type(int),

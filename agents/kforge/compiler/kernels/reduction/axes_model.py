@@ -98,6 +98,7 @@ def configs(problem: Problem, device: Device) -> Iterator[AxesConfig]:
         for vectors in (1, 2, 4, 8) if problem.reads[1:] else ():
             splits = math.ceil(turns / vectors)
             can_wait = is_block and vectors >= 4 and splits * _STREAMS <= device.multiprocessors
+            can_wait &= problem.is_inner or splits <= 2 * slices  # a thread waits for its partials one by one
             if 2 * vectors * problem.held_bytes <= _MOST_HELD and vectors < 2 * turns and (splits == 1 or can_wait):
                 yield looped.model_copy(update={"vectors": vectors, "splits": splits, "resident": True})
 
