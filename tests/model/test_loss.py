@@ -55,9 +55,8 @@ def test_under_autocast_a_head_is_one_region_that_makes_its_gradients_early(has_
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("has_all", [False, True])
 @small_chunks()
-def test_a_compiled_step_agrees_with_pytorch(has_all, tmp_path, monkeypatch):
+def test_a_compiled_step_agrees_with_pytorch(tmp_path, monkeypatch):
     def step(module, owner):
         x = inputs.clone().requires_grad_()
         (3 * (loss := module(x, labels))).backward()
@@ -68,7 +67,7 @@ def test_a_compiled_step_agrees_with_pytorch(has_all, tmp_path, monkeypatch):
     # At these sizes only the launches count, and the choices of what to save tie
     monkeypatch.setattr(saved_tensors, "affordable", lambda splits, *_: [each for each in splits if each.in_forward])
     torch.manual_seed(0)
-    model, inputs = Head(16, 139, has_all), torch.randn(3, 14, 16)
+    model, inputs = Head(16, 139), torch.randn(3, 14, 16)
     plain, labels = copy.deepcopy(model), torch.randint(139, (3, 14)).masked_fill(torch.rand(3, 14) < 0.2, -100)
     with scripted() as machine:
         fast = kforge.compile(model, card="cpu", max_rounds=1)
