@@ -94,6 +94,7 @@ def configs(problem: Problem, device: Device) -> Iterator[MmaAttentionConfig]:
         if held + spare > _REGISTERS or not by_memory or columns > 32 * warps:
             continue
         wanted = min(held + spare + problem.busy + problem.loads * fragments * columns // 2 + 8, _REGISTERS)
+        wanted = _REGISTERS if problem.element_bytes == 4 else wanted
         blocks = min(by_memory, 65536 // (32 * warps * -(-wanted // 8) * 8), 16)
         config = MmaAttentionConfig(
             warps=warps, fragments=fragments, columns=columns, blocks=blocks, widths=widths, aligned=problem.aligned
@@ -139,8 +140,11 @@ def microseconds(config: MmaAttentionConfig, problem: Problem, device: Device) -
     streamed = (columns + config.rows * bool(problem.summed)) * sum(widths) * problem.element_bytes
     tile = slowest(tensor, shared, scalar, streamed / config.warps / _L2_BYTES_PER_CYCLE, sharpness=2)
 
-    if _held(problem, fragments, columns, widths) + problem.loads * fragments * columns // 2 + problem.busy > _ROOMY:
-        tile *= 1.25  # a few registers may spill, so it has to win by measurement
+    # Float32 splits its operands in registers, and before sm_80 copies pass through them
+    held = _held(problem, fragments, columns, widths)
+    others = problem.busy + (held + 8 * fragments) * is_float32 + 16 * (device.capability < 80)
+    if (excess := held + problem.loads * fragments * columns // 2 + others - _ROOMY) > 0:
+        tile *= 1.25 + excess / _REGISTERS  # registers may spill, so it has to win by measurement
 
     # A mask leaves about half, and the tiles on its edge
     length = min((problem.columns + config.rows + columns) // 2, problem.columns) if problem.masked else problem.columns
