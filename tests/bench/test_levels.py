@@ -92,6 +92,8 @@ def test_tf32_is_allowed_in_the_task_that_both_sides_get(tmp_path):
         run([result.tasks[0].run], tf32=True)
     with pytest.raises(InputError, match="only KernelBench problems"):
         run([suite], whole=True, peers=None)
+    with pytest.raises(InputError, match="with no --peers"):
+        run([ROOT / "tasks/kernelbench/01_product.py"], whole=True, peers=["none"])
 
 
 def test_a_whole_problem_with_no_region_in_use_is_a_fallback_and_is_kept(tmp_path, monkeypatch):

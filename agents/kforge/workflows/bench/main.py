@@ -91,7 +91,7 @@ def bench(
         raise InputError("a bench cannot wait for replies: optimize with --model manual, and then bench that run")
     if tf32 and any(isinstance(each, Member) and each.is_run for each in suite):
         raise InputError("--tf32 is for tasks; a run is timed as it was searched")
-    if whole and (gpus or ray or card or peers or not all(isinstance(each, Problem) for each in suite)):
+    if whole and (gpus or ray or card or peers is not None or not all(isinstance(each, Problem) for each in suite)):
         raise InputError("--whole takes only KernelBench problems, on this machine's first GPU, with no --peers")
     optimizing = _Optimizing(model, base_url, max_rounds, max_minutes, tf32, whole, Path(runs_dir))
     with open_fleet(Where(gpus, ray, card), given=_fleet) as fleet:
