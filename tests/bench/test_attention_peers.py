@@ -15,6 +15,8 @@ from support import write_task
 
 torch = pytest.importorskip("torch", reason="needs PyTorch, which is the extra `torch`")
 
+from torch.nn.attention import SDPBackend, sdpa_kernel  # noqa: E402
+
 from kforge_toolchain.peers.attention.program import with_attention  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
@@ -34,6 +36,7 @@ ENDS = {
 VARIANTS = {
     "plain": "s",
     "causal": "np.where(i >= j, s, -np.inf)",
+    "added": "s + np.triu(np.full((T, T), -np.inf), 1)",
     "window": "np.where((i < j) | (i - j >= 5), -1e9, s)",
     "documents": "np.where((documents[:, :, None] == documents[:, None, :])[:, None, None] & (i >= j), s, -np.inf)",
     "alibi": "np.where(i >= j, s - slopes.reshape(H, G, 1, 1) * (i - j), -np.inf)",
@@ -46,6 +49,12 @@ STATED = {
     "causal": SDPA.format("is_causal=True"),
     "window": SDPA.format("(i >= j) & (i - j < 5)"),
     "alibi": SDPA.format("(slopes[:, None, None] * (j - i)).masked_fill(i < j, float('-inf'))"),
+    "plain": """
+        k, v = k.repeat_interleave(G, 1), v.repeat_interleave(G, 1)
+        s = q @ k.mT / D**0.5
+        s -= s.max(-1, keepdim=True).values
+        e = s.exp()
+        y = e / e.sum(-1, keepdim=True) @ v""",
     "capped": """
         k, v = k.repeat_interleave(G, 1), v.repeat_interleave(G, 1)
         s = torch.tanh(q @ k.mT / D**0.5 / 2) * 2
@@ -98,8 +107,24 @@ def test_a_stated_peer_gets_flex_attention(tmp_path, variant):
 def test_a_reference_gets_the_fused_operator(tmp_path, variant):
     graph = agreeing(task_of(tmp_path, variant), tmp_path, "flash")
     (call,) = [node for node in graph.nodes if getattr(node.target, "__name__", "") == "sdpa"]
-    assert len(call.args) == (3 if variant in ("plain", "causal") else 4)
+    assert len(call.args) == (3 if variant in ("plain", "causal", "added") else 4)
     assert not any("matmul" in str(node.target) for node in graph.nodes)
+
+
+@pytest.mark.parametrize(("back_end", "heads"), [("flash", 3), ("efficient", 6)])
+def test_the_fused_operator_gets_operands_as_a_user_would_give_them(tmp_path, monkeypatch, back_end, heads):
+    """The efficient back end takes no shared keys, and a mask of keys needs no row for each query."""
+    monkeypatch.setitem(VARIANTS, "padded", "np.where((documents > 0)[:, None, None, None] | (j == 0), s, -np.inf)")
+    fused, shapes = torch.nn.functional.scaled_dot_product_attention, []
+
+    def noting(query, key, value, mask, **options):
+        shapes.append((key.shape, mask.shape))
+        with sdpa_kernel(SDPBackend.MATH):
+            return fused(query, key, value, mask, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", noting)
+    agreeing(task_of(tmp_path, "padded"), tmp_path, back_end)
+    assert shapes == [((2, heads, 12, 16), (2, 1, 1, 12))]
 
 
 def test_capped_scores_have_no_fused_operator(tmp_path):

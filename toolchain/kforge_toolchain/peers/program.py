@@ -40,7 +40,8 @@ def forward_graph(task: Task, sizes: Sizes, inputs: Sequence[Tensor]) -> Any:
     for node in filter(is_mutating, module.graph.nodes):
         target, plain = node.args[0], getattr(aten, name_of(node)[:-1], None)
         is_fresh = target.op == "call_function" and not getattr(target.target, "is_view", True)
-        if not (is_fresh and plain and len(target.users) == 1):
+        is_seen = any(getattr(user.target, "is_view", False) for user in target.users)
+        if not (is_fresh and plain) or is_seen:
             raise Absent(f"its code writes to a tensor that it shares, with `{name_of(node)}`")
         node.target = getattr(plain, node.target._overloadname)
     fuse(module.graph)

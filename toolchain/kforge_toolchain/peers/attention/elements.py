@@ -44,13 +44,15 @@ class Elements:
             return self._tracer.create_proxy("call_function", node.target, operands, options)
         if node.target in CASTS or name == "expand":
             return self.of(node.args[0], at).to(value.dtype)
-        if name in _FILLS:
-            return (self.parameters[-1] * 0 + _FILLS[name]).to(value.dtype)
+        if name in _FILLS or name == "full":
+            fill = _FILLS[name] if name in _FILLS else node.args[1]
+            return (self.parameters[-1] * 0 + fill).to(value.dtype)
         if name == "arange" and len(node.args) == 1 and shape[0] > 1:
             return at[0].to(value.dtype)
         if name in ("tril", "triu") and min(shape[-2:]) > 1:
             above = at[-1] - at[-2] - (*node.args, node.kwargs.get("diagonal", 0))[1]
-            return self.of(node.args[0], at) * (above <= 0 if name == "tril" else above >= 0)
+            zero = False if value.dtype == torch.bool else 0
+            return torch.where(above <= 0 if name == "tril" else above >= 0, self.of(node.args[0], at), zero)
         if name in _RESHAPES and _long(shape) == _long(inner := shape_of(node.args[0])):
             kept = (index for size, index in zip(shape, at, strict=True) if size > 1)
             return self.of(node.args[0], [next(kept) if size > 1 else 0 for size in inner])

@@ -1,6 +1,7 @@
 """Finds attention in a graph of PyTorch's operators: the fused operator, or two products round a softmax."""
 
 import math
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +13,7 @@ from kforge_toolchain.peers.fuse import aten, calls, name_of
 
 CASTS = (aten.to.dtype, aten.to.dtype_layout, aten._to_copy.default, aten.type_as.default, aten.contiguous.default)
 _PRODUCTS = (aten.matmul.default, aten.bmm.default)
-_MASKED = -1e4  # a score this low stands for minus infinity
+MASKED = -1e4  # a score this low stands for minus infinity
 
 
 @dataclass
@@ -104,7 +105,9 @@ def _spelled(node: Node) -> Attention | None:
     if second is node:
         scores = weights.args[0] if name_of(weights) == "softmax" and _is_along_rows(weights) else None
     else:
-        scores = _exponent(weights) if _is_of_rows(node.args[1], "sum", weights) else None
+        scores = weights.args[0] if name_of(weights) == "exp" and _is_of_rows(node.args[1], "sum", weights) else None
+    if scores and name_of(scores) == "sub" and _is_peak(scores.args[1], scores.args[0]):
+        scores = scores.args[0]
     if not scores or not (product := _product_in(scores)):
         return None
     query, key = product.args
@@ -115,12 +118,10 @@ def _spelled(node: Node) -> Attention | None:
     return found
 
 
-def _exponent(node: Node) -> Node | None:
-    if name_of(node) != "exp":
-        return None
-    shifted = node.args[0]
-    is_shifted = name_of(shifted) == "sub" and _is_of_rows(shifted.args[1], "amax", shifted.args[0])
-    return shifted.args[0] if is_shifted else shifted
+def _is_peak(node: Any, scores: Node) -> bool:
+    if calls(node, operator.getitem) and calls(peak := node.args[0], aten.max.dim) and node.args[1] == 0:
+        return peak.args[0] is scores and shape_of(node) == (*shape_of(scores)[:-1], 1)
+    return _is_of_rows(node, "amax", scores)
 
 
 def _peeled(found: Attention, node: Node) -> Node | None:
@@ -159,4 +160,4 @@ def _is_along_rows(softmax: Node) -> bool:
 def _is_masked(value: Any) -> bool:
     if name_of(value) in ("scalar_tensor", "full", "full_like"):
         value = value.args[name_of(value) != "scalar_tensor"]
-    return isinstance(value, int | float) and value <= _MASKED
+    return isinstance(value, int | float) and value <= MASKED

@@ -13,8 +13,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from kforge_toolchain.peers.attention.elements import Elements, unravelled
-from kforge_toolchain.peers.attention.match import Attention, attentions, shape_of
+from kforge_toolchain.peers.attention.match import MASKED, Attention, attentions, shape_of
 from kforge_toolchain.peers.functions import Tensor
+from kforge_toolchain.peers.fuse import aten
 from kforge_toolchain.peers.lineup import FLEX, Absent
 from kforge_toolchain.peers.program import Program, forward_graph
 from kforge_toolchain.task import Sizes, Task
@@ -27,6 +28,7 @@ def with_attention(
     module, count = forward_graph(task, sizes, inputs[: len(task.inputs)]), 0
     for found in attentions(module.graph):
         with module.graph.inserting_before(found.result):
+            _masks_from_biases(module, found)
             _replace(module, found, back_end)
         count += 1
     if not count:
@@ -54,13 +56,25 @@ def _with_gradients(pair: Task, forward: Program) -> Program:
     return step
 
 
+def _masks_from_biases(module: Any, found: Attention) -> None:
+    """A constant of zeros and minus infinities is a mask, whose empty blocks the kernels skip."""
+    for bias, factor in list(found.biases):
+        value = _constant(module, bias)
+        if value is not None and bool(((value == 0) | (value * factor <= MASKED)).all()):
+            kept = module.graph.call_function(aten.eq.Scalar, (bias, 0))
+            kept.meta["val"] = torch.empty(value.shape, dtype=torch.bool, device="meta")
+            found.biases.remove((bias, factor))
+            found.masks.append((kept, True))
+
+
 def _replace(module: Any, found: Attention, back_end: str) -> None:
-    """Both kernels take [batch, heads, positions, size]. Keys that heads share are not copied."""
+    """Both kernels take [batch, heads, positions, size]. Keys that heads share are copied only where they must be."""
     *batch, _, _ = found.shape
     query, key, value = map(_proxy, (found.query, found.key, found.value))
     own = torch.broadcast_shapes([1] * len(batch), shape_of(found.key)[:-2], shape_of(found.value)[:-2])
     last = max((at for at, size in enumerate(own) if size > 1), default=0)
     shared = [*batch[: max(last, len(batch) > 1)], *own[max(last, len(batch) > 1) :]]
+    shared = batch if back_end == "efficient" else shared
     operands = [_in_heads(query, batch), _in_heads(key.mT if found.turned else key, shared), _in_heads(value, shared)]
     options = {"enable_gqa": shared != batch}
     call, more = _flex(module, found, options) if back_end == FLEX else _sdpa(module, found, back_end, options)
@@ -102,11 +116,12 @@ def _sdpa(module: Any, found: Attention, back_end: str, options: dict[str, Any])
         bias = functools.reduce(operator.add, (_proxy(x) * k if k != 1 else _proxy(x) for x, k in found.biases))
         mask = (bias if mask is None else torch.where(mask, bias, -math.inf)).to(found.value.meta["val"].dtype)
     options = {"is_causal": found.causal, "scale": found.scale} | options
-    spanned = _spanned(found, [*(each for each, _ in found.masks), *(each for each, _ in found.biases)])
+    nodes = [*(each for each, _ in found.masks), *(each for each, _ in found.biases)]
+    spanned, rows = _spanned(found, nodes), torch.broadcast_shapes((1, 1), *map(shape_of, nodes))[-2]
     chosen = [getattr(SDPBackend, f"{back_end.upper()}_ATTENTION")]
 
     def sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor = None) -> Tensor:
-        mask = None if mask is None else _in_heads(mask.expand(*spanned, queries, keys), spanned)
+        mask = None if mask is None else _in_heads(mask.expand(*spanned, rows, keys), spanned)
         with sdpa_kernel(chosen):
             return torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, **options)
 
