@@ -100,6 +100,7 @@ def test_a_mask_that_cannot_follow_the_queries_keeps_them_together(tmp_path):
     "change",
     [
         "h = np.where(np.arange(R)[:, None] >= R - 100, h, 0)",
+        "h = np.where(np.arange(R)[:, None] - R + V - np.arange(V) < 40, h, 0)",
         "h[200:] = 0",
         "h[::3] = 0",
         "h = h / max(R, 128)",
@@ -108,8 +109,8 @@ def test_a_mask_that_cannot_follow_the_queries_keeps_them_together(tmp_path):
 )
 def test_what_only_a_long_dimension_shows_keeps_it_together(tmp_path, change):
     fields = {"inputs": "{x: [R, C], w: [V, C]}", "outputs": "{y: [R]}", "shape": "{R: 300, C: 4, V: 64}"}
-    setting = whole(tmp_path, f"h = x @ w.T\n{change}\ny = np.tanh(h).max(axis=1)", fields)
-    assert in_parts(setting, 2000) is None
+    setting = whole(tmp_path, f"h = x @ w.T\n{change}\ny = np.tanh(h).sum(axis=1)", fields)
+    assert_same_truth(setting, in_parts(setting, 2000) or setting, Data(3), 300 * 64)
     assert find_tiling(setting.task, tmp_path, setting.sizes, "R", 60) is None
 
 

@@ -2,7 +2,7 @@
 
 Each output either has that dimension, or is a sum or a mean over it. Two things may tie the parts together: a sum over
 the dimension that the reference goes on to use, such as a loss's count of labels, and `arange`, as in a causal mask.
-All of that is found by trying the reference at a small size, and confirmed where the dimension is long.
+All of that is found by trying the reference at a small size, and confirmed with each dimension long in turn.
 """
 
 import contextlib
@@ -183,11 +183,14 @@ def _found(task_json: str, folder: Path, dimension: str) -> Split | None:
 
 
 def _holds_when_long(task: Task, folder: Path, split: Split) -> bool:
-    """A small trial reaches no threshold: neither that of `h[200:]` or `max(R, 128)`, nor a cap on a norm."""
-    sizes = _long_shape(task, folder, split)
-    for data in (Data(seed=1), Data(seed=2, gain=_LARGE_GAIN)) if sizes else ():
+    """A small trial reaches no threshold: neither that of `h[200:]` or a wide window, nor a cap on a norm."""
+    draws = [(split.dimension, Data(seed=2, gain=_LARGE_GAIN)), *((name, Data(seed=1)) for name in task.dimensions)]
+    for name, data in draws:
+        if not (sizes := _long_shape(task, folder, split.dimension, name)):
+            continue
+        cuts = 5, sizes[split.dimension] // 2 + 2
         try:
-            trial = _Trial(task, sizes, draw_inputs(task, folder, sizes, data), split.dimension, cut=5)
+            trial = _Trial(task, sizes, draw_inputs(task, folder, sizes, data), split.dimension, cuts)
         except ReferenceFailed:  # the whole does, which says nothing of its parts
             continue
         if not trial.agrees(split, share=1e-7):
@@ -195,18 +198,19 @@ def _holds_when_long(task: Task, folder: Path, split: Split) -> bool:
     return True
 
 
-def _long_shape(task: Task, folder: Path, split: Split) -> Sizes:
-    """The dimension is as near its timed size as is cheap, and the others are tiny. Empty if there is none."""
-    length = max(_LEAST_LONG, *(sizes[split.dimension] for sizes in task.shapes.values()))
+def _long_shape(task: Task, folder: Path, dimension: str, long: str) -> Sizes | None:
+    """`long` is as near its timed size as is cheap. `dimension` has room for three parts, and the others are tiny."""
+    length = max(_LEAST_LONG, *(sizes[long] for sizes in task.shapes.values()))
+    growing = [tensor for tensor in task.tensors if any(long in names_in(axis) for axis in tensor.shape)]
     while length >= 8:
-        sizes = fit_shape(task, dict.fromkeys(task.dimensions, 2) | {split.dimension: length})
-        if sizes and sizes[split.dimension] >= 8:
+        sizes = fit_shape(task, dict.fromkeys(task.dimensions, 2) | {dimension: 11} | {long: length})
+        if sizes and sizes[dimension] >= 8:
             cost = reference_cost(task, folder, sizes)
-            counts = (tensor.count(sizes) for tensor in task.tensors if split.axis(tensor) is not None)
-            if max(cost.elements, *counts) <= _MOST_ELEMENTS and cost.operations <= _MOST_OPERATIONS:
+            largest = max([cost.elements, *(tensor.count(sizes) for tensor in growing)])
+            if largest <= _MOST_ELEMENTS and cost.operations <= _MOST_OPERATIONS:
                 return sizes
         length //= 2
-    return {}
+    return None
 
 
 def _data(task: Task) -> list[Data]:
@@ -226,11 +230,11 @@ def _scales_its_axes(task: Task, sizes: Sizes, dimension: str) -> bool:
 
 
 class _Trial:
-    """The reference on one draw, whole and in two unequal parts."""
+    """The reference on one draw, whole and in unequal parts, which meet at the `cuts`."""
 
-    def __init__(self, task: Task, sizes: Sizes, inputs: Arrays, dimension: str, cut: int = 3) -> None:
+    def __init__(self, task: Task, sizes: Sizes, inputs: Arrays, dimension: str, cuts: Sequence[int] = (3,)) -> None:
         self._task, self._sizes, self._inputs, self._dimension = task, sizes, inputs, dimension
-        self._parts = (Part(0, cut), Part(cut, sizes[dimension] - cut))
+        self._parts = [Part(start, stop - start) for start, stop in itertools.pairwise((0, *cuts, sizes[dimension]))]
         self._steps: dict[_Key, Any] = {}
         self._truth = evaluate(task, sizes, inputs, np, self._recording(self._steps))
 
