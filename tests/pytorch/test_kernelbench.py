@@ -91,7 +91,10 @@ def test_the_protocol_gives_a_kernel_the_problem_s_own_data_and_finds_its_tolera
     (tmp_path / "scale.py").write_text(SCALE)
     task = find_task(tmp_path / "scale.py").task
     tensors = {each.name: torch.zeros(each.extent(task.shapes["main"])) for each in task.tensors}
+    Problem(task.model_copy(update={"allow": ("tf32",)}), tensors)
+    assert torch.get_float32_matmul_precision() == "high"
     problem, seen = Problem(task, tensors), set()
+    assert torch.get_float32_matmul_precision() == "highest"
 
     def launch(error):
         x, weight, bias, y = tensors.values()

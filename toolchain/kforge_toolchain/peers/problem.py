@@ -21,6 +21,9 @@ class Problem:
 
     def __init__(self, task: Task, tensors: Mapping[str, Tensor]) -> None:
         assert task.problem and task.module
+        # PyTorch's defaults, which an earlier peer may have changed. Where the kernel may use TF32, so may the module
+        torch.set_float32_matmul_precision("high" if "tf32" in task.allow else "highest")
+        torch.backends.cudnn.allow_tf32 = True
         self._roles, self._tensors = task.module, tensors
         self._device = next(iter(tensors.values())).device
         file = sys.modules["_kforge_problem"] = types.ModuleType("_kforge_problem")

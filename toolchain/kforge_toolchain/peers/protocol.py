@@ -24,8 +24,6 @@ class Protocol:
         task, sizes, graph = harness.setting.task, harness.setting.sizes, harness.graphs[0]
         assert isinstance(graph, GpuGraph)
         restore_switches()
-        torch.set_float32_matmul_precision("highest")  # PyTorch's defaults, which an earlier peer may have changed
-        torch.backends.cudnn.allow_tf32 = True
         tensors = {
             each.name: tensor_at(
                 harness.addresses[each.name], each.nbytes(sizes), torch_dtype(each.dtype), each.extent(sizes)
