@@ -60,6 +60,15 @@ def test_a_task_asks_for_it_whatever_its_reference_does_with_names(tmp_path):
     assert choices(load_task(path).task, tmp_path) == [split]
 
 
+@pytest.mark.parametrize("more", ["", ", in_forward: true"])
+def test_the_lines_that_fix_a_choice_keep_the_constant_outputs(more, tmp_path):
+    fields = {"reference": "y = (x * x).mean()\nm = x.mean(0)", "outputs": "{y: [], m: [C]}"}
+    pair = load_task(write_task(tmp_path, **fields, backward=f"{{constant: [m]{more}}}")).task
+    split, path = split_pair(pair, tmp_path), write_task(tmp_path, **fields)
+    path.write_text(f"{path.read_text()}{fixing_key(split, pair)}\n")
+    assert choices(load_task(path).task, tmp_path) == [split]
+
+
 @pytest.mark.parametrize(
     ("fields", "message"),
     [

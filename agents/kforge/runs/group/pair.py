@@ -173,10 +173,11 @@ class Pair(Group):
 def fixing_key(passes: Passes, task: Task) -> str:
     """The lines of a task file that ask for kernels with the arguments of these passes."""
     key = passes.as_key(task)
-    if key.in_forward:
-        return f"backward:\n  gradients: [{', '.join(key.gradients)}]\n  in_forward: true"
-    lists = {"gradients": key.gradients, "inputs": key.inputs or ()}
+    lists = {"gradients": key.gradients} | ({"constant": key.constant} if key.constant else {})
+    lists |= {} if key.in_forward else {"inputs": key.inputs or ()}
     lines = ["backward:", *(f"  {name}: [{', '.join(items)}]" for name, items in lists.items())]
+    if key.in_forward:
+        return "\n".join([*lines, "  in_forward: true"])
     saved = [f"    {t.name}: {{shape: [{', '.join(t.shape)}], dtype: {t.dtype}}}" for t in key.saved or ()]
     return "\n".join([*lines, *["  saved:"] * bool(saved), *saved])
 
