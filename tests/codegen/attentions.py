@@ -88,7 +88,9 @@ def random_attention(seed):
     widths = {name: rng.choice([16, 24, 32, 40, 64, 20]) for name in "DE"}
     timed = {name: rng.choice([20, 200, 2000]) for name in "BT"} | {"S": 500} | widths
     dtype = rng.choice(["bfloat16", "float16", "float32"])
-    task = attention([*lines, rng.choice(WEIGHTS), "y = w @ v"], inputs, "y[B,H,T,E]", dtype, **timed)
+    if (weights := rng.choice(WEIGHTS)) != ZEROS_IF_EMPTY:
+        timed |= {"T": 2000, "S": 600}  # short ones are left to the GEMMs
+    task = attention([*lines, weights, "y = w @ v"], inputs, "y[B,H,T,E]", dtype, **timed)
     ragged = [{"B": b, "H": 3 - b, "T": rng.randint(1, 170), "S": rng.randint(1, 290)} | widths for b in (1, 2)]
     return task, ragged
 

@@ -97,6 +97,15 @@ def test_what_is_left_to_other_kernels(inputs, outputs, reference):
     assert "attention" not in kinds(make_task(inputs, outputs, reference, "bfloat16"))
 
 
+@pytest.mark.parametrize(("rows", "width", "hidden"), [(4096, 64, 256), (4096, 256, 4096), (16, 64, 4096)])
+def test_a_batch_of_mlps_keeps_its_gemms_and_may_save_its_hidden_layer(rows, width, hidden):
+    sizes = {"main": {"E": 8, "N": rows, "I": width, "H": hidden}}
+    reference = "h = np.maximum(x @ u, 0)\ny = h @ w"
+    passes = passes_of(make_task("x[E,N,I] u[E,I,H] w[E,H,I]", "y[E,N,I]", reference, "bfloat16", sizes))
+    assert passes.saved == ("h",)
+    assert kinds(passes.forward) + kinds(passes.backward) == ["product"] * 6
+
+
 def test_it_takes_tensor_cores_and_heads_of_up_to_256():
     assert kinds(masked(D=256)) == kinds(masked(dtype="float16"), emulated("sm_75")) == ["attention"]
     assert "attention" not in kinds(masked(D=264)) + kinds(masked(), emulated("sm_75"))
@@ -119,7 +128,8 @@ def test_positions_bound_a_mask_and_data_takes_a_table(mask, inputs, bounds, has
 
 @pytest.mark.parametrize("weights", ["w = np.tanh(np.where(i >= j, s, -np.inf))", "w = np.where(i >= j, s, 1)"])
 def test_a_mask_that_leaves_weights_skips_nothing(weights):
-    assert "return point(1);" in text_of(attention([POSITIONS, f"s = {PRODUCT}", weights, "y = w @ v"]), DEVICE)
+    task = attention([POSITIONS, f"s = {PRODUCT}", weights, "y = w @ v"], T=256, S=256)
+    assert "return point(1);" in text_of(task, DEVICE)
 
 
 # ---- Results
@@ -251,7 +261,7 @@ def test_one_query_over_a_long_cache_is_split_across_blocks():
     ],
 )
 def test_other_ways_to_write_it(inputs, lines):
-    passes = passes_of(attention(lines, inputs, T=32))
+    passes = passes_of(attention(lines, inputs, T=256, S=256))
     assert not any(
         {"T", "S"} <= set(x.split()) for task in (passes.forward, passes.backward) for x in stored_shapes(task)
     )

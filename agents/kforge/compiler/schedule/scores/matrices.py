@@ -1,16 +1,18 @@
 """Finds the matrices of scores that need not be stored. It goes by the graph's structure, and knows no formula."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from kforge.compiler.ir import Graph, Kind, Node
+from kforge.compiler.ir import Graph, Kind, Node, Size
 from kforge.compiler.ir.graph import readers_of
 from kforge.compiler.ir.sizes import count
 from kforge.compiler.schedule.aliases import count_batch_axes
 from kforge.compiler.schedule.scores.sweeps import Reader, Sweep
-from kforge_toolchain.task import Task
+from kforge_toolchain.task import Sizes, Task
 
 WIDEST_HEAD = 256
+_MLP_RATIO = 8  # an MLP's hidden layer is seldom so many times its width
 _MOST_NODES = 128  # each kernel computes them all again
 
 
@@ -96,20 +98,34 @@ def _is_head(task: Task, gemm: Node, loop: int) -> bool:
 def _attends(task: Task, matrix: Matrix) -> bool:
     """A GEMM, elementwise work and a GEMM are also an MLP or a classifier, which have better kernels.
 
-    Those have no batch of weights. So without batches it takes a softmax, and values of its own to weigh.
+    So it takes a softmax with batches, or with values of its own to weigh; or else batches of long matrices.
     """
     gemms = [each for each in matrix.readers if each.kind is Kind.CONTRACT]
     if not gemms or all(each.op == "copy" for each in matrix.nodes if each.kind is Kind.MAP):
         return False
+    heads = [each.loops[-1] for each in matrix.products]
     for gemm in gemms:
         values = next((edge for edge in gemm.operands if edge.node not in matrix.nodes), None)
         own = set(values.axes if values else ()) - {x for edge in gemm.operands if edge != values for x in edge.axes}
-        if len(own) != 1 or not _is_head(task, gemm, own.pop()):
+        if len(own) != 1 or not _is_head(task, gemm, min(own)):
             return False
-    if all(count_batch_axes(each) for each in matrix.products):
-        return True
+        heads.append(gemm.loops[min(own)])
+    has_batches = all(map(count_batch_axes, matrix.products))
+    if not any(map(_is_shifted_exp, matrix.nodes)):
+        return has_batches and any(_is_long(matrix, heads, sizes) for sizes in task.shapes.values())
     operands = {edge.node for each in matrix.products + gemms for edge in each.operands} - matrix.nodes
-    return len(operands) > 2 and any(map(_is_shifted_exp, matrix.nodes))
+    return has_batches or len(operands) > 2
+
+
+def _is_long(matrix: Matrix, heads: Sequence[Size], sizes: Sizes) -> bool:
+    """Whether storing it would cost more than its GEMMs do, and far more than reading their operands."""
+    width = max(each.at(sizes) for each in heads)
+    sides = (
+        count(gemm.loops[axis] for axis in own.axes if axis not in other.axes).at(sizes)
+        for gemm in matrix.products
+        for own, other in itertools.permutations(gemm.operands)
+    )
+    return width <= WIDEST_HEAD // 2 and min(sides) >= _MLP_RATIO * width
 
 
 def _is_shifted_exp(each: Node) -> bool:
