@@ -21,6 +21,7 @@ MORE = [
     ("nn.Conv1d(4, 1, 3, padding='valid', bias=False)", "x=4x23"),
     *((f"nn.Conv2d(4, 4, 3, 2, 2, padding_mode='{mode}')", IMAGE) for mode in ("reflect", "replicate", "circular")),
     ("nn.Conv3d(4, 8, (1, 2, 3), groups=4)", VOLUME),
+    ("Of(lambda m, x: F.conv2d(x, m.w.permute(0, 3, 1, 2)), w=nn.Parameter(torch.randn(5, 3, 2, 4)))", IMAGE),
     ("nn.Conv2d(1, 5, 1)", "x=2x1x9x9"),
     ("nn.ConvTranspose1d(4, 6, 3, 1, 2, 2, dilation=3)", LINE),
     ("nn.ConvTranspose2d(4, 6, (3, 4), (3, 2), 1, (2, 1), 2)", IMAGE),

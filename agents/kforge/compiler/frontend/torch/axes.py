@@ -233,9 +233,10 @@ def _parts(program: Program) -> Iterator[Expression]:
             if operands_of(node)["enable_gqa"]:
                 yield sympy.Eq(_expression(key[-3]), _expression(value[-3]))
                 yield sympy.Eq(Mod(_expression(query[-3]), _expression(key[-3])), 0)
-        if is_aten(node) and operator_of(node).startswith("conv") and operands_of(node).get("groups", 1) != 1:
-            for size in operands_of(node)["weight"].meta["val"].shape[:2]:  # so a depthwise one is known to be so
-                yield from [sympy.Eq(size.node.expr, size.node.hint)] if isinstance(size, torch.SymInt) else ()
+        if is_aten(node) and operator_of(node).startswith("conv") and "weight" in (given := operands_of(node)):
+            # A filter keeps its extent in any layout. A grouped one keeps its channels, so it may be known as depthwise
+            fixed = given["weight"].meta["val"].shape[2 if given.get("groups") == 1 else 0 :]
+            yield from (sympy.Eq(size.node.expr, size.node.hint) for size in fixed if isinstance(size, torch.SymInt))
         if is_aten(node) and operator_of(node) == "gather":  # its index may be shorter along any axis, and seldom is
             source, index = (operands_of(node)[each].meta["val"].shape for each in ("x", "index"))
             for axis, pair in enumerate(zip(source, index, strict=False)):

@@ -19,6 +19,7 @@ _L1_SLOTS = 4  # the issue slots that pass while L1 serves one line
 _FULL = 384  # threads on a multiprocessor that hide its latencies
 _BYTES_IN_FLIGHT = 32  # that a thread must load to keep memory busy
 _LAUNCH_US = 2.0
+_CODE_SHARE = 1 / 4000  # for each unrolled load, so that a tie goes to the kernel that compiles faster
 _WIDTHS = (1, 2, 4, 7, 8)
 
 
@@ -119,4 +120,4 @@ def microseconds(config: DirectConfig, problem: Problem, device: Device) -> floa
     idle = max(1.0, _FULL * device.multiprocessors / threads)
     starved = max(1.0, _BYTES_IN_FLIGHT / (config.area * problem.operand_bytes[0])) ** 0.5
     times = issues * idle / (_ISSUES_PER_US * device.multiprocessors), moved * starved / device.bytes_per_us
-    return slowest(*times) + _LAUNCH_US * len(problem.operand_bytes)
+    return slowest(*times) * (1 + loads * _CODE_SHARE) + _LAUNCH_US * len(problem.operand_bytes)
