@@ -113,6 +113,27 @@ def test_a_nan_reaches_its_own_row_unless_that_is_ignored():
     assert np.isnan(outputs["y"])
 
 
+@small_chunks()
+def test_logits_that_are_compared_are_not_rounded():
+    """All of a row's would be equal in bfloat16."""
+    reference = "z = x @ w.T\nd = np.where(z == z.max(1)[:, None], 1.0, 0) @ w"
+    task = make_task("x[B,K] w[V,K]", "d[B,K]", reference, "bfloat16", {"main": SIZES})
+    planner, inputs = Planner(task, DEVICE), draw_inputs(task, Path(), SIZES, Data(0))
+    inputs["x"][:], inputs["w"][:] = 1, 1
+    inputs["w"][7, 0] += 2**-7
+    assert loop_of(planner) == LOOP[:3]
+    (outputs,) = run(task, planner.render(planner.first().model_copy(update={"shapes": {}})), [(SIZES, inputs)])
+    assert (outputs["d"] == inputs["w"][7]).all()
+
+
+@pytest.mark.parametrize(("inputs", "size"), [("x[B,K] w[V,K]", 2), ("x[B,K]:float32 w[V,K]:float32", 4)])
+@small_chunks()
+def test_the_logits_of_a_log_sum_exp_have_their_operands_type(inputs, size):
+    reference = "z = x @ w.T\ntop = z.max(1)[:, None]\nd = np.exp(z - np.where(np.isinf(top), 0, top)) @ w"
+    program = Planner(make_task(inputs, "d[B,K]", reference, "bfloat16", {"main": SIZES}), DEVICE).selector.program
+    assert program.buffers[program.loop.logits].dtype.size == size
+
+
 @pytest.mark.parametrize(
     ("outputs", "rest"),
     [

@@ -1,7 +1,7 @@
 """Where a cheaper form of an operation, which is off by a few float32 roundings, cannot be told from the exact one."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from kforge.compiler.ir import Graph, Kind, Node, Number, Size
 from kforge.compiler.ir.graph import in_order
@@ -10,10 +10,13 @@ from kforge.compiler.schedule.region import ANCHORS
 from kforge_toolchain.task import DType, Task
 
 
-def smooth(graph: Graph) -> set[Node]:
-    """The values that reach no comparison, integer or other jump, where the last bit might decide."""
+def smooth(graph: Graph, harmless: Collection[str] = ()) -> set[Node]:
+    """The values that reach no comparison, integer or other jump, where the last bit might decide.
+
+    Operators that are `harmless` do not count.
+    """
     jumps = [each for each in graph.nodes if each.number is not Number.FLOAT or _is_jump(each)]
-    return set(graph.nodes).difference(in_order(jumps))
+    return set(graph.nodes).difference(in_order(jumps, lambda each: () if each.op in harmless else each.operands))
 
 
 def magnified(graph: Graph) -> set[Node]:

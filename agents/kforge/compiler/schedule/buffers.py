@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from kforge.compiler.ir import Edge, Kind, Node, Number
 from kforge.compiler.ir.graph import PRODUCTS, node
+from kforge.compiler.schedule import accuracy
 from kforge.compiler.schedule.names import Names
 from kforge.compiler.schedule.program import Buffer, Program
 from kforge.compiler.schedule.region import Region
@@ -49,17 +50,19 @@ def assign(program: Program, add: Callable[[Node], Region]) -> None:
 def _may_round(program: Program, each: Node) -> bool:
     """To the task's type: a GEMM's operand, and the result of a GEMM of that type if it reaches no jump.
 
-    Chunked logits are rounded in any case, as PyTorch's are, and a sum over chunks never is.
+    Chunked logits may reach a log-sum-exp's test for infinity. A sum over chunks is never rounded.
     """
-    if program.chunks and (each is program.chunks.logits or each in program.chunks.sums):
-        return each is program.chunks.logits
+    if program.chunks and each in program.chunks.sums:
+        return False
     if each in program.operands or not (each.kind in PRODUCTS or each in program.totals):
         return each in program.operands
     if program.task.dtype is DType.FLOAT16 and _is_partial(program, each):
         return False
     gemms = (gemm for gemm in program.totals.get(each, [each]) if not program.scores.has(gemm))
     dtypes = {program.buffers[edge.node].dtype for gemm in gemms for edge in gemm.operands}
-    return each in program.smooth and dtypes <= {program.task.dtype}
+    is_logits = program.chunks and each is program.chunks.logits
+    smooth = accuracy.smooth(program.graph, ["isinf"]) if is_logits else program.smooth
+    return each in smooth and dtypes <= {program.task.dtype}
 
 
 def _is_partial(program: Program, each: Node) -> bool:
