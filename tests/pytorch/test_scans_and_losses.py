@@ -47,7 +47,8 @@ def test_it_is_read_as_numpy_and_planned(read_function, group, backward):
 def test_gradients_at_zeros_and_ties_are_autograds(read_function, tmp_path):
     from kforge.compiler.frontend.passes import split_pair
 
-    task, module = read_function("x.cumprod(1) + x.cummax(1)[0] + F.l1_loss(x, x * x)", "x=3,6", backward=True)
+    expression = "x.cumprod(1) + x.cummax(1)[0] + F.l1_loss(x, x * x) + torch.xlogy(x, x * x + 2) + x.atan2(-x * x)"
+    task, module = read_function(expression, "x=3,6", backward=True)
     values = [[2, 0, 3, 3, 1, 3], [0, 0, 1, 2, 2, 0], [1, 2, 2, 0, 0, 5]]
     x, dy = torch.tensor(values, dtype=torch.float64, requires_grad=True), torch.arange(18.0).double().reshape(3, 6)
     module(x).backward(dy)

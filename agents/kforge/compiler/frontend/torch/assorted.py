@@ -20,7 +20,7 @@ FORMULAS = {
     "addcdiv": "{x} + {value} * {tensor1} / {tensor2}",
     "frac": "{x} - np.trunc({x})",
     "special_expit": "1 / (1 + np.exp(-{x}))",
-    "xlogy": "{x} * np.log(np.where(({x} == 0) & ({other} == {other}), 1, {other}))",
+    "xlogy": "{x} * np.log(np.where(({x} == 0) & (({other} <= 0) | np.isinf({other})), 1, {other}))",
     "dot": "({x} * {tensor}).sum()",
 }
 

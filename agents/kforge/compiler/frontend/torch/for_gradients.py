@@ -132,6 +132,11 @@ class GradientCode(LayerCode):
         peak = formula.format(f"{x}.reshape({', '.join(sizes)})", "axis=-1")
         return f"{peak}.reshape({', '.join(self.axes.shape(self._node))})" if o.get("keepdim") else peak
 
+    def _write_atan2(self, o: Operands) -> str:
+        """At the origin it has no gradient, and the signs of the zeros give its value."""
+        at_origin = "np.where(1 / {other} < 0, np.where(1 / {x} < 0, -np.pi, np.pi), 0)"
+        return self._fill(f"np.where(({{x}} == 0) & ({{other}} == 0), {at_origin}, np.arctan2({{x}}, {{other}}))", o)
+
     def _magnitude(self, name: str) -> str:
         return f"np.where({name} > 0, {name}, np.where({name} < 0, -{name}, np.where({name} == 0, 0, np.nan)))"
 
