@@ -92,6 +92,26 @@ def test_few_long_rows_fill_the_card():
     assert config.splits * 4 >= 2 * 132
 
 
+def kinds_of(task):
+    return [step.kind for step in Planner(task, emulated("sm_90a")).first().shapes["main"].steps]
+
+
+def test_few_rows_that_fit_in_a_block_take_one_launch():
+    task = make_task("x[B,H]", "y[B,H]", SOFTMAX.format(1), "bfloat16", {"main": {"B": 64, "H": 32000}})
+    assert kinds_of(task) == kinds_of(backward_of(task)) == ["rows"]
+
+
+def test_a_total_shares_its_read_with_sums_across_rows():
+    task = make_task("x[B,H] s[] b[H]", "y[B,H]", "y = np.tanh(x * s + b)", shapes={"main": {"B": 1 << 18, "H": 64}})
+    assert kinds_of(backward_of(task)) == ["rows", "columns"]
+
+
+def test_no_thread_fetches_many_partials_in_turn():
+    task = make_task("x[B,H]", "y[B,H]", f"y = {norm('x', 0)}", "bfloat16", {"main": {"B": 16384, "H": 1024}})
+    config = only_step(task)
+    assert config.splits <= 4 * config.slices
+
+
 @pytest.mark.parametrize("form", some_of(FORMS, ["batch norm", "channels last"]))
 def test_both_passes_agree_with_numpy_at_any_size(form):
     shapes = [images(3, 6, 4, 10), images(1, 2, 1, 1), images(2, 70, 3, 5), images(1, 2, 90, 104), images(600, 2, 1, 9)]

@@ -13,7 +13,7 @@ from kforge_toolchain.task import Task
 
 CHOSEN = "axes"  # the `value` of such a reduction
 
-_FEW_ROWS, _LONG_ROW = 128, 16384  # a row kernel gives each row one block
+_FEW_ROWS = 128  # a row kernel gives each row one block
 _SHORT_ROW = 128  # under which a partial for each row is worth sparing
 _IN_BLOCK, _ACROSS_BLOCKS = 192 << 10, 1 << 19  # the longest rows that stay on chip: in bytes, and in elements
 _LONGEST_TOTAL = 1 << 17  # of a vector, which a column kernel loads element by element
@@ -33,13 +33,13 @@ def chosen(task: Task, graph: Graph, taken: Collection[Shape]) -> Graph:
         inner = each.operands[0].node
         is_stage = inner in wholes and inner.op == each.op and inner not in outputs and len(readers[inner]) == 1
         wholes[each] = _joined(each, wholes.pop(inner)) if is_stage else each
-    along_rows = {_extent(x)[0] for x in wholes.values() if x.shape and _extent(x)[1] == (len(x.shape),)}
+    found = {_extent(each) for each in wholes.values() if each.shape}
     has_gathers = any(each.kind is Kind.GATHER for each in graph.nodes)
     extents = {
         _extent(own)
         for each, own in wholes.items()
         if _extent(own)[0] not in taken
-        and _gains(task, own, _returns(each, _extent(own)[0], readers), along_rows, has_gathers)
+        and _gains(task, own, _returns(each, _extent(own)[0], readers), found, has_gathers)
     }
     new: dict[Node, Node] = {}
     for each in graph.nodes if extents else ():
@@ -111,23 +111,25 @@ def _returns(each: Node, shape: Shape, readers: Mapping[Node, Sequence[Node]]) -
     return any(value.shape == shape for value in found)
 
 
-def _gains(task: Task, each: Node, returns: bool, along_rows: set[Shape], has_gathers: bool) -> bool:
-    """At every timed shape."""
+def _gains(task: Task, each: Node, returns: bool, found: set[tuple[Shape, Index]], has_gathers: bool) -> bool:
+    """At every timed shape. `found` are the extents of the graph's reductions that keep an axis."""
     shape, axes = _extent(each)
     extents = [(count(shape[:-1]).at(sizes), shape[-1].at(sizes)) for sizes in task.shapes.values()]
-    are_few = all(rows < _FEW_ROWS and columns >= _LONG_ROW for rows, columns in extents)
+    size = task.dtype.size  # a row that fits in a block takes less time there than a further launch does
+    are_few = all(rows < _FEW_ROWS and columns * size > _IN_BLOCK for rows, columns in extents)
     if len(shape) == 1:
         return all(columns >= _LONGEST_TOTAL for _, columns in extents)
     if axes == (len(shape) - 1,):  # the row kernels are tuned for picking a label, and for odd rows of 16 bits
-        size = task.dtype.size
         overflow = all(n * size > _IN_BLOCK and n <= _ACROSS_BLOCKS and (size > 2 or n % 8 == 0) for _, n in extents)
         return not has_gathers and (are_few or (returns and overflow))
-    if shape in along_rows and not are_few:
+    if (shape, (len(shape) - 1,)) in found and not are_few:
         return False  # its first stage, or all of it, can join a row kernel
     if returns:
         return True
     if len(shape) - 1 not in axes:  # a column kernel has few loads in flight where rows are not aligned
         return len(each.shape) > 1 and all(columns % 8 and rows * columns >= _LARGE for rows, columns in extents)
+    if (shape, tuple(range(len(shape) - 1))) in found and not are_few:
+        return False  # a row kernel takes its first stage and those sums across rows in one read
     is_window = all(count(each.over).at(sizes) <= _LARGEST_WINDOW for sizes in task.shapes.values())
     is_window &= any(x.kind is Kind.VIEW and x.shape == shape for x in in_order([each]))
     are_short = all(columns < _SHORT_ROW for _, columns in extents)

@@ -152,6 +152,7 @@ def _problem(program: Program, region: Region, code: AxesPrinter) -> Problem:
         stored_bytes=sum(program.buffers[each].dtype.size for each in region.writes if each.shape == region.shape),
         instructions=work + 2 * len(region.anchors) + _EARLY_INSTRUCTIONS * early,
         levels=len(code.levels),
+        totals=len(region.anchors),
         words=sum(1 + (each.number is Number.INT) for each in region.anchors) + 2 * early,
     )
 

@@ -12,7 +12,7 @@ from kforge_toolchain.device import Device
 VECTOR, ENOUGH_BLOCKS, _THREADS, _WARP, _STREAMS = 8, 1056, 256, 32, 4  # as in the headers
 _REGISTERS, _MOST_HELD = 65536, 64
 _CLOCKS_PER_US, _PLACE_INSTRUCTIONS, _MERGE_INSTRUCTIONS = 1750, 25, 6
-_LATENCY_US, _BARRIER_US, _EXCHANGE_US, _LAUNCH_US = 1.2, 0.2, 2.5, 2.0
+_LATENCY_US, _BARRIER_US, _EXCHANGE_US, _LAUNCH_US, _L2_TRIP_US = 1.2, 0.2, 2.5, 2.0, 0.4
 
 
 class AxesConfig(Config):
@@ -61,6 +61,7 @@ class Problem(NamedTuple):
     stored_bytes: int
     instructions: int
     levels: int
+    totals: int
     words: int
     rows: int = 1
     columns: int = 1
@@ -141,4 +142,6 @@ def microseconds(config: AxesConfig, problem: Problem, device: Device) -> float:
     )
     trip += _EXCHANGE_US * levels * (config.resident and splits > 1) + 2 * own / _CLOCKS_PER_US
     launches = 0 if splits == 1 else 1 if config.resident else levels * (1 + (splits * apart > 2 * _THREADS))
-    return slowest(memory, issue, math.ceil(blocks / at_once) * trip) + _LAUNCH_US * launches
+    # A thread fetches its share of the partials one after the other, while nothing else runs
+    fetches = (splits - 1) // (_THREADS // apart) * problem.totals
+    return slowest(memory, issue, math.ceil(blocks / at_once) * trip) + _LAUNCH_US * launches + _L2_TRIP_US * fetches
