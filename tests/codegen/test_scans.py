@@ -8,8 +8,12 @@ from codegen.emulate import DEVICE, assert_right, run
 from ir.evaluate import assert_same_as_numpy, backward_of, draw, truth
 from ir.references import make_task
 from kforge.codegen import Planner, Schedule
+from kforge.compiler.ir import Untraceable
+from kforge_toolchain.backends.cpu.emulator import Emulator, build_emulated
+from kforge_toolchain.backends.cpu.emulator.errors import Fault
 from kforge_toolchain.pools.local import local_device
-from kforge_toolchain.task import DType
+from kforge_toolchain.source import Source
+from kforge_toolchain.task import DType, Signature
 from kforge_toolchain.task.reference import run_reference, scope
 
 FLIPPED = "np.flip(np.cumsum(np.flip({0}, {1}), axis={1}), {1})"
@@ -136,3 +140,20 @@ def test_argmax_takes_the_first_of_its_ties_or_the_first_nan():
     for (own, inputs), found in zip(calls, run(task, planner.render(planner.first()), calls), strict=True):
         for name, expected in truth(task, own, inputs).items():
             np.testing.assert_array_equal(found[name], expected, name)
+
+
+def test_argmax_refuses_more_floats_than_its_keys_can_count(capfd):
+    def planner_at(sizes):
+        task = make_task("x[B,H]", "y[2]:int64", "y = np.pad(x.argmin()[None], (1, 0))", shapes={"main": sizes})
+        return Planner(task, DEVICE)
+
+    too_many = {"B": 1 << 16, "H": (1 << 16) + 1}
+    with pytest.raises(Untraceable, match=r"more than 2\^32 floats"):
+        planner_at(too_many)
+    planner = planner_at({"B": 1 << 16, "H": 1 << 16})
+    signature = Signature(planner.task)
+    built = build_emulated(Source.of(planner.render(planner.first())), signature.header, DEVICE)
+    emulator = Emulator(built.library, DEVICE)
+    with pytest.raises(Fault, match="refused_sizes"):
+        emulator.capture(signature.arguments({"x": 0, "y": 0}, too_many, 0, emulator.stream))
+    assert "more than 2^32 floats" in capfd.readouterr().err

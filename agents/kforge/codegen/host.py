@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from kforge.codegen import enqueue, guards
 from kforge.codegen.enqueue import Launch, launches_of
+from kforge.compiler.ir import picks
+from kforge.compiler.kernels import expressions
 from kforge.compiler.kernels.templating import ENVIRONMENT
 from kforge.compiler.schedule import refusals
 from kforge.compiler.schedule.kernel import AnyKernel
@@ -68,11 +70,14 @@ def _file(selector: Selector, schedules: Sequence[Schedule], branches: list[_Bra
     launches = launches_of(selector, [step for schedule in schedules for step in schedule.steps])
     signature = Signature(task)
     arguments = [*task.dimensions, *(tensor.name for tensor in task.tensors), *task.scalars]
+    too_long = [f"{expressions.size(x)} > {picks.LONGEST}" for x in picks.lengths(program.graph.nodes) if x.terms]
+    headers = {header for kernel, config in launches for header in kernel.headers(config)}
     text = _TEMPLATE.render(
         task=task,
         idea=textwrap.wrap(_idea(selector, schedules, launches), _WIDTH - 3),
         reference=[line.rstrip("\\ \t") for line in task.reference.strip().splitlines()],
-        headers=sorted({header for kernel, config in launches for header in kernel.headers(config)}),
+        headers=sorted(headers.union(["reduction/refusal.cuh"] * bool(too_long))),
+        refusals=dict.fromkeys(too_long, picks.TOO_LONG),
         intermediates=[program.buffers[each] for each in program.intermediates],
         aliases=[program.buffers[each] for each in program.aliases],
         chunk=program.chunk,

@@ -213,7 +213,7 @@ _define("wrap", "kforge::wrap({}, {})", arity=2, types=Types.INTERNAL, numpy="np
 _define("checked", derivative=lambda d: (1, 0, 0), arity=3, types=Types.INTERNAL, numpy="{}")
 # A value and its index as one integer, whose maximum is the first of the largest; and that index, given the length.
 _define("rank_key", "kforge::rank_key({}, {})", arity=2, types=Types.INTERNAL, instructions=8)
-_define("index_of_key", "kforge::index_of_key({}, {})", arity=2, types=Types.INTERNAL, instructions=2)
+_define("index_of_key", "kforge::index_of_key({})", arity=2, types=Types.INTERNAL, instructions=2)
 
 # fmt: on
 

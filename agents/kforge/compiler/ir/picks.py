@@ -5,10 +5,12 @@ from collections.abc import Iterable
 from kforge.compiler.ir import views
 from kforge.compiler.ir.elementwise import call
 from kforge.compiler.ir.graph import Kind, Node, Number, in_order, node
-from kforge.compiler.ir.sizes import ONE
+from kforge.compiler.ir.sizes import ONE, Size
 from kforge.compiler.ir.views import View
 
 PICKS = {"argmax": "max", "argmin": "min"}
+LONGEST = 1 << 32  # a key has 32 bits for its index
+TOO_LONG = "argmax or argmin over more than 2^32 floats"
 
 
 def pick(op: str, view: View, axis: int) -> View:
@@ -36,3 +38,9 @@ def keyed(roots: Iterable[Node]) -> dict[Node, Node]:
             best = views.whole(views.at_once("max", keys, [axis]).node)
             new[old] = views.apply("index_of_key", Number.INT, best, views.constant(each.over[0])).node
     return new
+
+
+def lengths(nodes: Iterable[Node]) -> list[Size]:
+    """Of the axes that are picked from by keys."""
+    found = (each.operands[1].node.value for each in nodes if each.kind is Kind.MAP and each.op == "index_of_key")
+    return [each for each in dict.fromkeys(found) if isinstance(each, Size)]

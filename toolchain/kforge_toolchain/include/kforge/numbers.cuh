@@ -82,8 +82,8 @@ KFORGE_DEVICE int64_t rank_key(float value, int64_t index) {
   const int bits = __float_as_int(value), rank = value != value ? INT32_MAX : bits < 0 ? -(bits & INT32_MAX) : bits;
   return int64_t(uint64_t(uint32_t(rank)) << 32 | uint32_t(~index));
 }
-// A key has 32 bits for its index, so a longer axis gives -1.
-KFORGE_DEVICE int64_t index_of_key(int64_t key, int64_t length) { return (length - 1) >> 32 ? -1 : int64_t(uint32_t(~key)); }
+// A key has 32 bits for its index, so the host must refuse a longer axis.
+KFORGE_DEVICE int64_t index_of_key(int64_t key) { return uint32_t(~key); }
 
 // From a storage type to its compute type.
 KFORGE_DEVICE float widen(float a) { return a; }

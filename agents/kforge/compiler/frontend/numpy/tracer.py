@@ -81,6 +81,9 @@ def trace(task: Task) -> Graph:
         outputs = {name: new[each] for name, each in outputs.items()}
         given = {new[each]: name for each, name in reversed(given.items()) if each in new}
         given = dict(reversed(given.items()))
+    lengths = picks.lengths(in_order(outputs.values()))
+    if any(each.at(sizes) > picks.LONGEST for each in lengths for sizes in task.shapes.values()):
+        raise Untraceable(picks.TOO_LONG)
     return _graph(_outputs(task, {name: views.whole(each) for name, each in outputs.items()}), given)
 
 
