@@ -78,8 +78,12 @@ def test_a_product_is_right_at_zeros_and_past_them():
     x = np.ones((3, 4000), np.float32)
     x[0, 3], x[0, 4:], x[1, :100], x[1, 2048:2248], x[2, 3000] = 0, 3, 0.5, 2, np.nan  # whole stretches overflow
     planner = Planner(task, DEVICE)
-    (outputs,) = run(task, planner.render(planner.first()), [(sizes, {"x": x})])
-    np.testing.assert_array_equal(outputs["y"], np.cumprod(x, axis=1))
+    steep = np.ones_like(x)  # and so do single vectors
+    steep[0, 3], steep[0, 4:], steep[1:, 0], steep[1:, 8:16] = 0, 1e5, 2.0**-100, 2.0**20
+    steep[2] = 1 / steep[2]
+    calls = [(sizes, {"x": x}), (sizes, {"x": steep})]
+    for (_, inputs), outputs in zip(calls, run(task, planner.render(planner.first()), calls), strict=True):
+        np.testing.assert_array_equal(outputs["y"], np.cumprod(inputs["x"], axis=1))
 
     backward, sizes = backward_of(task), {"B": 2, "H": 4}
     inputs = {"x": np.float32([[2, 0, 3, 5], [2, 0, 3, 0]]), "dy": np.ones((2, 4), np.float32)}

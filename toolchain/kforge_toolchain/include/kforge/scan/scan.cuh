@@ -5,6 +5,8 @@
 // way the sizes alone fix the order of the operations, so results are bitwise reproducible.
 #pragma once
 
+#include <float.h>
+
 #include "kforge/memory/exchange.cuh"
 #include "kforge/scan/operators.cuh"
 
@@ -112,6 +114,13 @@ class Scan {
 #pragma unroll
           for (int n = 1; n < RUN; n++) joined = Op::join(joined, element(terms, round, lane, n));
           own.at[lane] = Op::lift(joined);
+          if constexpr (std::is_same_v<Op, Running<Prod<float>>>) {
+            if (!(fabsf(joined) >= FLT_MIN && fabsf(joined) <= FLT_MAX)) {  // even a run may leave float's range
+              own.at[lane] = Op::lift(element(terms, round, lane, 0));
+#pragma unroll
+              for (int n = 1; n < RUN; n++) own.at[lane] = Op::of(own.at[lane], Op::lift(element(terms, round, lane, n)));
+            }
+          }
         }
         own = scan_warp(own);
         const States earlier = shuffle(own, threadIdx.x - width_);
