@@ -112,9 +112,9 @@ class Scope:
         if each.op == "subtract" and all(part.node.kind is Kind.IOTA for part in parts):
             return Code("int64_t(int({}) - int({}))".format(*map(self.value, parts)))  # quicker to make a float of
         if each.op == "divide" and each in printer.matrix and len(parts[1].loops) < len(place.loops):
-            return printer.product(self.value(parts[0]), self.value(reciprocal(parts[1])))
+            return printer.product(self.value(parts[0]), self.value(reciprocal(parts[1])), each)
         if each.op == "multiply" and each in printer.matrix and each.number is Number.FLOAT:
-            return printer.product(*map(self.value, parts))
+            return printer.product(self.value(parts[0]), self.value(parts[1]), each)
         return expressions.operation(each.op, each.number, list(map(self.value, parts)), printer.is_fast(each))
 
     def _load(self, place: Place) -> Code:
@@ -166,9 +166,13 @@ class Printer:
             return each in self.program.fast
         return each in self.program.fast or each in self._in_exponent or not OPERATORS[each.op].fast_is_absolute
 
-    def product(self, left: Code, right: Code) -> Code:
-        """In float32 a score is rounded as it was for its row's maximum, which an FMA would not do."""
-        if self.program.task.dtype.size > 2:
+    def product(self, left: Code, right: Code, each: Node | None = None) -> Code:
+        """A score is rounded as it was for its row's maximum, which an FMA would not do.
+
+        That shows in float32, and where a mask may have made the score huge before it is scaled.
+        """
+        factors = [edge.node for edge in each.operands] if each and each in self._in_exponent else []
+        if self.program.task.dtype.size > 2 or any(x in self.matrix and x.kind is Kind.MAP for x in factors):
             return Code(f"__fmul_rn({left}, {right})")
         return expressions.operation("multiply", Number.FLOAT, [left, right])
 

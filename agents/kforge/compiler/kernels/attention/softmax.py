@@ -43,7 +43,10 @@ def exponential(peak: Sweep, sweep: Sweep, matrix: Collection[Node]) -> Exponent
 
 
 def scalings(score: Place, matrix: Collection[Node]) -> Sequence[tuple[Place, Place, Place]]:
-    """The last products and quotients of the score with a positive constant: each, its score and its constant."""
+    """The last products and quotients of the score with a positive constant: each, its score and its constant.
+
+    Of a score that a mask may have made huge, only one: together they would round otherwise than in the backward pass.
+    """
     found = []
     while score.node.kind is Kind.MAP:
         op, parts = score.node.op, score.operands
@@ -53,7 +56,7 @@ def scalings(score: Place, matrix: Collection[Node]) -> Sequence[tuple[Place, Pl
         elif not (op == "copy" or (op == "where" and at > 0 and constant(parts[3 - at]) == -math.inf)):
             break
         score = parts[at]
-    return found
+    return found[:1] if score.node.kind is Kind.MAP else found
 
 
 def constant(place: Place) -> float | None:
