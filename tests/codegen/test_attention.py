@@ -24,9 +24,12 @@ from ir.evaluate import draw, truth
 from ir.references import make_task
 from kforge.codegen import Planner, Schedule
 from kforge_toolchain.build.nvcc import find_nvcc, gencode
+from kforge_toolchain.check.case import Case, Setting
 from kforge_toolchain.device import emulated
 from kforge_toolchain.pools.local import local_device
 from kforge_toolchain.source import Source
+from kforge_toolchain.task.draw import Data
+from support import ROOT
 
 RAGGED = [{"B": 2, "H": 2, "G": 3, "T": 37, "S": 150, "D": 32}, {"B": 1, "H": 1, "G": 2, "T": 141, "S": 9, "D": 16}]
 GROUPED = [
@@ -82,6 +85,15 @@ def test_heads_are_read_from_a_fused_projection_and_merged_as_they_are_stored():
     ]
     task = attention(lines, "x[B,T,S] u[3*H*D,S] o[H*D,S]", "y[B,T,S]")
     assert kinds(task) == ["product", "attention", "product"] and len(stored_shapes(task)) == 2
+
+
+@pytest.mark.device
+def test_a_transposed_result_is_stored_in_place_and_not_computed_again():
+    lines = ["s = np.einsum('bthd,bshd->bhts', q, k) / 4", SOFTMAX, "y = (w @ v.swapaxes(1, 2)).swapaxes(1, 2)"]
+    passes = passes_of(attention(lines, "q[B,T,H,D] k[B,S,H,D] v[B,S,H,D]", "y[B,T,H,D]", T=32))
+    assert kinds(passes.forward) + kinds(passes.backward) == ["attention", "rows", "attention", "attention"]
+    assert_agrees(passes.forward, RAGGED)
+    assert_agrees(passes.backward, RAGGED)
 
 
 @pytest.mark.parametrize(
@@ -165,6 +177,18 @@ def test_a_row_with_no_key_gives_what_the_reference_gives(softmax):
     empty = outputs["y"][0, 0, :70].astype(float)
     assert (np.isnan(empty) if softmax == SOFTMAX else empty == 0).all()
     assert_agrees(task, [sizes])
+
+
+@pytest.mark.parametrize("scale", ["/ np.sqrt(D)", slow("/ np.sqrt(D) / 0.7 * 1.3")])
+def test_a_huge_fill_that_is_then_scaled_leaves_a_row_with_no_key_its_gradients(scale):
+    """An FMA of the scale and the row's maximum would leave the product's rounding error, of 1e12, in the exponent."""
+    lines = [POSITIONS, f"s = np.where(i > j + 5, {PRODUCT}, -1e20) {scale}", SOFTMAX, "y = w @ v"]
+    task = passes_of(attention(lines, T=32)).backward
+    sizes = {"B": 1, "H": 1, "T": 20, "S": 40, "D": 24}
+    inputs = Case(Setting(task, ROOT, sizes), Data(seed=1)).inputs
+    (outputs,) = run(task, text := text_of(task, DEVICE), [(sizes, inputs)])
+    np.testing.assert_allclose(outputs["dv"].astype(float), truth(task, sizes, inputs)["dv"], atol=0.02)
+    assert "s = __fmul_rn(" in text  # the emulator's compiler need not fuse what nvcc does
 
 
 def test_masked_tiles_are_not_read_and_large_scores_stay_finite():

@@ -25,12 +25,12 @@ class Attentions:
         self._scores = {each for matrix in matrices for each in matrix.nodes}
         blurred = (each for matrix in matrices if _has_inexact_fill(matrix) for each in matrix.readers)
         self.unsaved = self._scores | {each for each in blurred if each.op == "max"}
-        self._anchors = [each for matrix in matrices for each in matrix.readers]
+        self.anchors = [each for matrix in matrices for each in matrix.readers]
         self._readers = readers_of(graph.nodes)
 
     def worth_saving(self, usable: Collection[Node]) -> list[Node]:
         """A result is saved with its heads merged, as the next GEMM's gradient needs it too."""
-        found = ([each for each in self._reshapes(anchor) if each in usable] for anchor in self._anchors)
+        found = ([each for each in self._reshapes(anchor) if each in usable] for anchor in self.anchors)
         return [own[-1] for own in found if own]
 
     def shorten(self, reverse: Reverse, saved: Collection[Node]) -> Reverse:
@@ -63,7 +63,7 @@ class Attentions:
         casts = (x for x in self._readers[weights.node] if x.op in PASSING and x.operands[0].axes == whole(x).axes)
         for rounded in (weights.node, *casts):
             result = contractions.einsum(spec, whole(rounded), whole(values.node))
-            if result.node in self._anchors:
+            if result.node in self.anchors:
                 held = self._from_saved(result.node, saved)
                 result = View(held.node, result.shape, tuple(result.axes[axis] for axis in held.axes))
                 given = View(gradient.node, result.shape, tuple(map(kept.index, gradient.axes)))

@@ -50,7 +50,7 @@ class Program:
         self.aliases = {x: own for x, own in aliases.find(task, graph, self.readers).items() if x in self.operands}
         self.operands |= set(map(self.storage, self.operands)) | self.scores.sources
         stored = self.operands | accesses.sources(graph) | set(graph.outputs.values())
-        stored |= pooled_from_memory(graph.nodes)
+        stored |= pooled_from_memory(graph.nodes) | self.scores.transposed(graph.outputs.values())
         stored |= {*self.totals, *factors}
         self.picks = chunks.picks(task, graph)
         stored |= self.picks | (self.chunks.cuts if self.chunks else set())

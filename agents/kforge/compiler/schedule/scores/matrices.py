@@ -1,7 +1,7 @@
 """Finds the matrices of scores that need not be stored. It goes by the graph's structure, and knows no formula."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from kforge.compiler.ir import Graph, Kind, Node, Size
@@ -37,6 +37,16 @@ class Scores(NamedTuple):
     def sources(self) -> set[Node]:
         """What the sweeps' GEMMs read from memory."""
         return {each.source for sweep in self.sweeps.values() for each in sweep.operands}
+
+    def transposed(self, nodes: Iterable[Node]) -> set[Node]:
+        """What those nodes copy of a sweep's results. Its epilogue can store that in their order."""
+        copied = (each.operands[0].node for each in nodes if each.kind is Kind.MAP and each.op == "copy")
+        return {
+            each
+            for each in copied
+            if each.kind is Kind.MAP
+            and any(x.node in self.sweeps and x.node.shape == each.shape for x in each.operands)
+        }
 
     def has(self, each: Node) -> bool:
         return each in self.nodes or each in self.sweeps
