@@ -73,6 +73,22 @@ def test_each_card_gets_its_own_kernel_or_the_nearest_that_fits_or_the_portable_
     assert "-gencode=arch=compute_89,code=sm_120" in for_gpu(spec, 120)["flags"]
 
 
+@pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake")
+@pytest.mark.parametrize(
+    ("options", "variable", "folder"), [([], "", ""), ([], "80", "sm_80/"), (["-DKFORGE_SM=86"], "80", "portable/")]
+)
+def test_cmake_takes_the_card_from_its_own_variable_or_the_shells(tmp_path, options, variable, folder):
+    export(*runs(tmp_path, 90, 80), out=tmp_path / "out")
+    text = (tmp_path / "out/CMakeLists.txt").read_text()
+    unwanted = set(re.findall(r"\b(project|set_property|\w*target_\w+|add_custom_command)\(", text))  # they need nvcc
+    stubs = "".join(f"function({each})\nendfunction()\n" for each in unwanted)
+    (tmp_path / "out/choose").write_text(f'{stubs}function(add_library)\nmessage("${{ARGV2}}")\nendfunction()\n{text}')
+    environment = os.environ | {"KFORGE_SM": variable, "PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": ""}
+    command = ["cmake", *options, "-P", "choose"]
+    done = subprocess.run(command, cwd=tmp_path / "out", env=environment, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, f"{folder}kernel.cu\n")
+
+
 def test_there_is_no_portable_kernel_where_the_built_in_coder_has_none_or_only_wrong_ones(tmp_path):
     (run,) = runs(tmp_path, 90, reference="y = np.linalg.pinv(x).T")
     assert not export(run, out=tmp_path / "out").portable

@@ -91,6 +91,12 @@ def test_a_finished_run_exports_without_running_its_tasks_python(tmp_path):
     assert all((tmp_path / "out" / x).read_text() == (tmp_path / "without" / x).read_text() for x in result.files)
 
 
+def test_a_run_that_stored_no_portable_kernel_still_exports_without_its_python(tmp_path, monkeypatch):
+    monkeypatch.delattr("kforge.exporter.prepared.prepare")
+    result = export(ROOT / "runs/example", out=tmp_path)
+    assert (result.portable, ["has no portable kernel" in note for note in result.notes]) == (False, [True])
+
+
 def test_a_hand_edit_of_the_winner_is_named_with_the_way_to_check_it(tmp_path):
     run = shutil.copytree(UNTIMED, tmp_path / "run")
     assert not any("best.cu" in note and "kforge check" in note for note in export(run, out=tmp_path / "before").notes)

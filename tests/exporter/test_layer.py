@@ -113,6 +113,18 @@ def test_arguments_that_were_not_read_are_refused(made):
         gate(made.x, residual=made.x, cache=1)
 
 
+def test_an_argument_never_takes_the_place_of_one_that_is_left_out(made):
+    module = made.task.module.model_copy(update={"declared": "hidden, mask, residual, *more"})
+    swapped, plain = made.pair()
+    name = made.launchers[0].spec["name"].removesuffix("_forward")
+    files = layer_files(
+        made.task.model_copy(update={"module": module}), {"name": name, "drop_in": "Gate", "task": made.task}, "v0"
+    )
+    exec(files["torch-universal/layers.py"], layers := {})
+    forward = layers["Gate"].forward
+    torch.testing.assert_close(forward(swapped.gate, made.x, residual=made.x), plain.gate(made.x, residual=made.x))
+
+
 def test_it_compiles_whole_after_one_call(made):
     swapped, plain = made.pair(kernels.Mode.TRAINING | kernels.Mode.TORCH_COMPILE)
     swapped(made.x)

@@ -261,6 +261,12 @@ def test_a_damaged_entry_is_replaced_by_its_like(store):
     assert [refuse(winners, "key", entry)] == winners.entries("key", entry.shapes)
 
 
+def test_a_winner_of_an_earlier_format_is_searched_again(store):
+    winners, entry = Store(emulated_device()), Entry(shapes=((2,),), coder="builtin", package="old")
+    (refuse(winners, "key", entry).folder / "entry.json").write_text(entry.model_dump_json(exclude={"format"}))
+    assert winners.entries("key", entry.shapes) == []
+
+
 @pytest.mark.parametrize("launch_us", [-5, 1], ids=["used", "slower"])
 def test_the_graph_can_be_retained_for_a_second_backward_pass(store, launch_us):
     with scripted() as machine:

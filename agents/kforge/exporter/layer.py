@@ -27,6 +27,7 @@ def layer_files(task: Task, facts: dict[str, Any], overload: str) -> dict[str, s
     facts = facts | {
         "overload": overload,
         "parameters": [each if each[0] in "*/" else f"{each}=_layer.LEFT_OUT" for each in parts],
+        "names": tuple(each for each in parts[: last + 1] if each[0] not in "*/"),
         "by_position": [each for each in parts[: last + 1] if each != "/"],
         "by_name": [each if each[0] == "*" else f"{each!r}: {each}" for each in parts[last + 1 :] if each != "*"],
     }

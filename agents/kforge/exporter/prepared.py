@@ -28,7 +28,7 @@ class Prepared(Frozen):
     trial: Trial
     rowwise: tuple[str, ...]
     ranges: dict[str, tuple[str, str]]
-    portable: Source | None
+    portable: Source | None = None
 
 
 def prepare(task: Task, folder: Path) -> Prepared:

@@ -151,6 +151,8 @@ def _winners(runs: Sequence[Path], name: str | None, say: Say, suffix: str = "")
     _one_task(runs, [each.task for each in histories])
     if not (found := prepared.stored(histories[0].task, runs[0])):
         say(f"{runs[0]} has no {prepared.FILE}, which a run writes when it finishes, so export runs its task's Python.")
+    elif "portable" not in found.model_fields_set:
+        say(f"{runs[0] / prepared.FILE} has no portable kernel. Without that file, export would write one.")
     winners: dict[int, Winner] = {}
     for run, history in zip(runs, histories, strict=True):
         _require_winner(run, history)

@@ -35,6 +35,7 @@ _Stored = TypeVar("_Stored", bound=Frozen)
 
 EXPORT = "export"
 _ENTRY = "entry.json"
+_FORMAT = 2  # this release's Python runs a stored export, so raise it when their spec.json or interface.json changes
 _NEAR = 4  # times more or fewer elements than a winner was tuned for
 
 
@@ -51,6 +52,7 @@ class Entry(Frozen):
     time_us: float | None = None
     emulated: dict[str, tuple[Task, Source]] = {}
     checksums: dict[str, int] = {}
+    format: int = 1
 
     def is_near(self, shapes: Shapes) -> bool:
         """Whether its search stands for one at these sizes."""
@@ -139,7 +141,7 @@ class Store:
         """In one step, so that no reader finds half of it."""
         files = sorted(path for path in draft.rglob("*") if path.is_file())
         checksums = {path.relative_to(draft).as_posix(): zlib.crc32(path.read_bytes()) for path in files}
-        text = (entry := entry.model_copy(update={"checksums": checksums})).model_dump_json()
+        text = (entry := entry.model_copy(update={"checksums": checksums, "format": _FORMAT})).model_dump_json()
         (draft / _ENTRY).write_text(text, encoding="utf-8")
         if not _intact(folder := draft.parent.parent / digest(text)):
             shutil.rmtree(folder, ignore_errors=True)
@@ -175,10 +177,12 @@ def _read(kind: type[_Stored], path: Path) -> _Stored | None:
 
 
 def _intact(folder: Path) -> Entry | None:
-    """One that was copied in part, or changed, counts as none too."""
+    """One that was copied in part, or changed, or is of another format, counts as none too."""
     entry = _read(Entry, folder / _ENTRY)
+    if not entry or entry.format != _FORMAT:
+        return None
     with contextlib.suppress(OSError):
-        if entry and all(zlib.crc32((folder / name).read_bytes()) == crc for name, crc in entry.checksums.items()):
+        if all(zlib.crc32((folder / name).read_bytes()) == crc for name, crc in entry.checksums.items()):
             return entry
     return None
 

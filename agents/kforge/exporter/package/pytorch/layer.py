@@ -13,13 +13,19 @@ LEFT_OUT = object()
 _KEY = "_kforge_layer"
 
 
-def forward(kind: type[DropIn], original: Any, arguments: Sequence[Any], named: Mapping[str, Any]) -> Any:
-    """It reads the original's tensors and modes at each call, and compares the two again after any other change."""
+def forward(
+    kind: type[DropIn], original: Any, names: Sequence[str], arguments: Sequence[Any], named: Mapping[str, Any]
+) -> Any:
+    """It reads the original's tensors and modes at each call, and compares the two again after any other change.
+
+    `names` are those of the `arguments`, which go by name if any is left out, lest a later one take its place.
+    """
     held = original.__dict__.get(_KEY)
     if held is None or type(held.drop_in) is not kind or held.is_outdated():
         held = _hold(kind, original)
-    given = tuple(each for each in arguments if each is not LEFT_OUT)
-    return held.drop_in.call_with(original, given, {name: x for name, x in named.items() if x is not LEFT_OUT})
+    if any(each is LEFT_OUT for each in arguments):
+        arguments, named = (), {**dict(zip(names, arguments, strict=False)), **named}
+    return held.drop_in.call_with(original, arguments, {name: x for name, x in named.items() if x is not LEFT_OUT})
 
 
 class _Held:
