@@ -15,6 +15,7 @@ from torch import nn
 
 import kforge
 from kforge.pytorch import emulated, inductor, searches, trials
+from kforge.pytorch.session import Session
 from kforge.workflows.model.store import Entry, Store
 from kforge.workflows.model.winners import refuse
 from kforge.workflows.report import report
@@ -261,7 +262,17 @@ def test_a_damaged_entry_is_replaced_by_its_like(store):
     assert [refuse(winners, "key", entry)] == winners.entries("key", entry.shapes)
 
 
-def test_a_winner_of_an_earlier_format_is_searched_again(store):
+def test_a_gpu_that_stands_in_finds_what_its_search_has_stored(tmp_path, monkeypatch):
+    monkeypatch.setenv("KFORGE_WINNERS", str(tmp_path))
+    card = emulated_device().model_copy(update={"name": "H100"})
+    monkeypatch.setattr("kforge.pytorch.machine.find_gpus", lambda: [card])
+    found = refuse(Store(card.standing_for("sm_80")), "key", Entry(shapes=((2,),), coder="builtin", reason="no"))
+    machine = Session.of({"arch": "sm_80"}).machine(torch.device("cuda", 0))
+    assert Store(machine.device).entries("key", ((2,),)) == [found]
+
+
+def test_a_winner_of_an_earlier_format_is_searched_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("KFORGE_WINNERS", str(tmp_path))
     winners, entry = Store(emulated_device()), Entry(shapes=((2,),), coder="builtin", package="old")
     (refuse(winners, "key", entry).folder / "entry.json").write_text(entry.model_dump_json(exclude={"format"}))
     assert winners.entries("key", entry.shapes) == []

@@ -61,8 +61,10 @@ class Machine:
 class Gpu(Machine):
     can_time = True
 
-    def __init__(self, index: int) -> None:
-        super().__init__(usable(find_gpus()[index]))
+    def __init__(self, index: int, arch: str | None = None) -> None:
+        """With `arch` it stands in for that, as in the search, and so has the search's store."""
+        card = usable(find_gpus()[index])
+        super().__init__(card.standing_for(arch) if arch else card)
         self._index, self._rates = index, dict[Any, float]()
 
     def kernel(self, found: Found, outline: Outline) -> Kernel:

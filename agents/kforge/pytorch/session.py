@@ -84,7 +84,7 @@ class Session:
         """None where nothing is to be done for tensors on that device. On the CPU, kernels gain nothing."""
         if device not in self._machines:
             if device.type == "cuda" and not self.where.on_cpu:
-                self._machines[device] = Gpu(device.index)
+                self._machines[device] = Gpu(device.index, self.where.arch)
             elif device.type == "cpu" and (self.ahead or self.where.on_cpu):
                 self._machines[device] = Machine(emulated(self.where.arch or DEFAULT_ARCH))
         return self._machines.get(device)
