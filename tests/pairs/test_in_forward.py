@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 
 from codegen.losses import SIZES, VARIANTS, loss, pair_of, small_chunks, step_of
+from exports import pair_run_of
 from ir.evaluate import truth
 from kforge.compiler.frontend.passes import choices, split_pair
 from kforge.runs.group.pair import fixing_key
+from kforge.workflows.inputs.pair_kernels import for_autograd, read_kernels
 from kforge.workflows.optimize.saved_tensors import affordable, fastest, ranked
 from kforge.workflows.optimize.step_memory import memory_of
 from kforge_toolchain.device import emulated
@@ -58,6 +60,15 @@ def test_a_task_asks_for_it_whatever_its_reference_does_with_names(tmp_path):
     path = write_task(tmp_path, **SQUARES)
     path.write_text(f"{path.read_text()}{fixing_key(split, pair)}\n")
     assert choices(load_task(path).task, tmp_path) == [split]
+
+
+def test_a_run_that_chose_it_is_checked_against_a_task_that_left_it_open(tmp_path):
+    asked = load_task(write_task(tmp_path, **SQUARES, backward="{in_forward: true}")).task
+    split, loaded = split_pair(asked, tmp_path), load_task(write_task(tmp_path, **SQUARES, backward="true"))
+    run = pair_run_of(tmp_path / "run", loaded.task, split, ("", ""), emulated())
+    (kernels,) = read_kernels(loaded, [run])
+    assert kernels.passes == split
+    assert not for_autograd(asked, split).in_forward
 
 
 @pytest.mark.parametrize("more", ["", ", in_forward: true"])

@@ -58,7 +58,7 @@ def for_autograd(pair: Task, stated: Passes) -> Passes:
     if not stated.saved and set(taken) <= {each.name for each in stated.backward.inputs}:
         return stated.model_copy(update={"forward": forward})
     reference = Step.of(pair, stated).task.reference if stated.saved else stated.backward.reference
-    return stated.model_copy(update={"forward": forward, "backward": backward_task(pair, forward, reference, taken)})
+    return Passes(forward=forward, backward=backward_task(pair, forward, reference, taken), warnings=stated.warnings)
 
 
 def splits_for(loaded: TaskFile, given: Sequence[PathLike | None]) -> tuple[list[Passes], Sequence[PathLike | None]]:
@@ -88,7 +88,8 @@ def _as_run(loaded: TaskFile, stated: Passes, pair: Pair) -> Passes:
     assert task.backward and pair.task.backward
     if _headers(task) != _headers(pair.task) or task.backward.gradients != pair.task.backward.gradients:
         raise InputError(f"{pair.folder}: this run is for {pair.task.name}, whose tensors are not those of {task.name}")
-    backward = ran.as_key(task).model_copy(update={"reference": None})
+    derived = ["reference", *(("saved", "inputs", "forward_reference") if ran.in_forward else ())]
+    backward = ran.as_key(task).model_copy(update=dict.fromkeys(derived))
     try:
         return split_pair(task.model_copy(update={"backward": backward}), loaded.folder)
     except InputError as error:
