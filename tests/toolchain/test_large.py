@@ -126,3 +126,14 @@ def test_the_cost_of_tensors_that_share_a_line_of_the_reference_is_each_one_s_ow
     reference = "def same(t):\n    return t * 1\nx, w2 = same(x), same(w2)\n" + loaded.task.reference
     for task in (loaded.task, loaded.task.model_copy(update={"reference": reference})):
         assert reference_cost(task, loaded.folder, task.shapes["wide"]).elements == pytest.approx(8192 * 4096)
+
+
+def test_a_windows_offset_is_not_taken_for_a_power(tmp_path):
+    fields = {
+        "inputs": "{x: [R, C]}",
+        "outputs": "{y: []}",
+        "shape": "{R: 4096, C: 4096}",
+        "constraints": "[R > 6, C > 6]",
+    }
+    task = load_task(write_task(tmp_path, "y = (x[6:, 6:] * x[:-6, :-6]).sum()", **fields)).task
+    assert reference_cost(task, tmp_path, task.shapes["main"]).elements == pytest.approx(4096**2)

@@ -42,16 +42,19 @@ def reference_cost(task: Task, folder: Path, sizes: Sizes) -> Cost:
 
     def foretold(site: _Site, measure: Callable[[list[int]], int]) -> float:
         """The measure is taken to be a product of powers of the sizes."""
-        count = measure(at_base[site])
-        return count * math.prod(
-            (sizes[name] / base[name]) ** max(0, round(math.log(measure(more.get(site, [1])) / count, factor)))
-            for name, (factor, more) in grown.items()
-        )
+        count = total = float(measure(at_base[site]))
+        for name, steps in grown.items():
+            points = [(base[name], count), *((size, measure(more.get(site, [1]))) for size, more in steps)]
+            (before, less), (size, last) = points[-2:]
+            power = max(0, round(math.log(last / less, size / before)))
+            start, known = (size, last) if steps[1:] else points[0]
+            total *= known / count * (sizes[name] / start) ** power
+        return total
 
     def measures(site: _Site) -> list[Callable[[list[int]], int]]:
         """One place may serve tensors of different shapes, whose largest grows with every size."""
         calls = len(at_base[site])
-        fixed = all(len(more.get(site, ())) == calls for _, more in grown.values())
+        fixed = all(len(more.get(site, ())) == calls for steps in grown.values() for _, more in steps)
         return [operator.itemgetter(call) for call in range(calls)] if fixed else [max]
 
     def largest(what: str) -> float:
@@ -62,20 +65,26 @@ def reference_cost(task: Task, folder: Path, sizes: Sizes) -> Cost:
 
 
 @functools.lru_cache(maxsize=4)
-def _probes(task_json: str, folder: Path) -> tuple[Sizes, _Counts, dict[str, tuple[float, _Counts]]] | None:
+def _probes(task_json: str, folder: Path) -> tuple[Sizes, _Counts, dict[str, list[tuple[int, _Counts]]]] | None:
     task = Task.model_validate_json(task_json)
     base = fit_shape(task, dict.fromkeys(task.dimensions, _BASE))
     growing = [tensor for tensor in task.tensors if any(map(names_in, tensor.shape))]
     if not base or sum(tensor.nbytes(base) for tensor in growing) > _MOST_BYTES:
         return None
-    larger = {name: fit_shape(task, base | {name: 2 * base[name]}) for name in base}
+
+    def steps(name: str, at_base: _Counts) -> list[tuple[int, _Counts]]:
+        """At twice the size, and at twice that where an offset, such as a window's, hides the power."""
+        found, size = list[tuple[int, _Counts]](), base[name]
+        while (sizes := fit_shape(task, base | {name: 2 * size})) and size < sizes[name] <= 4 * size:
+            found.append((size := sizes[name], more := _count(task, folder, sizes)))
+            ratios = (max(more.get(site, [1])) / max(counts) for site, counts in at_base.items())
+            if found[1:] or all(abs((math.log(each, size / base[name]) + 0.5) % 1 - 0.5) < 0.1 for each in ratios):
+                break
+        return found
+
     try:
-        grown = {
-            name: (sizes[name] / base[name], _count(task, folder, sizes))
-            for name, sizes in larger.items()
-            if sizes and base[name] < sizes[name] <= 4 * base[name]
-        }
-        return base, _count(task, folder, base), grown
+        at_base = _count(task, folder, base)
+        return base, at_base, {name: found for name in base if (found := steps(name, at_base))}
     except ReferenceFailed:
         return None
 

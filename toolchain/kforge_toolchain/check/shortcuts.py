@@ -50,7 +50,7 @@ def _stirring(number: int, axis: int | None) -> Observer:
         result = operation()
         if not _is_gemm(operation, result) or next(count) != number:
             return result
-        noise = np.random.default_rng(0).standard_normal(result.shape) * (1 + abs(result).max())
+        noise = np.random.default_rng(0).standard_normal(result.shape) * 100 * (1 + abs(result).max())
         return result + noise - (0 if axis is None else noise.mean(axis, keepdims=True))
 
     return stir

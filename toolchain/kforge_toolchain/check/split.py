@@ -30,7 +30,7 @@ Run = Callable[[Sizes, Arrays, Observer], Arrays]
 _Key = tuple[int, str, int]  # an operation's place in the text, its name, and how often it has come before
 
 _MOST_PASSES, _MOST_POSITIONS = 4, 4
-_LARGEST_SUM = 1 << 16  # elements. Counts and statistics are small, and a trial keeps only the shape of the rest.
+_LARGEST_SUM = 1 << 18  # elements. Counts and statistics are small, and a trial keeps only the shape of the rest.
 _LEAST_LONG, _MOST_ELEMENTS, _MOST_OPERATIONS = 1 << 13, 1 << 19, 2000  # of a long trial
 _LARGE_GAIN = 64
 # What these give depends on the place, though perhaps only past the sizes that are tried.
