@@ -9,6 +9,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from kforge.compiler.frontend.numpy import windows  # noqa: F401 - it enters its functions in the registry
 from kforge.compiler.frontend.numpy.array import Array, add_at, call, lift
 from kforge.compiler.frontend.numpy.functions import astype
 from kforge.compiler.frontend.numpy.registry import FUNCTIONS
