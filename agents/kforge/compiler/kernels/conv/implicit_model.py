@@ -45,6 +45,13 @@ def configs(problem: Problem, element_bytes: int, device: Device) -> Iterator[Im
             yield from (config.model_copy(update={"splits": n}) for n in (sorted(counts) if is_gradient else [1]))
 
 
+def with_spare_registers(config: ImplicitConfig, is_gradient: bool) -> ImplicitConfig:
+    """At most 64 sums a thread, of 16-bit operands. With more, adding outside the tensor cores spills."""
+    m, n = (64, 128) if is_gradient else (128, 64)
+    smaller = config.model_copy(update={"tile": (m, n, config.tile[2]), "warps": (2, 2)})
+    return smaller if config.area > smaller.area else config
+
+
 def _phase_taps(problem: Problem) -> list[int]:
     pairs = zip(problem.window, problem.phases, strict=True)
     return [math.ceil(axis.taps * math.gcd(phases, axis.dilation) / phases) for axis, phases in pairs]

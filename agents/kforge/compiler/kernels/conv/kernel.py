@@ -127,7 +127,8 @@ class Convolution(Kernel[WindowConfig]):
     def general(self, timed: Sequence[WindowConfig]) -> WindowConfig:
         if isinstance(timed[0], ImplicitConfig):
             rounded = self._core_type.size == 2 and (self._is_gradient or self._anchor in self.program.magnified)
-            return timed[0].model_copy(update={"rounded": rounded, "sizes": ()})
+            own = implicit_model.with_spare_registers(timed[0], self._is_gradient) if rounded else timed[0]
+            return own.model_copy(update={"rounded": rounded, "sizes": ()})
         sizes = next(iter(self.program.task.shapes.values()))
         return min(self.simplest_configs(sizes), key=lambda each: self.cost(each, sizes))
 
