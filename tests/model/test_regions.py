@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from types import SimpleNamespace
 
 import pytest
@@ -285,3 +286,13 @@ def test_attentions_region_becomes_a_pair_with_its_kernels(forward, tmp_path, mo
     passes = choices(load_task(task).task, task.parent)[-1]
     for own, count in ((passes.forward, 1), (passes.backward, 2)):
         assert [step.kind for step in Planner(own, emulated()).first().other.steps].count("attention") == count
+
+
+@pytest.mark.parametrize(("of_gemms", "of_convolutions"), [("tf32", "ieee"), ("ieee", "tf32")])
+def test_a_convolution_follows_its_own_setting_of_tf32(of_gemms, of_convolutions, request):
+    for setting, value in ((torch.backends.cuda.matmul, of_gemms), (torch.backends.cudnn.conv, of_convolutions)):
+        request.addfinalizer(functools.partial(setattr, setting, "fp32_precision", setting.fp32_precision))
+        setting.fp32_precision = value
+    fast, found = with_swaps(Vision())
+    fast(torch.randn(3, 3, 8, 6))
+    assert [each.outline.tf32 for each in found[0]] == [of_convolutions == "tf32", False, False, of_gemms == "tf32"]

@@ -111,7 +111,7 @@ def outline(site: Site) -> Outline:
         inputs=inputs,
         outputs=outputs,
         dtype=dtype,
-        tf32=bool(gemms) and dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32",
+        tf32=bool(gemms) and dtype == torch.float32 and _allows_tf32(gemms[0]),
         deterministic=torch.are_deterministic_algorithms_enabled(),
         flops=sum(map(_flops, gemms)),
         stored_bytes=sum(_count(value_of(node)) * dtype.itemsize for node in stored & {*site.steps} - {*site.outputs}),
@@ -145,6 +145,14 @@ def _flops(node: Node) -> float:
         pixels = first if "transpose" in name_of(node) else _count(value_of(node))
         return 2 * pixels * second / hint(ops.factors_of(node)[1].shape[0])
     return 2 * math.sqrt(first * second * _count(value_of(node)))
+
+
+def _allows_tf32(gemm: Node) -> bool:
+    """Convolutions have a setting of their own. A depthwise one has no use for it."""
+    if name_of(gemm) not in ops.CONVOLUTIONS:
+        return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+    is_depthwise = _convolution(gemm) == "grouped" and hint(ops.factors_of(gemm)[1].shape[1]) == 1
+    return not is_depthwise and torch.backends.cudnn.conv.fp32_precision == "tf32"
 
 
 def _convolution(node: Node) -> Literal["dense", "grouped"] | None:
