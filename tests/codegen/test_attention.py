@@ -191,6 +191,15 @@ def test_a_huge_fill_that_is_then_scaled_leaves_a_row_with_no_key_its_gradients(
     assert "s = __fmul_rn(" in text  # the emulator's compiler need not fuse what nvcc does
 
 
+@pytest.mark.parametrize(("allow", "least", "most"), [(("tf32",), 2e-5, 5e-3), slow((), 0, 5e-6)])
+def test_float32_takes_one_tf32_product_only_where_that_is_allowed(allow, least, most):
+    task = masked(dtype="float32", T=16, D=16).model_copy(update={"allow": allow})
+    sizes = {"B": 1, "H": 1, "T": 20, "S": 40, "D": 16}
+    inputs = draw(task, sizes)
+    (outputs,) = run(task, text_of(task, DEVICE), [(sizes, inputs)])
+    assert least < abs(outputs["y"] - truth(task, sizes, inputs)["y"]).max() < most
+
+
 def test_masked_tiles_are_not_read_and_large_scores_stay_finite():
     """A NaN among the values would spread from any tile that is read, even through weights of zero."""
     task = masked("(i - j < 20) & (i >= j) & (kept[:, None, None] > 0)", "kept[B,S]:int32", T=16, B=99)

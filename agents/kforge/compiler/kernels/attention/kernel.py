@@ -139,6 +139,7 @@ class Attention(Kernel[AttentionConfig]):
             "attention/attention",
             name=self.name,
             c_type=program.task.dtype.c_type,
+            in_tf32="tf32" in program.task.allow,
             frame=frame,
             functor=self._functor,
             sizes=lambda sizes: [expressions.size(each).text for each in sizes],

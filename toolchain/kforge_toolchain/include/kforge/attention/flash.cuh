@@ -131,7 +131,8 @@ class Flash {
     }
     for_each<RESULTS>([&](auto n) {
       constexpr int R = decltype(n)::value;
-      accumulate(results_[R], weights[R], Tiles::template columns<Sweep::stream_of(R)>(shared, stage));
+      const auto values = Tiles::template columns<Sweep::stream_of(R)>(shared, stage);
+      accumulate<Sweep::IN_TF32>(results_[R], weights[R], values);
     });
   }
 

@@ -1,5 +1,5 @@
 // The two GEMMs of attention on mma.sync, for one warp: rows times columns from shared memory, and weights in registers
-// times values. Float32 runs as 3xTF32.
+// times values. Float32 runs as 3xTF32, or with HI_ONLY as TF32.
 //
 // Fragments are [M][N][4], for M times 16 rows and N times 8 columns. Of each 16 x 8, element e of a lane is in row
 // lane / 4 + e / 2 * 8 and column lane % 4 * 2 + e % 2.
@@ -90,10 +90,11 @@ struct Split {
 
 // Tensor cores truncate as they add, so they add only 16 terms. The small terms are NaN if an operand is infinite, and
 // are then left out.
-KFORGE_DEVICE void mma_3xtf32(float (&total)[4], const Split<4>& a, const Split<2>& b) {
+template <bool HI_ONLY>
+KFORGE_DEVICE void mma_split(float (&total)[4], const Split<4>& a, const Split<2>& b) {
   float part[4] = {};
 #pragma unroll
-  for (int half = 0; half < 2; half++) {
+  for (int half = 0; half < 2 && !HI_ONLY; half++) {
     mma_tf32(part, a.lo[half], b.hi[half][0], b.hi[half][1]);
     mma_tf32(part, a.hi[half], b.lo[half][0], b.lo[half][1]);
   }
@@ -106,7 +107,7 @@ KFORGE_DEVICE void mma_3xtf32(float (&total)[4], const Split<4>& a, const Split<
 }
 
 // scores += rows * columns^T, for the warp's rows from `first` on.
-template <int M, int N, class T, int BM, int WIDTH>
+template <bool HI_ONLY, int M, int N, class T, int BM, int WIDTH>
 KFORGE_DEVICE void multiply(float (&scores)[M][N][4], SharedTile<T, BM, WIDTH> rows, unsigned first,
                             SharedTile<T, N * 8, WIDTH> columns) {
   if constexpr (sizeof(T) == 2) {
@@ -143,7 +144,7 @@ KFORGE_DEVICE void multiply(float (&scores)[M][N][4], SharedTile<T, BM, WIDTH> r
           for (int e = 0; e < 4; e++) b[e / 2].set(half, e % 2, __uint_as_float(raw[e]));
         }
 #pragma unroll
-        for (int i = 0; i < M * 2; i++) mma_3xtf32(scores[i / 2][n + i % 2], a[i / 2], b[i % 2]);
+        for (int i = 0; i < M * 2; i++) mma_split<HI_ONLY>(scores[i / 2][n + i % 2], a[i / 2], b[i % 2]);
       }
     }
   }
@@ -155,7 +156,7 @@ KFORGE_DEVICE uint32_t pack(float low, float high) {
 }
 
 // total += weights * values. The fragments of one GEMM's result are those of the next one's left operand.
-template <int M, int N, int WIDEST, class T, int WIDTH>
+template <bool HI_ONLY, int M, int N, int WIDEST, class T, int WIDTH>
 KFORGE_DEVICE void accumulate(float (&total)[M][WIDEST][4], const float (&weights)[M][N][4],
                               SharedTile<T, N * 8, WIDTH> values) {
 #pragma unroll
@@ -189,7 +190,7 @@ KFORGE_DEVICE void accumulate(float (&total)[M][WIDEST][4], const float (&weight
           b.set(i / 2, i % 2, reinterpret_cast<const float*>(chunk)[lane / 4 % 4]);
         }
 #pragma unroll
-        for (int m = 0; m < M; m++) mma_3xtf32(total[m][n], a[m], b);
+        for (int m = 0; m < M; m++) mma_split<HI_ONLY>(total[m][n], a[m], b);
       }
     }
   }

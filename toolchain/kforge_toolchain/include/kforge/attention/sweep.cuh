@@ -7,6 +7,7 @@
 //   RESULTS, SUMS           `terms` turns the products into a weight for each result, and then a term for each row sum.
 //                           Result n is its weights times the streamed operand `stream_of(n)`.
 //   ONLINE                  an online softmax: `terms` gets exp(scale * (score - maximum)) in place of the products
+//   IN_TF32                 whether float32 operands may be rounded to TF32
 //   batch, row, column      compute once what is the same along the other axes; `load_column` only issues loads
 //   bounds, keeps           where the mask leaves terms; see mask.cuh
 //   store_row, store        take a row's maximum and sums, and a vector of a result

@@ -102,7 +102,8 @@ struct Products {
     for_each<Sweep::PRODUCTS>([&](auto n) {
       constexpr int P = decltype(n)::value;
       const unsigned first = threadIdx.x / 32 * M * 16;
-      multiply(fragments[P], Tiles::template rows<P>(shared), first, Tiles::template columns<P>(shared, stage));
+      const auto columns = Tiles::template columns<P>(shared, stage);
+      multiply<Sweep::IN_TF32>(fragments[P], Tiles::template rows<P>(shared), first, columns);
     });
   }
 
