@@ -65,9 +65,9 @@ def test_a_pair_saves_row_totals_and_stores_no_scores():
     assert stored_shapes(passes.backward) == ["B H G T"]
 
 
-@pytest.mark.parametrize(("fill", "is_saved"), [("-1e9", True), ("-1e30", False)])
-def test_a_maximum_is_saved_only_if_float32_holds_that_of_an_empty_row(fill, is_saved):
-    task = attention([POSITIONS, f"s = np.where(i > j, {PRODUCT}, {fill})", SOFTMAX, "y = w @ v"])
+@pytest.mark.parametrize(("fill", "scale", "is_saved"), [(-1e9, "", True), (-1e30, "", False), (-1e9, "/ 7", False)])
+def test_a_maximum_is_saved_only_if_float32_holds_that_of_an_empty_row(fill, scale, is_saved):
+    task = attention([POSITIONS, f"s = np.where(i > j, {PRODUCT}, {fill}) {scale}", SOFTMAX, "y = w @ v"])
     assert ("peak" in passes_of(task).saved) == is_saved
 
 

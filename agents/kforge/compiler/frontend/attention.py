@@ -93,11 +93,13 @@ class Attentions:
 
 def _has_inexact_fill(matrix: Matrix) -> bool:
     """Whether a row with no key has a huge maximum, such as -1e30, that would equal none of its scores in float32."""
+    peaks = (each.operands[0].node for each in matrix.readers if each.op == "max")
+    unchanged = set(in_order(peaks, lambda each: each.operands if each.op in ("where", "copy") else ()))
     for each in in_order(matrix.nodes, lambda each: each.operands if each.kind is Kind.MAP else ()):
         for value in (edge.node.value for edge in each.operands):
             if isinstance(value, float) and _HUGE < abs(value) < math.inf:
                 has_few_bits = (math.frexp(value)[0] * 2**24).is_integer()
-                if not (has_few_bits and each.op == "where" and each in matrix.nodes):
+                if not (has_few_bits and each.op == "where" and each in unchanged):
                     return True
     return False
 
