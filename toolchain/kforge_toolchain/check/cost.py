@@ -73,12 +73,13 @@ def _probes(task_json: str, folder: Path) -> tuple[Sizes, _Counts, dict[str, lis
         return None
 
     def steps(name: str, at_base: _Counts) -> list[tuple[int, _Counts]]:
-        """At twice the size, and at twice that where an offset, such as a window's, hides the power."""
+        """At twice the size, and unless all is linear at twice that: a window's offset makes a length look square."""
         found, size = list[tuple[int, _Counts]](), base[name]
         while (sizes := fit_shape(task, base | {name: 2 * size})) and size < sizes[name] <= 4 * size:
             found.append((size := sizes[name], more := _count(task, folder, sizes)))
             ratios = (max(more.get(site, [1])) / max(counts) for site, counts in at_base.items())
-            if found[1:] or all(abs((math.log(each, size / base[name]) + 0.5) % 1 - 0.5) < 0.1 for each in ratios):
+            powers = (math.log(each, size / base[name]) for each in ratios)
+            if found[1:] or all(min(abs(each), abs(each - 1)) < 0.1 for each in powers):
                 break
         return found
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -28,11 +29,12 @@ def shortcut(task: Task, folder: Path) -> str | None:
         shapes.extend([result.shape] * _is_gemm(operation, result))
         return result
 
-    def outputs(observer: Observer = Operation.__call__, **data: Any) -> list[Any]:
-        return list(evaluate(task, sizes, draw_inputs(task, folder, sizes, Data(0, **data)), np, observer).values())
+    def outputs(observer: Observer = Operation.__call__, seed: int = 0, **data: Any) -> list[Any]:
+        return list(evaluate(task, sizes, draw_inputs(task, folder, sizes, Data(seed, **data)), np, observer).values())
 
     with contextlib.suppress(ReferenceFailed):
-        if all(_same(outputs(gain=gain), outputs(gain=gain, redrawn=tuple(arguments))) for gain in (1, 0.1, 10)):
+        draws: Iterator[dict[str, Any]] = ({"seed": seed, "gain": gain} for seed, gain in enumerate((1, 0.1, 10) * 3))
+        if all(_same(outputs(**each), outputs(**each, redrawn=tuple(arguments))) for each in draws):
             return "its output is constant"
         truth = outputs(note)
         for number, shape in enumerate(shapes if len(shapes) <= _MOST_GEMMS else ()):
