@@ -1,12 +1,16 @@
 """Convolutions, pools and norms over channels as `init` reads them. It holds both passes against PyTorch's itself."""
 
+import random
+
 import numpy as np
 import pytest
 
 from kforge.codegen import Planner
 from kforge.compiler.frontend.passes import split_pair
 from kforge_toolchain.check.observe import evaluate
+from kforge_toolchain.check.shapes import small_shapes
 from kforge_toolchain.device import emulated
+from kforge_toolchain.task.draw import Data, draw_inputs
 
 torch = pytest.importorskip("torch", reason="needs PyTorch, which is the extra `torch`")
 
@@ -62,3 +66,18 @@ def test_maxima_without_their_indices(layer, read_function):
     x = torch.randn(2, 4, 13, 11, dtype=torch.float64)
     assert task.dialect == "numpy"
     np.testing.assert_array_equal(evaluate(task, task.shapes["main"], {"x": x.numpy()}, np)["y"], module(x))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        "nn.Sequential(nn.Conv2d(4, 4, 3, 2), nn.BatchNorm2d(4))",
+        pytest.param("nn.BatchNorm2d(4)", marks=pytest.mark.exhaustive),
+        pytest.param("nn.InstanceNorm2d(4, track_running_stats=True)", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_no_shape_of_a_check_takes_a_running_variance_from_one_value(layer, read_function, tmp_path):
+    task, _ = read_function("m.layer(x)", IMAGE, parts=f"layer={layer}")
+    for sizes in small_shapes(task, random.Random(0), 1 << 12):
+        outputs = evaluate(task, sizes, draw_inputs(task, tmp_path, sizes, Data(0)), np)
+        assert all(np.isfinite(each).all() for each in outputs.values())

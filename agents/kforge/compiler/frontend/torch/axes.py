@@ -52,6 +52,8 @@ class Axes:
         self._names = self._named(program, names)
         self.sizes = {name: self._values[symbol] for symbol, name in self._names.items()}
         conditions = dict(self._conditions(guards))
+        counts = (each for each in map(self._settled, _sample_counts(program)) if each.free_symbols)
+        conditions |= {f"{self._text(count)} >= 2": True for count in counts if count.as_coeff_Mul()[0] == 1}
         self.constraints = [text for text, certain in conditions.items() if certain]
         self.doubts = [text for text, certain in conditions.items() if not certain]
 
@@ -222,6 +224,15 @@ def _holds(condition: str, sizes: dict[str, int]) -> bool:
         return bool(evaluate(condition, sizes))
     except FormulaError:
         return False
+
+
+def _sample_counts(program: Program) -> Iterator[Expression]:
+    """Of the values that each running variance is estimated from. Of one value there is no unbiased estimate."""
+    statistics = program.statistics
+    for node in filter(is_aten, program.steps):
+        if (given := operands_of(node)).get("running_var") in statistics:
+            batch, _, *pixels = map(_expression, given["x"].meta["val"].shape)
+            yield sympy.Mul(*pixels, 1 if operator_of(node) == "instance_norm" else batch)
 
 
 def _parts(program: Program) -> Iterator[Expression]:
