@@ -178,7 +178,7 @@ def test_a_stated_peer_may_use_autograd():
     ("line", "words"),
     [
         ("y = np.fft.fft(x).real", "`np.fft.fft`"),
-        ("y = np.maximum.accumulate(x)", "`np.maximum.accumulate`"),
+        ("y = np.subtract.accumulate(x)", "`np.subtract.accumulate`"),
         ("y = np.sum(x, axis=0, where=x > 0) + x", "`np.sum`"),
         ("y = x + x[x > 0].mean()", "this index"),
         ("y = x if x.sum() > 0 else -x", "a branch"),

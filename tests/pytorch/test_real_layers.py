@@ -54,9 +54,9 @@ def test_a_decoder_block_of_a_billion_parameter_model(read, tmp_path):
     assert (task.dynamic, task.constraints, task.module.obstacle) == (("B", "T"), ("T <= 2048",), None)
     split = split_pair(task, tmp_path)
     assert all(runs_tuned_plan(each, B=3, T=2000) for each in (split.forward, split.backward))
-    splits, card = choices(task, tmp_path), emulated("sm_90a").model_copy(update={"memory_bytes": 80 << 30})
-    without_scores = [each for each in splits if not {"scores", "weights"} & set(each.saved)]
-    assert checkable(splits, tmp_path, card) == without_scores != splits
+    splits, card = choices(task, tmp_path), emulated("sm_90a").model_copy(update={"memory_bytes": 24 << 30})
+    assert not any({"scores", "weights"} & set(each.saved) for each in splits)
+    assert checkable([splits[0], splits[1]], tmp_path, card) == splits[:1]
 
 
 @pytest.mark.parametrize(

@@ -116,9 +116,8 @@ def bench(
             entry, timing = members[key], Timing(fleet, chosen, mode, with_baseline, told.step)
             facts: dict[str, object] = {"whole": whole, "level": entry.path.absolute().parent.name}
             try:
-                if isinstance(entry, Problem):
-                    told.step(f"{'searching' if whole else 'reading'} {entry.path.name}")
                 if whole:
+                    told.step(f"searching {entry.path.name}")
                     figures = optimizing.as_model(entry)
                 else:
                     member = entry.read()
@@ -140,6 +139,12 @@ def bench(
             kept = {figures.key: figures for figures in store.result.tasks}
             for figures in kept.values():
                 told.task(figures)
+
+            # Before any thread starts: one that drew a random number meanwhile would have it blamed on the problem.
+            for key, entry in members.items():
+                if isinstance(entry, Problem) and key not in kept and not whole:
+                    told.step(f"reading {entry.path.name}")
+                    members[key] = entry.tried()
 
             def concurrency() -> int:
                 return 1 if whole else min(fleet.concurrency, len(members))

@@ -70,7 +70,7 @@ class Unreadable:
 
     path: Path
     error: InputError
-    is_problem = False
+    is_problem: bool = False
 
     def read(self) -> Member:
         raise self.error
@@ -86,13 +86,17 @@ class Unreadable:
 
 @dataclass(frozen=True)
 class Problem:
-    """A KernelBench problem. Reading takes seconds, and so waits until a bench has work to do on it."""
+    """A KernelBench problem. Reading takes seconds, and so is left out where a bench has its figures."""
 
     path: Path
     is_problem, shapes = True, ("main",)
 
     def read(self) -> Member:
         return _member(self.path, None)
+
+    def tried(self) -> Member | Unreadable:
+        found = _tried(self.path, None)
+        return replace(found, is_problem=True) if isinstance(found, Unreadable) else found
 
     @property
     def name(self) -> str:
