@@ -32,6 +32,10 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
         if item.get_closest_marker("exhaustive") and not config.getoption("all"):
             item.add_marker(pytest.mark.skip(reason="runs with --all"))
+    # The two ranks' search takes minutes. Begun first, it is done before other workers come to wait for it.
+    if first := next((item for item in items if "searched" in item.fixturenames and "model" in item.path.parts), None):
+        items.remove(first)
+        items.insert(0, first)
 
 
 @pytest.fixture(autouse=True)

@@ -96,6 +96,7 @@ def test_tf32_is_allowed_in_the_task_that_both_sides_get(tmp_path):
         run([ROOT / "tasks/kernelbench/01_product.py"], whole=True, peers=["none"])
 
 
+@pytest.mark.exhaustive
 def test_a_whole_problem_with_no_region_in_use_is_a_fallback_and_is_kept(tmp_path, monkeypatch):
     pytest.importorskip("torch")
     monkeypatch.setattr("kforge_toolchain.pools.machine.has_pytorch", lambda: True)

@@ -81,12 +81,14 @@ def test_a_maximum_over_several_trailing_axes():
 
 
 @pytest.mark.parametrize(
-    "reference", ["y = (x.reshape(-1, K).max(1) * r.ravel()).mean()", "y = x.ravel() @ x.ravel()"], ids=["rows", "all"]
+    ("reference", "count"),
+    [("y = (x.reshape(-1, K).max(1) * r.ravel()).mean()", 2), ("y = x.ravel() @ x.ravel()", 1)],
+    ids=["rows", "all"],
 )
-def test_the_sum_of_a_merged_axis_takes_two_kernels(reference):
+def test_the_sum_of_a_merged_axis_takes_no_copy(reference, count):
     task = make_task("x[B,T,K] r[B,T]", "y[]", reference, shapes={"main": SIZES})
     text = rendered(task)
-    assert kernels(text) == 2
+    assert kernels(text) == count
     assert_right(task, text, [SIZES])
 
 

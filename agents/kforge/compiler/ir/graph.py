@@ -136,6 +136,15 @@ class Graph:
     outputs: Mapping[str, Node]
     names: Mapping[Node, str]
 
+    def rebuilt(self, new: Mapping[Node, Node]) -> "Graph":
+        """With the `new` node for each. It stays as it is where two outputs would become one."""
+        outputs = {name: new[each] for name, each in self.outputs.items()}
+        if len(set(outputs.values())) < len(outputs):
+            return self
+        nodes = in_order(outputs.values())
+        kept = set(nodes)
+        return Graph(nodes, outputs, {new[each]: name for each, name in self.names.items() if new.get(each) in kept})
+
 
 def in_order(
     roots: Iterable[Node], edges: Callable[[Node], Iterable[Edge]] = attrgetter("operands")

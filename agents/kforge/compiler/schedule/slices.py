@@ -3,7 +3,7 @@
 from functools import reduce
 
 from kforge.compiler.ir import Graph, Kind, Node, Size
-from kforge.compiler.ir.graph import in_order, node, readers_of
+from kforge.compiler.ir.graph import node, readers_of
 from kforge.compiler.ir.lowering import cut
 from kforge.compiler.ir.movements import loops
 from kforge.compiler.ir.sizes import ZERO, written
@@ -46,12 +46,7 @@ def narrowed(task: Task, graph: Graph) -> Graph:
         if each in pieces:
             edges[1] = edges[1]._replace(node=cut(edges[1].node, 0, pieces[each], each.shape[-1]))
         new[each] = node(model.kind, model.op, model.number, each.shape, edges, model.over, model.value, model.storage)
-    outputs = {name: new[each] for name, each in graph.outputs.items()}
-    if len(set(outputs.values())) < len(outputs):
-        return graph
-    nodes = in_order(outputs.values())
-    kept = set(nodes)
-    return Graph(nodes, outputs, {new[each]: name for each, name in graph.names.items() if new.get(each) in kept})
+    return graph.rebuilt(new)
 
 
 def _pieces(task: Task, graph: Graph) -> dict[Node, Size]:

@@ -42,12 +42,7 @@ def _rewritten(graph: Graph, found: Iterable[Matrix], reader: Reader) -> Graph:
             each = _in_stages(each)
         new[old] = each
         inside.update([each] * is_inside)
-    outputs = {name: new[each] for name, each in graph.outputs.items()}
-    if len(set(outputs.values())) < len(outputs):
-        return graph
-    nodes = in_order(outputs.values())
-    kept = set(nodes)
-    return Graph(nodes, outputs, {new[each]: name for each, name in graph.names.items() if new.get(each) in kept})
+    return graph.rebuilt(new)
 
 
 def _product(gemm: Node, reader: Reader) -> Node:
