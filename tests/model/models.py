@@ -53,7 +53,7 @@ class Stack(nn.Module):
 
     def forward(self, x, scale=1.0):
         self.steps += 1
-        x = self.norm(x.T).T.contiguous().unflatten(0, (2, -1))
+        x = self.norm(x.T).T.contiguous().logcumsumexp(-1).unflatten(0, (2, -1))
         for mlp in self.mlps:
             x = self.drop(mlp(x)).logcumsumexp(-1)
         return {"loss": scale * x.flatten().sort().values[-1], "y": x}
