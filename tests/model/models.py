@@ -47,7 +47,7 @@ class Stack(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.norm, self.drop = nn.InstanceNorm1d(16, track_running_stats=True), nn.Dropout(0.25)
+        self.norm, self.drop = nn.InstanceNorm1d(16, affine=True, track_running_stats=True), nn.Dropout(0.25)
         self.mlps = nn.ModuleList(nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 16)) for _ in range(2))
         self.register_buffer("steps", torch.zeros((), dtype=torch.int64))
 
