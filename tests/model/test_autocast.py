@@ -3,7 +3,6 @@
 import copy
 import json
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,10 +12,11 @@ import kforge
 from kforge.codegen import Planner
 from kforge.compiler.frontend.passes import choices
 from kforge.compiler.kernels.gemm.config import Engine
-from kforge.pytorch import graphs, reading, survey
+from kforge.pytorch import reading, survey
 from kforge_toolchain.device import emulated
 from kforge_toolchain.task import DType, load_task
 from model.scripted import scripted
+from model.surveys import surveying
 
 
 class Adapted(nn.Module):
@@ -30,16 +30,7 @@ class Adapted(nn.Module):
 
 
 def test_gradients_are_stored_in_float32_and_no_gemm_takes_it(tmp_path, monkeypatch):
-    def in_this_process(command, *_):
-        reading.write_task(command[-1])
-        return SimpleNamespace(limit=None, status=0)
-
-    def backend(module, inputs):
-        regions.extend(survey.regions_in(graphs.tidied(module)))
-        return lambda *_: [inputs[0]]
-
-    monkeypatch.setattr(reading, "run_bounded", in_this_process)
-    regions = []
+    backend, regions = surveying(monkeypatch)
     torch.compiler.reset()
     with torch.autocast("cpu", torch.bfloat16):
         torch.compile(Adapted(256), backend=backend)(torch.empty(4096, 256, requires_grad=True))

@@ -3,7 +3,6 @@
 import copy
 import json
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,10 +11,11 @@ from torch import nn
 
 import kforge
 from codegen.losses import small_chunks
-from kforge.pytorch import graphs, reading, survey
+from kforge.pytorch import reading, survey
 from kforge.workflows.optimize import saved_tensors
 from kforge_toolchain.device import emulated
 from model.scripted import scripted
+from model.surveys import surveying
 
 
 class Head(nn.Module):
@@ -35,16 +35,8 @@ class Head(nn.Module):
 
 @pytest.mark.parametrize("has_all", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 def test_under_autocast_a_head_is_one_region_that_makes_its_gradients_early(has_all, tmp_path, monkeypatch):
-    def in_this_process(command, *_):
-        reading.write_task(command[-1])
-        return SimpleNamespace(limit=None, status=0)
-
-    def backend(module, inputs):
-        regions.extend(survey.regions_in(graphs.tidied(module)))
-        return lambda *_: [inputs[0]]
-
-    monkeypatch.setattr(reading, "run_bounded", in_this_process)
-    regions, x, labels = [], torch.empty(8, 1024, 64, requires_grad=True), torch.zeros(8, 1024, dtype=torch.int64)
+    backend, regions = surveying(monkeypatch)
+    x, labels = torch.empty(8, 1024, 64, requires_grad=True), torch.zeros(8, 1024, dtype=torch.int64)
     torch.compiler.reset()
     with torch.autocast("cpu", torch.bfloat16):
         torch.compile(Head(64, 50257, has_all), backend=backend)(x, labels)

@@ -1,16 +1,15 @@
 """What regions save, so that the step's peak does not grow."""
 
-from types import SimpleNamespace
-
 import torch
 from torch import nn
 
 from kforge.compiler.frontend.passes import choices
-from kforge.pytorch import graphs, reading, survey
+from kforge.pytorch import reading, survey
 from kforge.workflows.model.memory import Claim, Saving, fix, within
 from kforge.workflows.optimize.step_memory import Memory
 from kforge_toolchain.device import emulated
 from kforge_toolchain.task import load_task
+from model.surveys import surveying
 
 MIB = 1 << 20
 
@@ -30,17 +29,9 @@ def test_the_cheapest_region_gives_way_and_only_where_that_is_enough():
 
 
 def test_a_deep_chain_is_cut_and_its_first_part_computes_again(tmp_path, monkeypatch):
-    def in_this_process(command, *_):
-        reading.write_task(command[-1])
-        return SimpleNamespace(limit=None, status=0)
-
-    def backend(module, inputs):
-        regions.extend(survey.regions_in(graphs.tidied(module)))
-        return lambda *_: [inputs[0]]
-
-    monkeypatch.setattr(reading, "run_bounded", in_this_process)
+    backend, regions = surveying(monkeypatch)
     layers = (each for at in range(6) for each in (nn.Linear(128 if at else 64, 128), nn.ReLU()))
-    model, regions, size = nn.Sequential(*layers, nn.Linear(128, 4)).bfloat16(), [], 256 * MIB
+    model, size = nn.Sequential(*layers, nn.Linear(128, 4)).bfloat16(), 256 * MIB
     for names in (["linear7_relu"], ["linear4_relu", "linear3_relu"]):  # its weights fit on chip, and then do not
         regions.clear()
         torch.compiler.reset()
