@@ -12,6 +12,7 @@ from kforge_toolchain.check.bounds import Bound
 from kforge_toolchain.check.case import Case, Setting
 from kforge_toolchain.check.explain import locate
 from kforge_toolchain.check.observe import evaluate
+from kforge_toolchain.check.rounding import Rounding
 from kforge_toolchain.check.variety import varied_cases
 from kforge_toolchain.task import DType, load_task
 from kforge_toolchain.task.draw import Data
@@ -243,3 +244,15 @@ def test_a_float32_sum_may_start_from_its_bias_but_not_take_16_bit_terms(tmp_pat
     for case in (usual, *varied_cases(setting, random.Random(0))):
         assert not misses(case, from_bias(case)), case.data.name
     assert misses(usual, from_bias(usual, through=np.float16))
+
+
+@pytest.mark.parametrize(
+    ("condition", "wavers"),
+    [("np.arange(C) > 2", False), ("x.max() == -np.inf", False), ("x > 0", True), ("np.arange(C) > x.argmax()", True)],
+)
+def test_decisions_are_turned_only_where_rounding_could_turn_one(tmp_path, condition, wavers):
+    case = usual_case(tmp_path, f"y = np.where({condition}, x, 0)")
+    rounding = Rounding(case.setting.task, np, 0)
+    case.evaluate(rounding)
+    assert rounding.decisions
+    assert rounding.wavers == wavers

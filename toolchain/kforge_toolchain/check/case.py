@@ -179,7 +179,7 @@ class Case:
                 spread = math.sqrt(float((values**2).mean()))
                 values = values + rounding.accumulated(abs(values), spread, count)
             self._bounds[tensor.name].add_rounded(values)
-        if rounding.decisions and self._samples > _SAMPLES[0]:
+        if rounding.wavers and self._samples > _SAMPLES[0]:
             # Two samples in turn make opposite moves, so an exact tie is sure to go both ways.
             pair, second = divmod(self._samples - 1, 2)
             wavering = Rounding(task, self._xp, 100 + pair, -_WAVERING if second else _WAVERING, tied=tied)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kforge_toolchain.check.noise import Reach, finite, moved
 from kforge_toolchain.check.observe import PRODUCTS, Operation, is_array, is_float, module_of
 from kforge_toolchain.check.precision import FLOAT32_UNIT, Precision, Precisions, normal_range, rounded, underflow, unit
 from kforge_toolchain.check.ties import PICKS, is_stable, with_ties_broken
@@ -54,6 +55,13 @@ def _decides(operation: Operation) -> bool:
     return operation.name in _DECISIONS
 
 
+def _can_turn(operation: Operation) -> bool:
+    """Whether rounding may change a decision. It changes no position, and makes no value infinite."""
+    operands = (*operation.operands, *operation.options.values())
+    with_infinity = len(operands) == 2 and any(isinstance(x, float) and math.isinf(x) for x in operands)
+    return any(map(is_float, operands)) and not with_infinity
+
+
 class _Running(NamedTuple):
     """The result of an addition, which has been added to `steps` times at `site` and used nowhere else."""
 
@@ -87,7 +95,7 @@ class Rounding:
         clustered: bool = False,
     ) -> None:
         self.decisions: list[Any] = []
-        self.picks = False  # whether some decision gives indices
+        self.picks, self.wavers = False, False  # whether some decision gives indices, and whether some can turn
         self._task, self._strength, self._literal, self._tied = task, strength, literal, tied
         self._alike, self._clustered = tied and strength == 1 and seed % 2 == 1, clustered
         self._rngs, self._precisions = {each: each.random.default_rng(seed) for each in {np, xp}}, Precisions()
@@ -114,6 +122,7 @@ class Rounding:
 
     def _decide(self, operation: Operation) -> Any:
         self.picks |= operation.name in PICKS
+        self.wavers |= _can_turn(operation)
         ties = (
             operation.name in PICKS
             and abs(self._strength) > 1
@@ -127,7 +136,7 @@ class Rounding:
     def _nudge(self, values: Any) -> Any:
         """Moves a float32 input by its last bit, as another stable formula would. Round numbers stay, for ties."""
         inexact = rounded(values, DType.BFLOAT16) != values
-        values += self._finite(abs(values) * inexact * 2 * FLOAT32_UNIT) * self._noise(values)
+        values += finite(abs(values) * inexact * 2 * FLOAT32_UNIT) * self._noise(values)
         return values
 
     def _round(self, operation: Operation, precision: Precision, running: _Running | None) -> Any:
@@ -139,21 +148,26 @@ class Rounding:
         masked = name in {"mul", "multiply"} and any(is_array(x) and x.dtype == bool for x in operation.operands)
         if name in EXACT or masked or not is_float(target):
             return result
-        size, dtype = abs(target), self._task.dtype if precision is Precision.TASK else DType.FLOAT32
-        reach = size * 0 if self._literal else size * unit(dtype) + (size > 0) * underflow(dtype)
-        if precision is Precision.CONSTANT:
-            reach = reach * (rounded(target, dtype) != target)  # so that arithmetic on indices stays exact
-        move = self._finite(reach + carried + self._summing(operation, size, squares)) * self._noise(target)
-        if self._literal:
-            move = move + self._finite(rounded(target, dtype) - target)
-        steps, own = running.steps + 1 if running else 1, move
-        if running and running.move is not None and dtype is not DType.FLOAT32:
-            # A sum in a loop is kept in float32 like any other, so only its last rounding to 16 bits stays.
-            move = move - running.move + self._finite(size * FLOAT32_UNIT) * self._noise(target)
-        if (operation.in_place or name == "add.at") and target.ndim:
-            target += move
+        dtype = self._task.dtype if precision is Precision.TASK else DType.FLOAT32
+        # A constant that its type can hold stays, so that arithmetic on indices is exact.
+        rounds = not self._literal and (precision is not Precision.CONSTANT or rounded(target, dtype) != target)
+        sums = self._summing(operation, target, squares)
+        reach = sums._replace(
+            of_size=sums.of_size + unit(dtype) * rounds, tiny=underflow(dtype) * rounds, more=sums.more + carried
+        )
+        steps, in_place = running.steps + 1 if running else 1, (operation.in_place or name == "add.at") and target.ndim
+        if steps < _LOOPED and not (in_place or self._literal):
+            result, own = moved(result, target, reach, self._even(target), self._strength), None
         else:
-            result = result + move
+            move = moved(0, target, reach, self._even(target), self._strength)
+            own = move = move + finite(rounded(target, dtype) - target) if self._literal else move
+            if running and running.move is not None and dtype is not DType.FLOAT32:
+                # A sum in a loop is kept in float32 like any other, so only its last rounding to 16 bits stays.
+                move = moved(move - running.move, target, Reach(FLOAT32_UNIT), self._even(target), self._strength)
+            if in_place:
+                target += move
+            else:
+                result = result + move
         if name in _ADDITIONS and result.ndim:
             self._sums[id(result)] = _Running(
                 weakref.ref(result), operation.site, steps, own if steps >= _LOOPED else None
@@ -168,20 +182,20 @@ class Rounding:
                 return FLOAT32_UNIT * known[1] ** 0.5 * abs(start)
         return 0
 
-    def _summing(self, operation: Operation, size: Any, squares: Any) -> Any:
+    def _summing(self, operation: Operation, result: Any, squares: Any) -> Reach:
         name, first = operation.name, operation.operands[0]
-        count = terms(operation, size, module_of(size))
+        count = terms(operation, result, module_of(result))
+        of_size, of_spread = self.accumulated(1, 0, count), self.accumulated(0, 1, count)
         if squares is not None:
-            spread = (abs(squares) / (count if name == "mean" else 1)) ** 0.5
-            in_tf32 = name in PRODUCTS and "tf32" in self._task.allow
+            in_tf32 = _TF32 * (name in PRODUCTS and "tf32" in self._task.allow)
             narrowed = self._precisions.narrowed(operation) if self._task.dtype.size == 2 else 0
-            operands = in_tf32 * _TF32 * (size + spread) + narrowed**0.5 * unit(self._task.dtype) * spread
-            return self.accumulated(size, spread, count) + operands
+            of_spread = of_spread + in_tf32 + narrowed**0.5 * unit(self._task.dtype)
+            return Reach(of_size + in_tf32, 0, of_spread / (count**0.5 if name == "mean" else 1), squares)
         if count <= 1 or not is_float(first):
-            return 0
+            return Reach(0)
         # Any other operation that takes in many values, such as `prod` or `var`.
-        averaged = (float(self._finite(first * first).mean()) / count) ** 0.5 * (name in {"average", "nanmean"})
-        return self.accumulated(size, size + averaged, count)
+        averaged = (float(finite(first * first).mean()) / count) ** 0.5 if name in {"average", "nanmean"} else 0
+        return Reach(of_size + of_spread, more=of_spread * averaged)
 
     def accumulated(self, size: Any, spread: Any, count: Any) -> Any:
         """What a float32 sum of `count` terms may lose. `spread` is the root of the sum of their squares."""
@@ -192,19 +206,18 @@ class Rounding:
         return at_random + size * drift / (1 + drift / 0.02)
 
     def _noise(self, like: Any) -> Any:
-        if self._alike:
-            xp = module_of(like)
-            return xp.sin(xp.log(abs(self._finite(like)) + 1e-300) * (1e4 * (1 + self._rngs[np].random())) + 1)
-        if self._clustered:  # the sawtooth of true rounding, on a grid that is shifted at random
-            xp = module_of(like)
-            steps = xp.log(abs(self._finite(like)) + 1e-300) / (2 * unit(self._task.dtype)) + self._rngs[np].random()
-            return 2 * (steps - xp.floor(steps)) - 1
-        even = self._rngs[module_of(like)].random(size=like.size, dtype=np.float32).reshape(like.shape)
-        return (even.astype(np.float64) * 2 - 1) * self._strength
+        return (2 * self._even(like) - 1) * self._strength
 
-    def _finite(self, values: Any) -> Any:
-        xp = module_of(values)
-        return xp.where(xp.isfinite(values), values, 0)
+    def _even(self, like: Any) -> Any:
+        """A number in [0, 1] for each element."""
+        xp = module_of(like)
+        if not (self._alike or self._clustered):
+            return self._rngs[xp].random(size=like.size, dtype=np.float32).reshape(like.shape)
+        logarithms, chance = xp.log(abs(finite(like)) + 1e-300), self._rngs[np].random()
+        if self._alike:
+            return (xp.sin(logarithms * (1e4 * (1 + chance)) + 1) + 1) / 2
+        steps = logarithms / (2 * unit(self._task.dtype)) + chance
+        return steps - xp.floor(steps)  # the sawtooth of true rounding, on a grid that is shifted at random
 
 
 class Deciding:
