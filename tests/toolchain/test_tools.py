@@ -53,7 +53,7 @@ def inspect_with(script, tmp_path, monkeypatch):
     (tmp_path / "ncu").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:/usr/bin:/bin")
     task = load_task(write_task(tmp_path, "y = 2 * x")).task
-    return inspect(emulated(), tmp_path, Inspect(task=task, source=Source(text="")))
+    return inspect(emulated(), tmp_path, Inspect(task=task, source=Source(text="")), contextlib.nullcontext)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,8 @@ import contextlib
 import csv
 import re
 import tempfile
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from kforge_toolchain.backends.gpu.tools import SoloRun, find_tool
@@ -56,6 +58,7 @@ _REFUSALS = {
 }
 _UNITS = {"us": 1e3, "usecond": 1e3, "ms": 1e6, "msecond": 1e6, "s": 1e9, "second": 1e9}
 _UNITS |= {"Kbyte": 1e3, "Mbyte": 1e6, "Gbyte": 1e9}
+_SAMPLING = ("--section=SourceCounters",)
 _SECONDS = 180
 
 
@@ -65,17 +68,20 @@ def metrics_of(device: Device) -> dict[str, str]:
     return {name: metric for name, metric in named.items() if name != "stall_gmma" or device.chip == 90}
 
 
-def inspect(device: Device, folder: Path, job: Inspect) -> Profile:
+def inspect(device: Device, folder: Path, job: Inspect, turn: Callable[[], AbstractContextManager[None]]) -> Profile:
+    """`turn` holds the card, which the reading of a report does not need."""
     ncu = find_tool("ncu")
     if not ncu:
         return Profile(missing=MISSING)
     if job.lines:
         with tempfile.TemporaryDirectory(prefix="kforge-") as scratch:
             report = Path(scratch, "lines.ncu-rep")
-            flags = ["--section=SourceCounters", "--force-overwrite", f"--export={report}"]
-            if not (profile := _measure(ncu, device, folder, job, flags)).missing:
+            with turn():
+                profile = _measure(ncu, device, folder, job, [*_SAMPLING, "--force-overwrite", f"--export={report}"])
+            if not profile.missing:
                 return _with_lines(profile, ncu, report, job)
-    return _measure(ncu, device, folder, job, [])
+    with turn():
+        return _measure(ncu, device, folder, job, [])
 
 
 def _measure(ncu: Path, device: Device, folder: Path, job: Inspect, more: list[str]) -> Profile:

@@ -139,8 +139,7 @@ class LocalPool:
                 held.enter_context(self._turn(Use.LIGHT))
                 return sanitize(self.device, self._folder, job, ready)
         if isinstance(job, Inspect):
-            with self._turn(Use.ALONE):
-                return inspect(self.device, self._folder, job)
+            return inspect(self.device, self._folder, job, lambda: self._turn(Use.ALONE))
         key = (self.device.uuid, job.model_dump_json()) if isinstance(job, Calibrate | Weigh) else None
         if key in _KNOWN:
             return _KNOWN[key]
