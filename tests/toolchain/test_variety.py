@@ -281,3 +281,19 @@ def test_only_a_module_s_argmax_must_be_the_first_of_its_ties(setting, module, f
     own = setting("y = x.argmax(axis=1)", outputs="{y: {shape: [R], dtype: int64}}", **module)
     assert not failures(own, lambda x: x.argmax(axis=1))
     assert failures(own, lambda x: x.shape[1] - 1 - x[:, ::-1].argmax(axis=1)) - {"sparse"} == failed
+
+
+def test_scores_too_large_for_their_saved_maximum_give_way_to_weaker_data(setting):
+    scores = "(x * w) @ (x * w).T"
+    inputs = f"{{x: [R, C], w: [R, C], peak: {{shape: [R], dtype: float32, from: '({scores}).max(axis=1)'}}}}"
+    saved = setting(f"y = np.exp({scores} - peak[:, None]) @ x", inputs=inputs, dtype="bfloat16")
+
+    def right(x, w, peak):
+        z = x.astype(np.float32) * w.astype(np.float32)
+        return np.exp(z @ z.T - peak[:, None]) @ x.astype(np.float32)
+
+    def overflowing(x, w, peak):
+        return np.where(peak.max() > 5000, np.nan, right(x, w, peak))
+
+    assert not failures(saved, right)
+    assert "large" in failures(saved, overflowing)

@@ -63,6 +63,10 @@ class Bound:
             self._largest_norm = max(self._largest_norm, _norm(deviation))
             self._limits = None
 
+    def is_lost(self, values: Any) -> bool:
+        """Whether a sample has left the type's range where the truth has not."""
+        return anywhere(self._ordinary & ~(abs(values.reshape(self.truth.shape)) <= self._largest))
+
     def add_alternative(self, values: Any, between: bool = False) -> None:
         """Admits the exact answer that follows from other decisions at near ties.
 

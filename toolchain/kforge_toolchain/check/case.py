@@ -82,12 +82,17 @@ class Setting:
 
 
 class Case:
-    """With `ranged`, `escapes` counts the values that come near the ends of their type's range."""
+    """With `ranged`, `escapes` counts the values that come near the ends of their type's range.
+
+    Such a case of stressed data `explodes` once rounding alone has made an exponential overflow, and an output with
+    it: huge scores do so when recomputed beside their saved maximum. There is then no bound, and a weaker draw is due.
+    """
 
     def __init__(self, setting: Setting, data: Data, ranged: bool = False) -> None:
         self.setting, self.data = setting, data
         self.inputs = setting.draw(data)
         self._xp, self._samples = setting.xp, 0
+        self.explodes, self._has_weaker = False, ranged and data.stressed
         self._answers: Arrays = {}  # the kernel's integer outputs
         self._shown: set[int] = set()
         try:
@@ -113,11 +118,11 @@ class Case:
             if bound.miss(values):
                 with contextlib.suppress(ReferenceFailed):
                     self._favour()
-        while miss := bound.miss(values, lenient=self.data.stressed):
+        while not self.explodes and (miss := bound.miss(values, lenient=self.data.stressed)):
             more = next((count for count in _SAMPLES if count > self._samples), None)
             if more is None or (self._samples and miss.hopeless):
                 return None if self._is_excused(tensor, miss) else miss
-            while self._samples < more:
+            while self._samples < more and not self.explodes:
                 self._samples += 1
                 # Rounding may push an index out of range. That sample is lost, and the miss stands.
                 with contextlib.suppress(ReferenceFailed):
@@ -173,6 +178,8 @@ class Case:
         literal = self._samples == _SAMPLES[0] + 1
         rounding = Rounding(task, self._xp, self._samples, literal=literal, tied=tied, clustered=clustered)
         rounded = self.evaluate(rounding)
+        if self._has_weaker and rounding.explodes:
+            self.explodes = any(bound.is_lost(rounded[name]) for name, bound in self._bounds.items())
         for tensor in task.outputs:
             values = rounded[tensor.name]
             if (count := self.setting.further_terms(tensor)) and tensor.dtype.is_float:

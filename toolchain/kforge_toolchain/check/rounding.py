@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kforge_toolchain.check.noise import Reach, finite, moved
-from kforge_toolchain.check.observe import PRODUCTS, Operation, is_array, is_float, module_of
+from kforge_toolchain.check.observe import PRODUCTS, Operation, anywhere, is_array, is_float, module_of
 from kforge_toolchain.check.precision import FLOAT32_UNIT, Precision, Precisions, normal_range, rounded, underflow, unit
 from kforge_toolchain.check.ties import PICKS, is_stable, with_ties_broken
 from kforge_toolchain.task import DType, Task
@@ -33,6 +33,7 @@ _DECISIONS = PICKS | frozenset(
 )
 
 _TF32 = 2.0**-10  # tensor cores truncate to 10 bits
+_EXPLODED = 1e50  # an exponential that is past every type's range by far more than a rounding
 _LOOPED = 16  # additions to one array at one place in the text, past which they are a sum
 
 
@@ -96,6 +97,7 @@ class Rounding:
     ) -> None:
         self.decisions: list[Any] = []
         self.picks, self.wavers = False, False  # whether some decision gives indices, and whether some can turn
+        self.explodes = False  # whether an exponential left the range
         self._task, self._strength, self._literal, self._tied = task, strength, literal, tied
         self._alike, self._clustered = tied and strength == 1 and seed % 2 == 1, clustered
         self._rngs, self._precisions = {each: each.random.default_rng(seed) for each in {np, xp}}, Precisions()
@@ -111,6 +113,8 @@ class Rounding:
             result = self._nudge(operation())
         else:
             result = self._round(operation, precision, running)
+            if operation.name in ("exp", "exp2") and is_float(result) and result.size:
+                self.explodes |= anywhere(result > _EXPLODED)
             if operation.name in PRODUCTS and is_float(result) and result.ndim:
                 self._products[id(result)] = (weakref.ref(result), terms(operation, result, module_of(result)))
         return self._precisions.mark(result, precision)

@@ -123,4 +123,5 @@ def _first_in_range(setting: Setting, draws: Iterable[Data], escapes: float) -> 
             case = Case(setting, data, ranged=escapes < math.inf)
         if case and case.escapes <= escapes:
             yield case
-            return
+            if not case.explodes:
+                return
