@@ -184,7 +184,8 @@ def test_a_race_is_excused_only_where_a_doubled_barrier_beside_named_ones_clears
 
 
 def source_table(path, *rows):
-    head = "Line No,Source,Address,Source,stall_barrier,stall_long_sb,stall_selected,stall_barrier (Not Issued)"
+    sampled = (f"smsp__pcsamp_warps_issue_stalled_{reason}" for reason in ("barrier", "long_scoreboard"))
+    head = ",".join(["Line No,Source,Address,Source", *sampled, "launch__block_size,launch__grid_size"])
     return [f"File Path,{path}", "Function Name,_Z1k", head, *rows]
 
 

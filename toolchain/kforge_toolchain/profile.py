@@ -13,7 +13,7 @@ from kforge_toolchain.device import Device
 from kforge_toolchain.jobs import Inspect
 from kforge_toolchain.outcomes import KernelProfile, Profile
 from kforge_toolchain.process import run_bounded
-from kforge_toolchain.stalls import read_hot_loops, read_stalls
+from kforge_toolchain.stalls import SAMPLED, read_hot_loops, read_stalls
 
 _SUSTAINED = "avg.pct_of_peak_sustained_elapsed"
 STALLS = (
@@ -58,7 +58,6 @@ _REFUSALS = {
 }
 _UNITS = {"us": 1e3, "usecond": 1e3, "ms": 1e6, "msecond": 1e6, "s": 1e9, "second": 1e9}
 _UNITS |= {"Kbyte": 1e3, "Mbyte": 1e6, "Gbyte": 1e9}
-_SAMPLING = ("--section=SourceCounters",)
 _SECONDS = 180
 
 
@@ -77,18 +76,22 @@ def inspect(device: Device, folder: Path, job: Inspect, turn: Callable[[], Abstr
         with tempfile.TemporaryDirectory(prefix="kforge-") as scratch:
             report = Path(scratch, "lines.ncu-rep")
             with turn():
-                profile = _measure(ncu, device, folder, job, [*_SAMPLING, "--force-overwrite", f"--export={report}"])
+                profile = _measure(ncu, device, folder, job, report)
             if not profile.missing:
                 return _with_lines(profile, ncu, report, job)
     with turn():
-        return _measure(ncu, device, folder, job, [])
+        return _measure(ncu, device, folder, job, None)
 
 
-def _measure(ncu: Path, device: Device, folder: Path, job: Inspect, more: list[str]) -> Profile:
+def _measure(ncu: Path, device: Device, folder: Path, job: Inspect, report: Path | None) -> Profile:
+    """A `report` gets the samples of each instruction."""
     shapes = tuple(job.task.shapes.values())
     solo = SoloRun(device=device, task=job.task, folder=folder, source=job.source, shapes=shapes, profiled=True)
-    flags = ["--profile-from-start=off", "--clock-control=none", "--csv", "--page=raw", "--print-units=base", *more]
+    flags = ["--profile-from-start=off", "--clock-control=none", "--csv", "--page=raw", "--print-units=base"]
     wanted = list(metrics_of(device).values())
+    if report:
+        flags += ["--force-overwrite", f"--export={report}"]
+        wanted += SAMPLED
     while True:
         done = solo.under([ncu, *flags, "--print-kernel-base=mangled", f"--metrics={','.join(wanted)}"], _SECONDS)
         errors = "".join(line for line in done.output.splitlines() if line.startswith("==ERROR=="))

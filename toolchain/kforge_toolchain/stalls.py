@@ -13,9 +13,10 @@ from kforge_toolchain.source import Source
 _MOST_LINES, _LEAST_SHARE, _FEWEST_SAMPLES = 5, 0.04, 100
 _SHORTEST_LOOP, _MOST_INSTRUCTIONS = 8, 120  # a shorter loop only spins on a barrier
 _BRANCH = re.compile(r"\bBRA\b.*\b(0x[0-9a-f]+)")
-_NOT_STALLS = ("stall_selected", "stall_not_selected")
-_NAMES = {"long_sb": "long_scoreboard", "short_sb": "short_scoreboard", "math": "math_pipe_throttle"}
-_NAMES |= {"mio": "mio_throttle", "lg": "lg_throttle"}
+_REASONS = """barrier branch_resolving dispatch_stall drain imc_miss lg_throttle long_scoreboard math_pipe_throttle
+    membar mio_throttle misc no_instructions short_scoreboard sleeping tex_throttle wait""".split()
+# These take one pass. The section SourceCounters has them too, but also reruns each kernel with its code patched.
+SAMPLED = {f"smsp__pcsamp_warps_issue_stalled_{reason}": reason for reason in _REASONS}
 
 _Place = tuple[str, int]
 
@@ -54,8 +55,7 @@ def _launches(page: Iterable[str]) -> list[_Launch]:
                     launches.append(_Launch(symbol))
                 launches[-1].files.add(file)
             case ["Line No", *_]:
-                named = (each for each in enumerate(row) if re.fullmatch(r"stall_\w+", each[1]))
-                reasons = {at: name.removeprefix("stall_") for at, name in named if name not in _NOT_STALLS}
+                reasons = {at: SAMPLED[name] for at, name in enumerate(row) if name in SAMPLED}
             case [number, *_] if number.isdigit():
                 line = int(number)
             case ["", "", address, code, *_] if launches and re.fullmatch("0x[0-9a-f]+", address):
@@ -95,7 +95,7 @@ def _hot_loop(launch: _Launch) -> Iterator[str]:
         address, share = addresses[at], waits[at] / total
         code = re.sub(r"0x[0-9a-f]{9,}", lambda found: offset(found[0]), launch.code[address])
         reason = max(launch.samples[address], key=launch.samples[address].__getitem__, default="")
-        yield f"{address - first:#06x}  {code}" + f"  // {share:.0%} {_NAMES.get(reason, reason)}" * (share >= 0.01)
+        yield f"{address - first:#06x}  {code}" + f"  // {share:.0%} {reason}" * (share >= 0.01)
 
 
 def _worst(launch: _Launch, source: Source) -> Iterator[StalledLine]:
@@ -110,6 +110,4 @@ def _worst(launch: _Launch, source: Source) -> Iterator[StalledLine]:
     for (file, line), reasons in sorted(waits.items(), key=lambda each: -each[1].total())[:_MOST_LINES]:
         if total >= _FEWEST_SAMPLES and (share := reasons.total() / total) >= _LEAST_SHARE:
             text, reason = "".join(files[file].split("\n")[line - 1 : line]), reasons.most_common(1)[0][0]
-            yield StalledLine(
-                file=file, line=line, text=text.strip()[:160], share=round(share, 3), reason=_NAMES.get(reason, reason)
-            )
+            yield StalledLine(file=file, line=line, text=text.strip()[:160], share=round(share, 3), reason=reason)
