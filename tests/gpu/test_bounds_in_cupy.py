@@ -47,3 +47,4 @@ def test_values_move_as_they_do_on_the_host(dtype):
             expected = moved(value, value, reach, even, -4)
         found = moved(cupy.asarray(value), cupy.asarray(value), on_card, cupy.asarray(even), -4)
         np.testing.assert_allclose(found.get(), expected, rtol=1e-12)
+    assert float(moved(0, cupy.asarray(dtype(2)), Reach(0.5), cupy.asarray(0.75), 1)) == 0.5

@@ -248,7 +248,13 @@ def test_a_float32_sum_may_start_from_its_bias_but_not_take_16_bit_terms(tmp_pat
 
 @pytest.mark.parametrize(
     ("condition", "wavers"),
-    [("np.arange(C) > 2", False), ("x.max() == -np.inf", False), ("x > 0", True), ("np.arange(C) > x.argmax()", True)],
+    [
+        ("np.arange(C) > 2", False),
+        ("np.arange(C) > float(x.max())", True),
+        ("x.max() == -np.inf", False),
+        ("x > 0", True),
+        ("np.arange(C) > x.argmax()", True),
+    ],
 )
 def test_decisions_are_turned_only_where_rounding_could_turn_one(tmp_path, condition, wavers):
     case = usual_case(tmp_path, f"y = np.where({condition}, x, 0)")
@@ -256,3 +262,16 @@ def test_decisions_are_turned_only_where_rounding_could_turn_one(tmp_path, condi
     case.evaluate(rounding)
     assert rounding.decisions
     assert rounding.wavers == wavers
+
+
+@pytest.mark.filterwarnings("ignore:Mean of empty slice")
+def test_an_empty_mean_costs_no_sample(tmp_path):
+    case = usual_case(tmp_path, "y = x * 3 + np.nan_to_num(x[:0].mean())")
+    assert np.isfinite(case.evaluate(Rounding(case.setting.task, np, 0))["y"]).all()
+
+
+def test_ties_are_broken_in_a_float32_array_too(tmp_path):
+    case = usual_case(tmp_path, "y = x + np.ones((R, C), np.float32).argmax(axis=1)[:, None]")
+    wavering = Rounding(case.setting.task, np, 0, strength=4)
+    case.evaluate(wavering)
+    assert wavering.decisions[0].any()

@@ -283,17 +283,23 @@ def test_only_a_module_s_argmax_must_be_the_first_of_its_ties(setting, module, f
     assert failures(own, lambda x: x.shape[1] - 1 - x[:, ::-1].argmax(axis=1)) - {"sparse"} == failed
 
 
-def test_scores_too_large_for_their_saved_maximum_give_way_to_weaker_data(setting):
-    scores = "(x * w) @ (x * w).T"
-    inputs = f"{{x: [R, C], w: [R, C], peak: {{shape: [R], dtype: float32, from: '({scores}).max(axis=1)'}}}}"
-    saved = setting(f"y = np.exp({scores} - peak[:, None]) @ x", inputs=inputs, dtype="bfloat16")
+def test_huge_scores_beside_their_saved_maximum_fail_no_right_kernel_and_excuse_no_other(setting):
+    def recomputing(scores):
+        peak = f"{{shape: [R], dtype: float32, from: '({scores}).max(axis=1)'}}"
+        reference = f"y = np.exp({scores} - peak[:, None]) @ x\nm = x.max(axis=1)"
+        fields = {"inputs": f"{{x: [R, C], w: [R, C], peak: {peak}}}", "outputs": "{y: [R, C], m: [R]}"}
+        return setting(reference, dtype="bfloat16", **fields)
 
-    def right(x, w, peak):
-        z = x.astype(np.float32) * w.astype(np.float32)
-        return np.exp(z @ z.T - peak[:, None]) @ x.astype(np.float32)
+    def kernel(operands, scores_in=np.float32, least=-np.inf):
+        def run(x, w, peak):
+            left, right = (each.astype(x.dtype).astype(np.float32) for each in operands(x, w))
+            weights = np.exp((left @ right.T).astype(scores_in) - peak[:, None])
+            return weights @ x.astype(np.float32), np.maximum(x.max(axis=1), least)
 
-    def overflowing(x, w, peak):
-        return np.where(peak.max() > 5000, np.nan, right(x, w, peak))
+        return run
 
-    assert not failures(saved, right)
-    assert "large" in failures(saved, overflowing)
+    of_inputs, of_products = recomputing("x @ w.T"), recomputing("(x * w) @ (x * w).T")
+    assert not failures(of_inputs, kernel(lambda x, w: (x, w)))
+    assert "large" in failures(of_inputs, kernel(lambda x, w: (x, w), scores_in=np.float16))
+    assert not failures(of_products, kernel(lambda x, w: (x * w, x * w)))
+    assert "large" in failures(of_products, kernel(lambda x, w: (x * w, x * w), least=0))

@@ -84,15 +84,16 @@ class Setting:
 class Case:
     """With `ranged`, `escapes` counts the values that come near the ends of their type's range.
 
-    Such a case of stressed data `explodes` once rounding alone has made an exponential overflow, and an output with
-    it: huge scores do so when recomputed beside their saved maximum. There is then no bound, and a weaker draw is due.
+    Such a case of stressed data `explodes` if a sample of rounding makes an exponential overflow, and an output with
+    it. Huge scores do that when they are recomputed beside their saved maximum. A weaker draw is then due as well.
     """
 
     def __init__(self, setting: Setting, data: Data, ranged: bool = False) -> None:
         self.setting, self.data = setting, data
         self.inputs = setting.draw(data)
         self._xp, self._samples = setting.xp, 0
-        self.explodes, self._has_weaker = False, ranged and data.stressed
+        self.explodes, self._may_explode = False, ranged and data.stressed
+        self._unbounded: set[str] = set()
         self._answers: Arrays = {}  # the kernel's integer outputs
         self._shown: set[int] = set()
         try:
@@ -118,11 +119,11 @@ class Case:
             if bound.miss(values):
                 with contextlib.suppress(ReferenceFailed):
                     self._favour()
-        while not self.explodes and (miss := bound.miss(values, lenient=self.data.stressed)):
+        while tensor.name not in self._unbounded and (miss := bound.miss(values, lenient=self.data.stressed)):
             more = next((count for count in _SAMPLES if count > self._samples), None)
             if more is None or (self._samples and miss.hopeless):
                 return None if self._is_excused(tensor, miss) else miss
-            while self._samples < more and not self.explodes:
+            while self._samples < more and tensor.name not in self._unbounded:
                 self._samples += 1
                 # Rounding may push an index out of range. That sample is lost, and the miss stands.
                 with contextlib.suppress(ReferenceFailed):
@@ -178,20 +179,30 @@ class Case:
         literal = self._samples == _SAMPLES[0] + 1
         rounding = Rounding(task, self._xp, self._samples, literal=literal, tied=tied, clustered=clustered)
         rounded = self.evaluate(rounding)
-        if self._has_weaker and rounding.explodes:
-            self.explodes = any(bound.is_lost(rounded[name]) for name, bound in self._bounds.items())
         for tensor in task.outputs:
             values = rounded[tensor.name]
             if (count := self.setting.further_terms(tensor)) and tensor.dtype.is_float:
                 spread = math.sqrt(float((values**2).mean()))
                 values = values + rounding.accumulated(abs(values), spread, count)
             self._bounds[tensor.name].add_rounded(values)
+        if self._may_explode and rounding.explodes:
+            self._sample_finely([name for name, bound in self._bounds.items() if bound.is_lost(rounded[name])])
         if rounding.wavers and self._samples > _SAMPLES[0]:
             # Two samples in turn make opposite moves, so an exact tie is sure to go both ways.
             pair, second = divmod(self._samples - 1, 2)
             wavering = Rounding(task, self._xp, 100 + pair, -_WAVERING if second else _WAVERING, tied=tied)
             self.evaluate(wavering)
             self._admit(Deciding(wavering.decisions), between=tied and not wavering.picks)
+
+    def _sample_finely(self, lost: list[str]) -> None:
+        """For outputs that a sample has lost. One that the finest kernel would lose too has no bound."""
+        if lost:
+            self.explodes = True
+            # In an exponent only the largest error counts, and a sum of roundings has longer tails than a sample.
+            rounded = self.evaluate(Rounding(self.setting.task, self._xp, 200 + self._samples, _WAVERING, finest=True))
+            for name in lost:
+                self._bounds[name].add_rounded(rounded[name])
+            self._unbounded.update(name for name in lost if self._bounds[name].is_lost(rounded[name]))
 
     @property
     def _clusters(self) -> bool:

@@ -60,7 +60,7 @@ def _can_turn(operation: Operation) -> bool:
     """Whether rounding may change a decision. It changes no position, and makes no value infinite."""
     operands = (*operation.operands, *operation.options.values())
     with_infinity = len(operands) == 2 and any(isinstance(x, float) and math.isinf(x) for x in operands)
-    return any(map(is_float, operands)) and not with_infinity
+    return any(is_float(x) or isinstance(x, float) for x in operands) and not with_infinity
 
 
 class _Running(NamedTuple):
@@ -83,6 +83,7 @@ class Rounding:
     from values that then round back to what they were. So can those of `tied` data, whose equal values round alike: a
     sum then loses more, and with an odd `seed` equal values move alike. `check.ties` sees to the order of its ties.
     With `clustered`, values within one rounding of each other move alike, by as much as they would at random.
+    The `finest` kernel keeps all in float32, but for what it gives to tensor cores.
     """
 
     def __init__(
@@ -94,12 +95,14 @@ class Rounding:
         literal: bool = False,
         tied: bool = False,
         clustered: bool = False,
+        finest: bool = False,
     ) -> None:
         self.decisions: list[Any] = []
         self.picks, self.wavers = False, False  # whether some decision gives indices, and whether some can turn
         self.explodes = False  # whether an exponential left the range
         self._task, self._strength, self._literal, self._tied = task, strength, literal, tied
         self._alike, self._clustered = tied and strength == 1 and seed % 2 == 1, clustered
+        self._finest = finest
         self._rngs, self._precisions = {each: each.random.default_rng(seed) for each in {np, xp}}, Precisions()
         self._products: dict[int, tuple[weakref.ref[Any], Any]] = {}  # with their counts of terms
         self._sums: dict[int, _Running] = {}
@@ -152,7 +155,7 @@ class Rounding:
         masked = name in {"mul", "multiply"} and any(is_array(x) and x.dtype == bool for x in operation.operands)
         if name in EXACT or masked or not is_float(target):
             return result
-        dtype = self._task.dtype if precision is Precision.TASK else DType.FLOAT32
+        dtype = self._task.dtype if precision is Precision.TASK and not self._finest else DType.FLOAT32
         # A constant that its type can hold stays, so that arithmetic on indices is exact.
         rounds = not self._literal and (precision is not Precision.CONSTANT or rounded(target, dtype) != target)
         sums = self._summing(operation, target, squares)
@@ -192,14 +195,20 @@ class Rounding:
         of_size, of_spread = self.accumulated(1, 0, count), self.accumulated(0, 1, count)
         if squares is not None:
             in_tf32 = _TF32 * (name in PRODUCTS and "tf32" in self._task.allow)
-            narrowed = self._precisions.narrowed(operation) if self._task.dtype.size == 2 else 0
+            narrowed = self._narrowed(operation) if self._task.dtype.size == 2 else 0
             of_spread = of_spread + in_tf32 + narrowed**0.5 * unit(self._task.dtype)
-            return Reach(of_size + in_tf32, 0, of_spread / (count**0.5 if name == "mean" else 1), squares)
+            return Reach(of_size + in_tf32, 0, of_spread / (max(count, 1) ** 0.5 if name == "mean" else 1), squares)
         if count <= 1 or not is_float(first):
             return Reach(0)
         # Any other operation that takes in many values, such as `prod` or `var`.
         averaged = (float(finite(first * first).mean()) / count) ** 0.5 if name in {"average", "nanmean"} else 0
         return Reach(of_size + of_spread, more=of_spread * averaged)
+
+    def _narrowed(self, operation: Operation) -> int:
+        """How many operands of a product are rounded only as they enter it."""
+        if not (self._finest and operation.name in PRODUCTS):
+            return self._precisions.narrowed(operation)
+        return sum(anywhere(rounded(x, self._task.dtype) != x) for x in operation.operands if is_float(x) and x.size)
 
     def accumulated(self, size: Any, spread: Any, count: Any) -> Any:
         """What a float32 sum of `count` terms may lose. `spread` is the root of the sum of their squares."""
@@ -210,7 +219,7 @@ class Rounding:
         return at_random + size * drift / (1 + drift / 0.02)
 
     def _noise(self, like: Any) -> Any:
-        return (2 * self._even(like) - 1) * self._strength
+        return (2 * self._even(like).astype(np.float64) - 1) * self._strength
 
     def _even(self, like: Any) -> Any:
         """A number in [0, 1] for each element."""
