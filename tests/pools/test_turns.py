@@ -74,6 +74,8 @@ def test_a_worker_is_known_for_as_long_as_it_lives(tmp_path):
         worker.stdout.readline()
         assert (enlisted("GPU-7"), enlisted("GPU-8")) == (1, 0)
         worker.kill()
+        os.waitid(os.P_PID, worker.pid, os.WEXITED | os.WNOWAIT)
+        assert enlisted("GPU-7") == 1  # its lock is free, and the driver may list it still
     assert enlisted("GPU-7") == 0
     assert not list(tmp_path.glob("*.worker"))
 

@@ -49,12 +49,23 @@ def enlisted(uuid: str) -> int:
     for path in Path(tempfile.gettempdir()).glob(_path(uuid, "*.worker").name):
         try:
             with _locked(path, fcntl.LOCK_SH | fcntl.LOCK_NB):
-                path.unlink()  # its process has ended
+                if _is_exiting(path.suffixes[-2][1:]):
+                    count += 1
+                else:
+                    path.unlink()
         except BlockingIOError:
             count += 1
         except OSError:
             continue  # it was another user's
     return count
+
+
+def _is_exiting(pid: str) -> bool:
+    """Such a process loses its command line first, then its locks, and only then its place on the card."""
+    try:
+        return not Path("/proc", pid, "cmdline").read_bytes()
+    except OSError:
+        return False
 
 
 class Waits:

@@ -23,8 +23,9 @@ class Monitor:
     def look(self) -> None:
         nvml = self._nvml
         # Counted and not named: inside a container NVML gives the host's process ids. kforge's own wait their turn.
+        before = enlisted(self._uuid)  # one may end, or start, while NVML is asked
         present = len(self._ask(nvml.nvmlDeviceGetComputeRunningProcesses) or ())
-        self._others = max(self._others, present - max(enlisted(self._uuid), 1))
+        self._others = max(self._others, present - max(before, enlisted(self._uuid), 1))
         reasons = self._ask(nvml.nvmlDeviceGetCurrentClocksThrottleReasons) or 0
         self._throttles |= {name for bit, name in _THROTTLES.items() if reasons & bit}
         if clock := self._ask(nvml.nvmlDeviceGetClockInfo, pynvml.NVML_CLOCK_SM):
