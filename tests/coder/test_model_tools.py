@@ -115,6 +115,13 @@ def test_the_last_replys_edits_are_all_made(tmp_path):
     assert one_round(tmp_path, script, max_steps=1)[0].speedup == 2
 
 
+def test_a_replys_edits_are_one_step(tmp_path):
+    script = [calls(edit("100 us", "90 us"), edit("90 us", "70 us")), calls(edit("70 us", "50 us"), "check", "build")]
+    result, _ = one_round(tmp_path, script, max_steps=3)
+    told = [output.rpartition("\n")[2] for (output,) in used(result, "output")]
+    assert told == [*(f"Steps left: {left}." for left in (2, 2, 1, 0)), "Not run, as no step is left."]
+
+
 def test_a_model_that_only_reads_is_stopped(tmp_path):
     result, requests = one_round(tmp_path, [calls("read")], max_steps=4)
     assert len(requests) == 4

@@ -58,7 +58,14 @@ class Workspace:
 
     @property
     def steps_left(self) -> int:
-        return self.tools.run.history.settings.steps - sum(use.run for use in self.attempt.uses)
+        uses = self.attempt.uses
+        taken = (use.run and not self._goes_on_editing(use.tool, use.turn, at) for at, use in enumerate(uses))
+        return self.tools.run.history.settings.steps - sum(taken)
+
+    def _goes_on_editing(self, tool: str, turn: int, at: int) -> bool:
+        """Edits that follow each other in one reply are one step, or a whole new file would be the cheaper."""
+        before = self.attempt.uses[at - 1] if at and turn else None
+        return before is not None and (before.tool, before.turn) == (tool, turn) == ("edit", turn)
 
     @property
     def best(self) -> str | None:
@@ -98,7 +105,8 @@ class Workspace:
             is_void = not answer.ok and (request.tool == "edit" or (submits and self.twin_of(text) is not None))
             if whole and is_void and (before := self._text_before(turn)) not in ("", text):
                 answer = _Answer(False, f"{answer.output} None of this answer's changes are kept.", before)
-        text, report, left = answer.text or text, answer.report, max(self.steps_left - 1, 0)
+        cost = not self._goes_on_editing(request.tool, turn, len(self.attempt.uses))
+        text, report, left = answer.text or text, answer.report, max(self.steps_left - cost, 0)
         used = ev.Used(
             attempt=self.attempt.id,
             turn=turn,
