@@ -55,7 +55,7 @@ def source_of(planner, schedules):
     return Source.of(planner.render_trial(trial_of(planner, schedules)))
 
 
-def assert_all_right(planner, schedules, device, folder):
+def assert_all_right(planner, schedules, device, folder, for_emulator=lambda source: source):
     """At each of the task's shapes."""
     task = planner.task
     assert schedules
@@ -68,7 +68,7 @@ def assert_all_right(planner, schedules, device, folder):
     # An emulated library exports no variable, so the choice comes from the environment.
     _, text = planner.render_trial(trial_of(planner, schedules)).split("\n", 1)
     source = Source.of(f'#include <stdlib.h>\n#define {CHOICE} atoi(getenv("CHOICE"))\n{text}')
-    built = build_emulated(source, Signature(task).header, device)
+    built = build_emulated(for_emulator(source), Signature(task).header, device)
     assert built.unsupported == ()
     emulator = Emulator(built.library, device)
     for order, sizes in enumerate(task.shapes.values()):

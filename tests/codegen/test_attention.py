@@ -233,7 +233,7 @@ def test_each_tiling_that_the_tuner_may_pick(dtype, tmp_path):
     for task in (passes.forward, passes.backward):
         planner = Planner(task, device)
         *before, last = planner.first().shapes["main"].steps
-        steps = options(planner, last, task.shapes["main"])
+        steps = [step for step in options(planner, last, task.shapes["main"]) if not step.config.moves]
         by_shape = {(step.config.warps, step.config.fragments): step for step in steps}
         by_shape |= {step.config.columns: step for step in steps}
         assert_all_right(planner, [Schedule(steps=(*before, step)) for step in by_shape.values()], device, tmp_path)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Hashable, Iterator
-from typing import NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 from kforge.compiler.schedule.moves import Move
 from kforge.compiler.schedule.plan import Config
@@ -10,6 +10,7 @@ from kforge.compiler.schedule.work import slowest
 from kforge_toolchain.device import Device
 
 _REGISTERS, _SPARE = 255, 62  # of a thread; those that hold no scores or results
+_BOX = 64  # wgmma's rows, and the width of its operands' boxes
 _ROOMY = 192  # the most that the tiles and the elementwise work can have, with none spilled
 _RESERVED, _BLOCK_BYTES = 1024, 512  # of shared memory, for each block: CUDA's own, and at most a `Flash::Block`
 _CYCLES_PER_US, _L2_BYTES_PER_CYCLE = 1600, 32  # of a multiprocessor
@@ -31,6 +32,7 @@ class MmaAttentionConfig(AttentionConfig):
     """
 
     TAG = "mma_attention"
+    KERNEL: ClassVar[str] = "Flash"
     warps: int
     fragments: int
     columns: int
@@ -45,16 +47,40 @@ class MmaAttentionConfig(AttentionConfig):
         return self.warps * self.fragments * 16
 
     @property
+    def parameters(self) -> tuple[int, ...]:
+        """Of its KERNEL."""
+        return self.warps, self.fragments, self.columns, self.blocks, self.aligned, *self.widths
+
+    @property
+    def family(self) -> Hashable:
+        return self.KERNEL
+
+    @property
     def code(self) -> Hashable:
         return self.model_copy(update={"grid": 0, "wider": None})
 
     def leads_to(self, move: Move, other: Self) -> bool:
-        if not isinstance(other, MmaAttentionConfig):
+        if type(other) is not type(self):
             return False
         larger, more = other.rows * other.columns - self.rows * self.columns, other.grid - self.grid
         steps = {Move.LARGER_TILES: larger, Move.SMALLER_TILES: -larger}
         steps |= {Move.MORE_SPLITS: more, Move.FEWER_SPLITS: -more} if other.code == self.code else {}
         return steps.get(move, 0) > 0
+
+
+class WgmmaAttentionConfig(MmaAttentionConfig):
+    """If it `lags`, a tile's second GEMM runs during the next tile's softmax. Only the tuner chooses one."""
+
+    TAG, KERNEL = "wgmma_attention", "WgmmaFlash"
+    lags: bool
+
+    @property
+    def parameters(self) -> tuple[int, ...]:
+        return self.warps, self.columns, self.blocks, self.lags, *self.widths
+
+    @property
+    def moves(self) -> set[Move]:
+        return {Move.WARPGROUP_MMA}
 
 
 class Problem(NamedTuple):
@@ -99,12 +125,36 @@ def configs(problem: Problem, device: Device) -> Iterator[MmaAttentionConfig]:
         config = MmaAttentionConfig(
             warps=warps, fragments=fragments, columns=columns, blocks=blocks, widths=widths, aligned=problem.aligned
         )
-        resident = blocks * device.multiprocessors
-        yield config.model_copy(update={"grid": resident})
-        if _splits(config, problem, 2 * resident) > _splits(config, problem, resident):
-            yield config.model_copy(update={"grid": 2 * resident})
-        if _splits(config, problem, resident) > 1:
-            yield config
+        yield from _with_grids(config, problem, device)
+
+
+def wgmma_configs(problem: Problem, device: Device) -> Iterator[MmaAttentionConfig]:
+    suits = device.capability == 90 and problem.element_bytes == 2 and problem.aligned
+    if not suits or problem.summed or not problem.results or problem.row_groups * problem.rows < _BOX:
+        return
+    widths = tuple(-(-width // _BOX) * _BOX for width in problem.widths)
+    for warps, columns, lags in itertools.product((8, 4), (128, 64, 32), (True, False)):
+        stage = 2 * columns * sum(widths) + -(-columns * problem.column_bytes // 1024) * 1024
+        shared = 16 * warps * (2 * sum(widths[: problem.products]) + problem.row_bytes) + (2 + lags) * stage
+        by_memory = (device.shared_bytes_per_block + _RESERVED) // (shared + _BLOCK_BYTES + _RESERVED)
+        held = _held(problem, 1, columns, widths) + lags * len(problem.results) * columns // 4
+        if by_memory and held + _SPARE <= _REGISTERS:
+            spare = 16 * (1 + len(problem.results))  # fewer than for mma.sync, as no operand passes through them
+            wanted = min(held + spare + problem.busy + problem.loads * columns // 2, _REGISTERS)
+            blocks = min(by_memory, 65536 // (32 * warps * -(-wanted // 8) * 8))
+            config = WgmmaAttentionConfig(
+                warps=warps, fragments=1, columns=columns, blocks=blocks, widths=widths, lags=lags
+            )
+            yield from _with_grids(config, problem, device)
+
+
+def _with_grids(config: MmaAttentionConfig, problem: Problem, device: Device) -> Iterator[MmaAttentionConfig]:
+    resident = config.blocks * device.multiprocessors
+    yield config.model_copy(update={"grid": resident})
+    if _splits(config, problem, 2 * resident) > _splits(config, problem, resident):
+        yield config.model_copy(update={"grid": 2 * resident})
+    if _splits(config, problem, resident) > 1:
+        yield config
 
 
 def _held(problem: Problem, fragments: int, columns: int, widths: tuple[int, ...]) -> int:
@@ -134,8 +184,9 @@ def microseconds(config: MmaAttentionConfig, problem: Problem, device: Device) -
     is_float32, splits = problem.element_bytes == 4, _splits(config, problem, config.grid)
 
     # Cycles of a multiprocessor for one warp's tile
-    tensor = fragments * columns * (scored + weighed) / 128 * (10 if is_float32 else 1.7)
-    shared = (columns * (scored + weighed) + 16 * fragments * scored) * problem.element_bytes / 128
+    sharing = 4 if isinstance(config, WgmmaAttentionConfig) else 1  # warps that one read of the columns serves
+    tensor = fragments * columns * (scored + weighed) / 128 * (10 if is_float32 else 1.1 if sharing > 1 else 1.7)
+    shared = (columns * (scored + weighed) / sharing + 16 * fragments * scored) * problem.element_bytes / 128
     scalar = fragments * (columns + weighed / 8) + 24 + is_float32 * columns * (scored + weighed) / 32
     streamed = (columns + config.rows * bool(problem.summed)) * sum(widths) * problem.element_bytes
     tile = slowest(tensor, shared, scalar, streamed / config.warps / _L2_BYTES_PER_CYCLE, sharpness=2)
@@ -154,6 +205,8 @@ def microseconds(config: MmaAttentionConfig, problem: Problem, device: Device) -
     on_each = -(-_unsplit(config, problem) * splits // device.multiprocessors)
     warps = config.warps * min(config.blocks, on_each)
     busy = min(warps / 4, 1) * warps / (warps + 2) * (1 if config.blocks > 1 else 0.9)
+    if isinstance(config, WgmmaAttentionConfig) and not config.lags:  # only other blocks fill its softmax's time
+        busy *= 1 - 0.2 / config.blocks
     computing = on_each * config.warps * tiles * tile / busy / _CYCLES_PER_US
     read = problem.batches * problem.column_groups * length * sum(problem.widths) * problem.element_bytes
     partials = 8 * splits * problem.batches * problem.row_groups * problem.rows * weighed

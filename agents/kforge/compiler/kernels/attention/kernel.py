@@ -5,13 +5,13 @@ and one over the transposed scores for dK and dV. No block adds to another's res
 """
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 from kforge.compiler.ir import Node
 from kforge.compiler.ir.sizes import Size
 from kforge.compiler.kernels import epilogue, expressions
 from kforge.compiler.kernels.attention import config as model
-from kforge.compiler.kernels.attention.config import AttentionConfig, MmaAttentionConfig, Problem
+from kforge.compiler.kernels.attention.config import AttentionConfig, MmaAttentionConfig, Problem, WgmmaAttentionConfig
 from kforge.compiler.kernels.attention.frame import Frame
 from kforge.compiler.kernels.attention.functor import Functor
 from kforge.compiler.kernels.attention.region import SweepRegion
@@ -99,6 +99,9 @@ class Attention(Kernel[AttentionConfig]):
         )
 
     def configs(self, sizes: Sizes) -> Sequence[AttentionConfig]:
+        return [*self.first_configs(sizes), *model.wgmma_configs(self._problem(sizes), self.device)]
+
+    def first_configs(self, sizes: Sizes) -> Sequence[AttentionConfig]:
         return list(model.configs(self._problem(sizes), self.device)) or self.simplest_configs(sizes)
 
     def simplest_configs(self, sizes: Sizes) -> Sequence[AttentionConfig]:
@@ -111,6 +114,9 @@ class Attention(Kernel[AttentionConfig]):
 
     def general(self, timed: Sequence[AttentionConfig]) -> AttentionConfig:
         """The widest that is timed. Where the task allows wider heads, one more kernel takes those."""
+        if any(each.moves for each in timed):
+            shapes = self.program.task.shapes.values()
+            timed = [min(self.first_configs(sizes), key=partial(self.cost, sizes=sizes)) for sizes in shapes]
         tiled = [each for each in timed if isinstance(each, MmaAttentionConfig)]
         if not tiled:
             return timed[0]
@@ -152,13 +158,17 @@ class Attention(Kernel[AttentionConfig]):
     def call(self, config: AttentionConfig) -> str:
         tries, each = [], config if isinstance(config, MmaAttentionConfig) else None
         while each:
-            numbers = (each.warps, each.fragments, each.columns, each.blocks, str(each.aligned).lower(), *each.widths)
-            tries.append(f"!run_{self.name}<{', '.join(map(str, numbers))}>(p, queue, {each.grid})")
+            kind = "AcrossBatches" if self._frame.summed else each.KERNEL
+            numbers = ", ".join(str(number).lower() for number in each.parameters)
+            tiled = f"kforge::attention::{kind}<Sweep_{self.name}, {numbers}>"
+            tries.append(f"!run_{self.name}<{tiled}>(p, queue, {each.grid})")
             each = each.wider
         return f"if ({' && '.join(tries)}) " * bool(tries) + f"run_{self.name}(p, queue);"
 
     def headers(self, config: AttentionConfig) -> set[str]:
-        return {"attention/across.cuh"} if self._frame.summed else {"attention/plain.cuh", "attention/flash.cuh"}
+        if self._frame.summed:
+            return {"attention/across.cuh"}
+        return {"attention/plain.cuh", "attention/wgmma.cuh" if config.moves else "attention/flash.cuh"}
 
     def takes_scratch(self, config: AttentionConfig) -> bool:
         return isinstance(config, MmaAttentionConfig)
@@ -167,4 +177,7 @@ class Attention(Kernel[AttentionConfig]):
         if not isinstance(config, MmaAttentionConfig):
             return "attention with a warp for each row"
         splits = f", split for up to {config.grid} blocks" * bool(config.grid)
-        return f"attention on mma.sync, {config.rows} x {config.columns} tiles, {config.warps} warps{splits}"
+        engine = "mma.sync"
+        if isinstance(config, WgmmaAttentionConfig):
+            engine = "wgmma" + " with its second GEMM a tile behind" * config.lags
+        return f"attention on {engine}, {config.rows} x {config.columns} tiles, {config.warps} warps{splits}"

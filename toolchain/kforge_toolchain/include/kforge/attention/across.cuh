@@ -55,7 +55,7 @@ struct SumMatrices {
 template <class Sweep, int WARPS, int M, int BN, int BLOCKS_, bool ALIGNED, int... WIDTHS>
 struct AcrossBatches {
   static constexpr int BM = WARPS * M * 16, N = BN / 8, THREADS = WARPS * 32, BLOCKS = BLOCKS_;
-  using Tiles = Operands<Sweep, BM, BN, ALIGNED, WIDTHS...>;
+  using Tiles = Operands<Sweep, BM, BN, ALIGNED, false, WIDTHS...>;
   using Row = typename Sweep::Row;
   using Column = typename Sweep::Column;
   static constexpr int SHARED = Tiles::ROW_BYTES + Tiles::COLUMN_BYTES + BN * sizeof(Column) + BM * sizeof(Row);

@@ -2,205 +2,58 @@
 // of columns through two stages by cp.async. Each warp owns its rows, so scores and weights stay in its registers.
 #pragma once
 
-#include "kforge/attention/mask.cuh"
-#include "kforge/attention/tile.cuh"
+#include "kforge/attention/row_tile.cuh"
 
 namespace kforge::attention {
 
 // Each of the WARPS takes M times 16 rows. BLOCKS share a multiprocessor's registers.
 template <class Sweep, int WARPS, int M, int BN, int BLOCKS_, bool ALIGNED, int... WIDTHS>
-class Flash {
+class Flash : public RowTile<Sweep, WARPS, M, BN, 2, Operands<Sweep, WARPS * M * 16, BN, ALIGNED, false, WIDTHS...>> {
+  using Base = typename Flash::RowTile;
+
  public:
-  static constexpr int BM = WARPS * M * 16, THREADS = WARPS * 32, BLOCKS = BLOCKS_;
-  using Tiles = Operands<Sweep, BM, BN, ALIGNED, WIDTHS...>;
-  using Table = FillTable<Sweep, BM, BN>;
-  using Row = typename Sweep::Row;
-  using Column = typename Sweep::Column;
-
-  // It lies in shared memory, as the rows' values do, since the tiles leave no registers to spare.
-  struct alignas(16) Block {
-    typename Sweep::Batch batch;
-    Rows rows;
-    int row_tile, first_tile, end_tile, split;
-    unsigned first_row;  // among those of all batches
-  };
-
-  static constexpr bool HAS_COLUMNS = !std::is_empty_v<Column>;
-  static constexpr int STAGE = Tiles::COLUMN_BYTES + (HAS_COLUMNS ? ceil_div(BN * sizeof(Column), 128) * 128 : 0);
-  static constexpr int SHARED = Tiles::ROW_BYTES + 2 * STAGE + sizeof(Block) + BM * sizeof(Row);
-  static_assert(BM <= THREADS && BN <= THREADS, "a thread prepares one row and one column");
-
-  static Job job(const Sweep& sweep, Queue& queue, int blocks) { return Job::of(sweep, queue, BM, BN, blocks); }
+  using Tiles = typename Base::Tiles;
+  static constexpr int BLOCKS = BLOCKS_;
 
   static KFORGE_DEVICE void run(const Sweep& sweep, const Job& job) {
     extern __shared__ __align__(128) char shared[];
-    constexpr unsigned FIRST = Tiles::ROW_BYTES, BOTH = FIRST ^ (FIRST + STAGE);  // the stages' offsets
-    const auto columns = [&](unsigned at) { return reinterpret_cast<Column*>(shared + at + Tiles::COLUMN_BYTES); };
-    const auto own_column = [&](Position at) {
-      return Position{at.group, least<int>(at.column + threadIdx.x % BN, int(sweep.extent().columns) - 1)};
-    };
-    Block& block = *reinterpret_cast<Block*>(shared + FIRST + 2 * STAGE);
-    if (threadIdx.x == 0) block = locate(sweep, job);
-    __syncthreads();
+    constexpr unsigned FIRST = Base::FIRST, BOTH = FIRST ^ (FIRST + Base::STAGE);  // the stages' offsets
+    auto& block = Base::begin(shared, sweep, job);
     const auto& batch = block.batch;
-
-    // ---- The first tile
     ColumnTiles<BN> tiles(block.first_tile);
     ColumnTile tile = tiles.next(sweep, job, block);
-    if (tile.exists) {
-      Tiles::template load_rows<THREADS>(shared, sweep, batch, block.rows);
-      Tiles::template load_columns<THREADS>(shared, FIRST, sweep, batch, tile.at);
-      cp_async_commit();
-      const Position at = own_column(tile.at);
-      const Column column = sweep.column(batch, at, sweep.load_column(batch, at));
-      if (HAS_COLUMNS && threadIdx.x < BN) columns(FIRST)[threadIdx.x] = column;
-    }
-    Row* rows = reinterpret_cast<Row*>(&block + 1);
-    if (threadIdx.x < BM) rows[threadIdx.x] = sweep.row(batch, block.rows.clamped(threadIdx.x));
+    Base::load_first(shared, sweep, block, tile);
 
-    // ---- One barrier a tile: past it, this stage has landed, and no warp still reads the other
+    // One barrier a tile: past it, this stage has landed, and no warp still reads the other.
     Flash state;
     const bool has_rows = int(threadIdx.x / 32 * M * 16) < block.rows.count;  // or the warp only loads
     for (unsigned stage = FIRST; tile.exists; stage ^= BOTH) {
       const ColumnTile next = tiles.next(sweep, job, block);
       cp_async_wait<0>();
       __syncthreads();
-      if (next.exists) Tiles::template load_columns<THREADS>(shared, stage ^ BOTH, sweep, batch, next.at);
+      if (next.exists) Tiles::template load_columns<Base::THREADS>(shared, stage ^ BOTH, sweep, batch, next.at);
       cp_async_commit();
-      const auto loaded = sweep.load_column(batch, own_column(next.at));  // used after the tile, which hides the wait
-      if (has_rows) state.add(sweep, batch, rows, tile.at, tile.is_whole, shared, stage, columns(stage));
-      if (HAS_COLUMNS && threadIdx.x < BN)
-        columns(stage ^ BOTH)[threadIdx.x] = sweep.column(batch, own_column(next.at), loaded);
+      const auto own = [&] { return Base::own_column(sweep, next.at); };
+      const auto loaded = sweep.load_column(batch, own());  // used after the tile, which hides the wait
+      if (has_rows) state.add(sweep, batch, Base::rows(block), tile.at, tile.is_whole, shared, stage);
+      if (Base::HAS_COLUMNS && threadIdx.x < BN)
+        Base::columns(shared, stage ^ BOTH)[threadIdx.x] = sweep.column(batch, own(), loaded);
       tile = next;
     }
     state.store(sweep, job, block);
   }
 
  private:
-  using Batch = typename Sweep::Batch;
-  static constexpr int N = BN / 8, RESULTS = Sweep::RESULTS;
-  static KFORGE_ANYWHERE constexpr int widest() {
-    int found = 8;
-    for (int n = 0; n < RESULTS; n++) found = greatest(found, Tiles::width(Sweep::stream_of(n)));
-    return found;
-  }
-
-  float results_[greatest(RESULTS, 1)][M][widest() / 8][4] = {};
-  RowTotals<Sweep> totals_[M * 2];  // each lane has its own part of the sums until the end
-
-  static KFORGE_DEVICE Block locate(const Sweep& sweep, const Job& job) {
-    const Extent extent = sweep.extent();
-    const Job::Share share = job.share(blockIdx.x, unsigned(extent.batches));
-    const Batch batch = sweep.batch(share.batch);
-    const int row_tile = longest_first<BM, BN>(sweep, job, batch, share.turn);
-    const int tiles = int(extent.column_groups) * job.column_tiles, each = (tiles + job.splits - 1) / job.splits;
-    const Rows rows = job.rows(share.run, row_tile, BM);
-    return {batch, rows, row_tile, share.split * each, least(tiles, (share.split + 1) * each), share.split,
-            share.batch * unsigned(extent.batch_rows()) + rows.first};
-  }
-
-  KFORGE_DEVICE void add(const Sweep& sweep, const Batch& batch, const Row* rows, Position first, bool is_whole,
-                         char* shared, unsigned stage, const Column* columns) {
-    Products<Sweep, M, N> products(Tiles{}, shared, stage);
-    float weights[greatest(RESULTS, 1)][M][N][4];
-    const int end = int(sweep.extent().columns);
-    const auto weigh = [&](auto masked) {
-      constexpr bool MASKED = decltype(masked)::value;
-      for_elements<MASKED, M, N>(rows, first, columns, end, [&](Element own, auto row, Position at, auto column) {
-        const auto terms = sweep.template terms<MASKED>(batch, row, at, column, products.at(own));
-        const bool counts = own.inside || Sweep::ONLINE;  // whose terms are multiples of a zero past the end
-#pragma unroll
-        for (int n = 0; n < RESULTS; n++) own.of(weights[n]) = counts ? terms[n] : 0.0f;
-#pragma unroll
-        for (int n = 0; n < Sweep::SUMS; n++) totals_[own.i].sums[n] += counts ? terms[RESULTS + n] : 0.0f;
-      });
-    };
-    if constexpr (Sweep::ONLINE) {
-      const auto score = [&](auto masked) {
-        constexpr bool MASKED = decltype(masked)::value;
-        for_elements<MASKED, M, N>(rows, first, columns, end, [&](Element own, auto row, Position at, auto column) {
-          const float value = sweep.template score<MASKED>(batch, row, at, column, products.at(own));
-          own.of(products.fragments[0]) = own.inside ? value : -INFINITY;
-        });
-      };
-      is_whole ? score(std::false_type{}) : score(std::true_type{});
-      exponentiate(products.fragments[0], sweep.scale(batch) * LOG2_E);
-      weigh(std::true_type{});
-    } else {
-      is_whole ? weigh(std::false_type{}) : weigh(std::true_type{});
-    }
-    for_each<RESULTS>([&](auto n) {
+  KFORGE_DEVICE void add(const Sweep& sweep, const typename Sweep::Batch& batch, const typename Sweep::Row* rows,
+                         Position first, bool is_whole, char* shared, unsigned stage) {
+    Products<Sweep, M, BN / 8> products(Tiles{}, shared, stage);
+    typename Base::Weights weights;
+    this->weigh(weights, products, sweep, batch, rows, first, is_whole, Base::columns(shared, stage),
+                [&](int i, float factor) { this->scale_results(i, factor); });
+    for_each<Sweep::RESULTS>([&](auto n) {
       constexpr int R = decltype(n)::value;
       const auto values = Tiles::template columns<Sweep::stream_of(R)>(shared, stage);
-      accumulate<Sweep::IN_TF32>(results_[R], weights[R], values);
-    });
-  }
-
-  // One step of the online softmax. An element takes one FMA and one ex2.
-  KFORGE_DEVICE void exponentiate(float (&scores)[M][N][4], float scale_log2) {
-    float peaks[M * 2], largest = 0;
-#pragma unroll
-    for (int i = 0; i < M * 2; i++) {
-      float peak = totals_[i].peak;
-#pragma unroll
-      for (int j = 0; j < N * 2; j++) peak = maximum(peak, Element{i, j}.of(scores));
-      peaks[i] = maximum_across<4>(peak);
-      largest = fmaxf(largest, fabsf(finite_or_zero(peaks[i])));
-    }
-    // The rounding of a large shift would show, and at last overflow. Then the maximum is subtracted first.
-    const bool subtracts = sizeof(typename Sweep::T) == 4 || __any_sync(ALL_LANES, largest * scale_log2 > 256);
-    if (subtracts) {
-#pragma unroll
-      for (int i = 0; i < M * 2; i++)
-#pragma unroll
-        for (int j = 0; j < N * 2; j++) Element{i, j}.of(scores) -= finite_or_zero(peaks[i]);
-    }
-#pragma unroll
-    for (int i = 0; i < M * 2; i++) {
-      const float factor = totals_[i].raise(peaks[i], scale_log2);
-      const float shift = subtracts ? 0.0f : finite_or_zero(peaks[i]) * scale_log2;
-#pragma unroll
-      for (int n = 0; n < RESULTS; n++)
-#pragma unroll
-        for (int j = 0; j < widest() / 4; j++) Element{i, j}.of(results_[n]) *= factor;
-#pragma unroll
-      for (int j = 0; j < N * 2; j++) {
-        float& score = Element{i, j}.of(scores);
-        score = fast_exp2(fmaf(score, scale_log2, -shift));
-      }
-    }
-  }
-
-  KFORGE_DEVICE void store(const Sweep& sweep, const Job& job, const Block& block) {
-    const int64_t width = Job::result_floats(sweep);
-    for_each<M * 2>([&](auto i) {
-      constexpr int I = decltype(i)::value;
-      const int own = row_of<M>(I);
-      if (own / 8 * 8 >= block.rows.count) return;
-      const bool inside = own < block.rows.count, leads = inside && threadIdx.x % 4 == 0;
-      const int64_t row = block.first_row + own;
-      RowTotals<Sweep>& totals = totals_[I];
-      totals.template gather_sums<4>();
-      float factor = 1, *record = job.splits > 1 ? job.partial(row, block.split) : nullptr;
-      if (!record) {
-        factor = totals.finish(sweep, block.batch, sweep.row(block.batch, block.rows.clamped(own)));
-        if (leads) sweep.store_row(row, totals);
-      } else if (leads) {
-#pragma unroll
-        for (int n = 0; n < Sweep::SUMS; n++) record[RESULTS * width + n] = totals.sums[n];
-        record[RESULTS * width + Sweep::SUMS] = totals.peak;
-      }
-      for_each<RESULTS>([&](auto n) {
-        constexpr int R = decltype(n)::value, STREAM = Sweep::stream_of(R);
-#pragma unroll
-        for (int first = 0; first < Tiles::width(STREAM) / 8; first += 4) {
-          const Values<float> values = vector_of(results_[R][I / 2], first, I % 2);
-          const int column = (first + threadIdx.x % 4) * SPAN;
-          if (!inside || column >= sweep.width(STREAM)) continue;
-          if (record) Span{row, column, SPAN, true}.store(record + R * width, values);
-          else store_vector<R, ALIGNED>(sweep, row, column, values, factor, totals);
-        }
-      });
+      accumulate<Sweep::IN_TF32>(this->results_[R], weights[R], values);
     });
   }
 };

@@ -11,28 +11,32 @@
 namespace kforge::attention {
 
 // ROWS x WIDTH in shared memory, in chunks of 16 bytes. Any eight rows of a chunk lie in different banks: by a swizzle
-// where rows are multiples of 128 bytes, and else by one chunk of padding.
-template <class T, int ROWS, int WIDTH>
+// where rows are multiples of 128 bytes, and else by one chunk of padding. If it is BOXED, as wgmma needs, all rows'
+// first 128 bytes come before their second.
+template <class T, int ROWS, int WIDTH, bool BOXED = false>
 struct SharedTile {
   static_assert(WIDTH % 16 == 0 && ROWS % 16 == 0, "mma.sync takes 16 at a time");
   static constexpr int IN_CHUNK = 16 / sizeof(T), CHUNKS = WIDTH / IN_CHUNK;
   static constexpr bool SWIZZLED = CHUNKS % 8 == 0;
   static constexpr int PITCH = (CHUNKS + !SWIZZLED) * 16, BYTES = ROWS * PITCH;
+  static constexpr int DOWN = BOXED ? 128 : PITCH, ACROSS = BOXED ? ROWS * 128 : 128;  // to the next row, and 128 bytes
+  static_assert(SWIZZLED || !BOXED, "a box is 128 bytes wide");
   char* shared;
-  unsigned offset;  // a multiple of 128
+  unsigned offset;  // a multiple of 128, or if BOXED of 1024
 
   // Split into a lane's own part and a constant one, so that unrolled loops share a few addresses. `row` is a multiple
   // of 8, and `chunk` has no bit in common with `own_chunk`.
   KFORGE_DEVICE char* at(unsigned own_row, unsigned own_chunk, unsigned row = 0, unsigned chunk = 0) const {
     if constexpr (!SWIZZLED) return shared + (offset + own_row * PITCH + own_chunk * 16) + (row * PITCH + chunk * 16);
-    const unsigned own = offset + own_row * PITCH + (own_chunk ^ own_row % 8) * 16;
-    return shared + (own ^ chunk % 8 * 16) + (row * PITCH + chunk / 8 * 128);
+    const unsigned own = offset + own_row * DOWN + (own_chunk ^ own_row % 8) * 16;
+    return shared + (own ^ chunk % 8 * 16) + (row * DOWN + chunk / 8 * ACROSS);
   }
 
   // Starts the copy of `rows` x `width`, and zeros the rest. `start` gives the address of a row, and is also asked for
   // rows past the end.
   template <int THREADS, bool ALIGNED, class Start>
   KFORGE_DEVICE void load(Start start, int rows, int width) const {
+    static_assert(ALIGNED || !BOXED, "a lane's own chunk must lie in the first box");
     if constexpr (ALIGNED) {
       constexpr int LANES = least(CHUNKS & -CHUNKS, THREADS < 64 ? 4 : 8), STEP = THREADS / LANES;
       const unsigned own_row = threadIdx.x / LANES, own_chunk = threadIdx.x % LANES;

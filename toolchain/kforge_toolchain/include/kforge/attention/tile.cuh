@@ -1,4 +1,4 @@
-// One tile of scores on mma.sync: its operands in shared memory, and its elements in each lane's registers.
+// One tile of scores: its operands in shared memory, and its elements in each lane's registers.
 #pragma once
 
 #include "kforge/attention/job.cuh"
@@ -8,10 +8,12 @@ namespace kforge::attention {
 
 // The operands of a tile in shared memory. WIDTHS are those of the streamed operands, rounded up; the rest is zeros.
 // The rows come first, and a `stage` says where the columns begin.
-template <class Sweep, int BM, int BN, bool ALIGNED, int... WIDTHS>
+template <class Sweep, int BM, int BN, bool ALIGNED_, bool BOXED, int... WIDTHS>
 struct Operands {
   using T = typename Sweep::T;
+  static constexpr bool ALIGNED = ALIGNED_;
   static constexpr int64_t MOST_ROWS = (1ll << 31) - (1 << 16);  // tiles are counted in 32 bits, which divide faster
+  static constexpr int ALIGNMENT = BOXED ? 1024 : 128;                // of a stage
   static_assert(sizeof...(WIDTHS) == Sweep::STREAMS, "a width for each streamed operand");
 
   static KFORGE_ANYWHERE constexpr int width(int n) {
@@ -35,10 +37,10 @@ struct Operands {
   }
 
   template <int N>
-  static KFORGE_DEVICE auto rows(char* shared) { return SharedTile<T, BM, width(N)>{shared, BM * pitches(N)}; }
+  static KFORGE_DEVICE auto rows(char* shared) { return SharedTile<T, BM, width(N), BOXED>{shared, BM * pitches(N)}; }
   template <int N>
   static KFORGE_DEVICE auto columns(char* shared, unsigned stage) {
-    return SharedTile<T, BN, width(N)>{shared, stage + BN * pitches(N)};
+    return SharedTile<T, BN, width(N), BOXED>{shared, stage + BN * pitches(N)};
   }
 
   template <int THREADS, class Batch>
@@ -71,8 +73,8 @@ KFORGE_DEVICE int row_of(int i) { return threadIdx.x / 32 * M * 16 + i * 8 + thr
 struct Element {
   int i, j;
   bool inside = true;
-  template <class Fragments>
-  KFORGE_DEVICE auto& of(Fragments& fragments) const { return fragments[i / 2][j / 2][i % 2 * 2 + j % 2]; }
+  template <class Array>
+  KFORGE_DEVICE auto& of(Array& fragments) const { return fragments[i / 2][j / 2][i % 2 * 2 + j % 2]; }
 };
 
 // Calls `f(element, row, at, column)` for each. `rows` and `columns` are the tile's own, in shared memory.
@@ -94,24 +96,28 @@ KFORGE_DEVICE void for_elements(const Row* rows, Position first, const Column* c
 }
 
 template <class Sweep, int M, int N>
-struct Products {
-  float fragments[Sweep::PRODUCTS][M][N][4] = {};
-
-  template <class Tiles>
-  KFORGE_DEVICE Products(Tiles, char* shared, unsigned stage) {
-    for_each<Sweep::PRODUCTS>([&](auto n) {
-      constexpr int P = decltype(n)::value;
-      const unsigned first = threadIdx.x / 32 * M * 16;
-      const auto columns = Tiles::template columns<P>(shared, stage);
-      multiply<Sweep::IN_TF32>(fragments[P], Tiles::template rows<P>(shared), first, columns);
-    });
-  }
+struct Fragments {
+  float fragments[Sweep::PRODUCTS][M][N][4];
 
   KFORGE_DEVICE Floats<Sweep::PRODUCTS> at(Element element) const {
     Floats<Sweep::PRODUCTS> own;
 #pragma unroll
     for (int n = 0; n < Sweep::PRODUCTS; n++) own[n] = element.of(fragments[n]);
     return own;
+  }
+};
+
+// Those that mma.sync computes.
+template <class Sweep, int M, int N>
+struct Products : Fragments<Sweep, M, N> {
+  template <class Tiles>
+  KFORGE_DEVICE Products(Tiles, char* shared, unsigned stage) : Fragments<Sweep, M, N>{} {
+    for_each<Sweep::PRODUCTS>([&](auto n) {
+      constexpr int P = decltype(n)::value;
+      const unsigned first = threadIdx.x / 32 * M * 16;
+      const auto columns = Tiles::template columns<P>(shared, stage);
+      multiply<Sweep::IN_TF32>(this->fragments[P], Tiles::template rows<P>(shared), first, columns);
+    });
   }
 };
 
