@@ -83,6 +83,7 @@ struct WgmmaGemm {
   static constexpr int BK = BOX, CONSUMERS = BM / 64 * 128;
   static_assert(std::is_same_v<T, typename Operands::Right> && sizeof(T) == 2, "tensor cores take one 16-bit type");
   static_assert(BM == 64 || BM == 128 || (BM == 192 && BN <= 192), "the accumulators must fit in the register file");
+  static_assert(!Operands::PROMOTED || (BM <= 128 && BN <= 192), "a promoted sum takes twice as many");
   static_assert(STAGES >= 2, "a stage is released one step late");
   static_assert(!BATCHED || (SIDES * TERMS == 1 && !LEFT_SUMS && Schedule::SPLIT_K), "these take only one batch");
 
@@ -102,7 +103,7 @@ struct WgmmaGemm {
   static_assert(Schedule::REUSED_STAGE_BYTES <= STAGES * sizeof(Stage), "the epilogue needs more stages to reuse");
 
   // The largest tiles need the producer's registers, and setmaxnreg works only on whole warpgroups.
-  static constexpr bool SETMAXNREG = BM * BN > 128 * 192;
+  static constexpr bool SETMAXNREG = BM * BN * (1 + Operands::PROMOTED) > 128 * 192;
   static constexpr int THREADS = CONSUMERS + (SETMAXNREG ? 128 : 32);
   static constexpr int BLOCKS = BM * BN <= 64 * 128 && BM <= 128 && SHARED_BYTES <= 113 * 1024 ? 2 : 1;
 
@@ -318,33 +319,52 @@ struct WgmmaGemm {
 
       // Mainloop. One step's wgmmas stay in flight while the next are issued, so a stage is released one step late
       float left_sums[4] = {};
-      int previous = 0;
+      const auto multiply = [&](float (&sums)[BN / 2], int first, int last) {
+        int previous = 0;
 #pragma unroll 1
-      for (int step = tile.first; step < tile.last; step++, previous = ring.stage, ring.advance()) {
-        const auto left = [&](int k) {
-          return advance_descriptor<Operands::LEFT_K>(lefts, ring.stage * sizeof(Stage), k);
-        };
-        const auto right = [&](int k) {
-          return advance_descriptor<Operands::RIGHT_K>(rights, ring.stage * sizeof(Stage), k);
-        };
-        schedule.before_step(step, job, tile, epilogue);
-        shared.full[ring.stage].wait(ring.parity);
-        if (LEFT_SUMS && step >= tile.sum_first && step < tile.sum_last) {
+        for (int step = first; step < last; step++, previous = ring.stage, ring.advance()) {
+          const auto left = [&](int k) {
+            return advance_descriptor<Operands::LEFT_K>(lefts, ring.stage * sizeof(Stage), k);
+          };
+          const auto right = [&](int k) {
+            return advance_descriptor<Operands::RIGHT_K>(rights, ring.stage * sizeof(Stage), k);
+          };
+          schedule.before_step(step, job, tile, epilogue);
+          shared.full[ring.stage].wait(ring.parity);
+          if (LEFT_SUMS && step >= tile.sum_first && step < tile.sum_last) {
+            wgmma_fence();
+#pragma unroll
+            for (int k = 0; k < BK; k += 16) wgmma<T, 8, Operands::LEFT_K, true>(left_sums, left(k), ones, true);
+            wgmma_commit();
+          }
           wgmma_fence();
 #pragma unroll
-          for (int k = 0; k < BK; k += 16) wgmma<T, 8, Operands::LEFT_K, true>(left_sums, left(k), ones, true);
+          for (int k = 0; k < BK; k += 16)
+            wgmma<T, BN, Operands::LEFT_K, Operands::RIGHT_K>(sums, left(k), right(k), k > 0 || step > first);
           wgmma_commit();
+          wgmma_wait<1>();
+          if (step > first) release(previous);
         }
-        wgmma_fence();
+        wgmma_wait<0>();
+        if (Schedule::PERSISTENT || last > first) release(previous);
+      };
+      if constexpr (Operands::PROMOTED) {
+        // Tensor cores truncate as they add, so FADDs take over after each run. All terms but the last are tiny
+        const int large = arguments.first_steps[TERMS - 1];
+        float part[BN / 2];
 #pragma unroll
-        for (int k = 0; k < BK; k += 16)
-          wgmma<T, BN, Operands::LEFT_K, Operands::RIGHT_K>(acc, left(k), right(k), k > 0 || step > tile.first);
-        wgmma_commit();
-        wgmma_wait<1>();
-        if (step > tile.first) release(previous);
+        for (float& total : acc) total = 0;
+#pragma unroll 1
+        for (int first = tile.first, last; first < tile.last; first = last) {
+          last = least(first < large ? least(first + 256, large) : first + 4, tile.last);
+          multiply(part, first, last);
+          fence_registers(part);
+#pragma unroll
+          for (int i = 0; i < BN / 2; i++) acc[i] += part[i];
+        }
+      } else {
+        multiply(acc, tile.first, tile.last);
       }
-      wgmma_wait<0>();
-      if (Schedule::PERSISTENT || tile.last > tile.first) release(previous);
 
       // Epilogue
       fence_registers(acc);

@@ -24,6 +24,7 @@ struct Operands {
   static constexpr bool LEFT_K = LEFT_MAJOR == Major::K, RIGHT_K = RIGHT_MAJOR == Major::K;
   static constexpr int SIDES = 1, TERMS = 1;
   static constexpr bool STRIDED = false, BATCHED = false;
+  static constexpr bool PROMOTED = false;  // whether WgmmaGemm must keep a sum as accurate as float32's own
 };
 
 // A dual GEMM, as in a gated MLP: one left operand times two right ones, its sides. Each side has half of a tile's BN

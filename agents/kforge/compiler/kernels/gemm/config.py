@@ -65,7 +65,11 @@ class GemmConfig(Config):
         if other.split_tail:
             return False
         if move is Move.WARPGROUP_MMA:
-            return isinstance(other, WgmmaConfig) and not other.batched and self.engine is not Engine.WGMMA
+            return (
+                isinstance(other, WgmmaConfig)
+                and not (other.batched or other.sliced)
+                and self.engine is not Engine.WGMMA
+            )
         growth, same_tile = other.tile.m * other.tile.n - self.tile.m * self.tile.n, other.tile == self.tile
         return other.engine is self.engine and {
             Move.LARGER_TILES: growth > 0,
@@ -95,7 +99,7 @@ class WgmmaConfig(GemmConfig):
     """`cluster` is its blocks along M, N and K. `raster_group` is the rows of tiles that it goes down before across.
 
     A `padded` GEMM takes operands of any row length, and an `unaligned` one such a result. Only the tuner, which
-    checks and times it, chooses a `batched` one.
+    checks and times it, chooses a `batched` one, or one for float32 whose operands are `sliced`.
     """
 
     TAG = "wgmma_gemm"
@@ -106,6 +110,7 @@ class WgmmaConfig(GemmConfig):
     padded: bool = False
     unaligned: bool = False
     batched: bool = False
+    sliced: bool = False
 
     @property
     def code(self) -> Hashable:
@@ -113,7 +118,7 @@ class WgmmaConfig(GemmConfig):
 
     def describe(self) -> list[str]:
         m, n, k = self.cluster
-        parts = super().describe() + ["operands padded for TMA"] * self.padded
+        parts = super().describe() + ["operands padded for TMA"] * self.padded + ["bfloat16 slices"] * self.sliced
         parts += ["TMA store"] * (self.epilogue is EpilogueSchedule.TMA_STORE)
         parts += [f"multicast in {m}x{n} clusters"] * (m * n > 1) + [f"cluster split-K of {k}"] * (k > 1)
         return parts + [f"raster groups of {self.raster_group}"] * (self.raster_group != 8)

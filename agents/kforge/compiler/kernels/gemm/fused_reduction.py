@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from kforge.compiler.ir import Edge
 from kforge.compiler.kernels.gemm.config import Engine, GemmConfig
 from kforge.compiler.kernels.gemm.kernel import Gemm
-from kforge.compiler.kernels.gemm.split_tail import without_tail
 from kforge.compiler.kernels.reduction.columns import ColumnReduction
 from kforge.compiler.schedule.moves import Move
 from kforge.compiler.schedule.program import Program
@@ -40,7 +39,8 @@ class GemmWithReduction(Gemm):
     def adapt(self, config: GemmConfig) -> GemmConfig | str:
         if config.engine not in _ENGINES:
             return f"a GEMM on {config.engine} cannot sum its left operand"
-        return without_tail(config).model_copy(update={"left_sums": True})
+        taken = super().adapt(config)
+        return taken if isinstance(taken, str) else taken.model_copy(update={"left_sums": True})
 
     @property
     def finishes(self) -> Sequence[Region]:

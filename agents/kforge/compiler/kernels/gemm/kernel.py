@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from kforge.compiler.ir import Edge, Kind, Node, Size
 from kforge.compiler.ir.sizes import ONE, ZERO, count
 from kforge.compiler.kernels import epilogue, expressions, transposed
-from kforge.compiler.kernels.gemm import library, model, skinny_model, split_tail, wgmma_model
+from kforge.compiler.kernels.gemm import library, model, skinny_model, sliced, split_tail, wgmma_model
 from kforge.compiler.kernels.gemm.config import Engine, EpilogueSchedule, GemmConfig, PortableConfig, Tile, WgmmaConfig
 from kforge.compiler.kernels.gemm.model import Problem
 from kforge.compiler.kernels.pointwise.kernel import Pointwise
@@ -123,10 +123,14 @@ class Gemm(Kernel[GemmConfig]):
             )
         return self._problems[key]
 
+    def _fits_tma(self, sizes: Sizes) -> bool:
+        problem = self._problem(sizes)
+        return max(problem.batches, problem.m, problem.n, problem.k) < _TMA_LIMIT
+
     def _engines(self, sizes: Sizes) -> list[Engine]:
         problem, capability = self._problem(sizes), self.device.capability
         skinny = self.portable is not Engine.FMA and capability >= 80 and self.left_k_major
-        fits_tma = max(problem.batches, problem.m, problem.n, problem.k) < _TMA_LIMIT
+        fits_tma = self._fits_tma(sizes)
         if self.batches != ONE:  # nothing is padded, and TMA is given no broadcast
             places = [self.n, *self._starts_of_views, *self._strides]
             fits_tma &= problem.aligned and all(each.at(sizes) % 8 == 0 for each in places)
@@ -157,6 +161,9 @@ class Gemm(Kernel[GemmConfig]):
         found = self._configs(sizes, *Engine)
         if type(self) is Gemm and self.batches == ONE and self.left_k_major:
             found += split_tail.configs(tuple(found), self._problem(sizes), self.device)
+        is_whole = type(self) is Gemm and self.batches == ONE and not self._is_strided
+        if is_whole and self.portable is Engine.TF32X3 and self._fits_tma(sizes):
+            found += sliced.configs(self._problem(sizes), self.device)
         return found
 
     def first_configs(self, sizes: Sizes) -> list[GemmConfig]:
@@ -172,7 +179,7 @@ class Gemm(Kernel[GemmConfig]):
 
     def _time(self, config: GemmConfig, problem: Problem) -> float:
         if isinstance(config, WgmmaConfig):
-            return wgmma_model.microseconds(config, problem, self.device)
+            return float((sliced if config.sliced else wgmma_model).microseconds(config, problem, self.device))
         own = skinny_model if config.engine is Engine.SKINNY else model
         return float(own.microseconds(config, problem, self.device))
 
@@ -190,6 +197,8 @@ class Gemm(Kernel[GemmConfig]):
         return PortableConfig(engine=self.portable, tile=Tile(64, 64, k), stages=stages, splits=splits, rounded=rounded)
 
     def adapt(self, config: GemmConfig) -> GemmConfig | str:
+        if sliced.is_sliced(config) and type(self) is not Gemm:
+            return "a GEMM on slices joins no other work"
         return (config if type(self) is Gemm else split_tail.without_tail(config)).model_copy(
             update={"left_sums": False}
         )
@@ -289,7 +298,8 @@ class Gemm(Kernel[GemmConfig]):
         return super().functions | {f"finish_tail_{self.name}"}
 
     def takes_scratch(self, config: GemmConfig) -> bool:
-        return config.splits > 1 or config.left_sums or (isinstance(config, WgmmaConfig) and config.padded)
+        copies = isinstance(config, WgmmaConfig) and (config.padded or config.sliced)
+        return config.splits > 1 or config.left_sums or copies
 
     def conditions(self, config: GemmConfig) -> list[str]:
         if not isinstance(config, WgmmaConfig):

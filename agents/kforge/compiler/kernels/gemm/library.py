@@ -30,6 +30,7 @@ def headers(config: GemmConfig) -> set[str]:
     found = {_ENGINES[config.engine][1], *["gemm/split_tail.cuh"] * config.split_tail}
     if isinstance(config, WgmmaConfig):
         found |= {_EPILOGUE_HEADERS[config.epilogue], *["padded.cuh"] * config.padded}
+        found |= {"gemm/sliced.cuh"} if config.sliced else set()
     return found
 
 
@@ -53,11 +54,13 @@ def portable_call(name: str, config: GemmConfig, prefetches: bool) -> str:
 
 
 def wgmma_call(name: str, config: WgmmaConfig, epilogue: str) -> str:
-    operands = f"kforge::Batched<Operands_{name}>" if config.batched else f"Operands_{name}"
+    form = "Batched" if config.batched else "Slices" if config.sliced else None
+    operands = f"kforge::{form}<Operands_{name}>" if form else f"Operands_{name}"
     gemm = _gemm(operands, config, [config.stages, _left_sums(config), epilogue])
     cluster = ", ".join(map(str, config.cluster))
     division = f"{{/*splits=*/{config.splits}, /*raster_group=*/{config.raster_group}, /*cluster=*/{{{cluster}}}}}"
-    return f"{_run(name, config, f'kforge::Padded<{gemm}>' if config.padded else gemm)}(\n      p, queue, {division});"
+    wrapper = "Padded" if config.padded else "Sliced" if config.sliced else None
+    return f"{_run(name, config, f'kforge::{wrapper}<{gemm}>' if wrapper else gemm)}(\n      p, queue, {division});"
 
 
 def _run(name: str, config: GemmConfig, gemm: str) -> str:
