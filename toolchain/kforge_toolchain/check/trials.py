@@ -26,6 +26,7 @@ _GPU_ELEMENTS, _CPU_ELEMENTS, _OPERATIONS = 1 << 28, 5 << 20, 20_000
 _LOOSE = 0.05
 _HUGE_PATIENCE = 8  # times the deadline of a launch
 _EMULATED_BATCH = 2000  # matrices of a batched GEMM that earn one more deadline on a CPU
+_EMULATED_ELEMENTS = 1 << 20  # and elements of an intermediate, such as attention's scores
 
 Cases = Callable[[Setting, random.Random], Iterable[Case]]
 
@@ -92,7 +93,8 @@ class Trials:
         self._harnesses += 1
         patience, poisons, seconds = _HUGE_PATIENCE if slow else 1, POISONS[:1] if slow else POISONS, 0.0
         if not self._backend.device.is_gpu:  # the emulator runs a whole tile for each matrix, however small that is
-            patience *= 1 + int(reference_cost(self._task, self._folder, setting.sizes).batch // _EMULATED_BATCH)
+            cost = reference_cost(self._task, self._folder, setting.sizes)
+            patience *= 1 + int(cost.batch // _EMULATED_BATCH + cost.elements // _EMULATED_ELEMENTS)
         harness = Harness(self._backend, self._watch, setting, [self.kernel], self.placement(setting), patience)
         self.result += Checked(notes=harness.graphs[0].notes)
         for case in cases:
