@@ -134,7 +134,7 @@ class Planner:
         """With the next best kernel of the same family for each step that has one."""
 
         def next_best(step: Step) -> Step:
-            rivals = self.selector[step].rivals(self.task.shapes[shape])
+            rivals = (x for x in self.selector[step].rivals(self.task.shapes[shape]) if not x.parts)
             return next((x for x in rivals if x.config.family == step.config.family and x.code != step.code), step)
 
         return schedule.model_copy(update={"steps": tuple(map(next_best, schedule.steps))})

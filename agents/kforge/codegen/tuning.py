@@ -16,6 +16,7 @@ from kforge_toolchain.task import Sizes
 
 # A kernel costs the compiler about half a second, and other arguments for it cost only their launches.
 _KERNELS, _OF_ONE_FAMILY, _OF_ONE_TILING, _ARGUMENTS = 8, 7, 2, 10
+_OF_ITS_OWN = 3  # kernels of the step's family, on top of those if need be
 _WITHIN = 1.6  # times the lowest estimate
 
 
@@ -68,6 +69,12 @@ def _shortlist(ranking: Ranking, step: Step, sizes: Sizes) -> list[Step]:
             if len(kernels) >= _KERNELS or len(tilings) >= _OF_ONE_FAMILY or tilings.count(tiling) >= _OF_ONE_TILING:
                 continue
         kernels.setdefault(rival.code, []).append(rival)
+    if step.config.family:  # another family's estimates may all be too low
+        kin = [each for each in rivals if each.config.family == step.config.family]
+        for rival in (each for each in kin if ranking.cost(each, sizes) <= _WITHIN * ranking.cost(kin[0], sizes)):
+            if sum(own.config.family == step.config.family for own, *_ in kernels.values()) >= _OF_ITS_OWN:
+                break
+            kernels.setdefault(rival.code, [rival])
     return [each for arguments in kernels.values() for each in dict.fromkeys(arguments[:_ARGUMENTS])]
 
 
