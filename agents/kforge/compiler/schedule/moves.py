@@ -25,7 +25,7 @@ class Move(StrEnum):
 
 _DESCRIPTIONS = {
     Move.TENSOR_CORES: "Run GEMMs as pipelined tiles, on tensor cores (float32 as 3xTF32), with fused epilogues.",
-    Move.WARPGROUP_MMA: "Feed wgmma from TMA in persistent, warp-specialized blocks.",
+    Move.WARPGROUP_MMA: "Run GEMMs on wgmma, at best from TMA in persistent, warp-specialized blocks.",
     Move.MORE_SPLITS: "Split a long sum over more blocks, to fill the GPU.",
     Move.FEWER_SPLITS: "Split a sum over fewer blocks, to write and read fewer partial sums.",
     Move.LARGER_TILES: "Use larger tiles, so that each loaded value is used more often.",

@@ -6,7 +6,7 @@
 //
 // It takes sizes under 2^31, and operands whose rows are a multiple of 8 long; padded.cuh lifts the last. `Paired`
 // operands, where one wgmma covers both sides, exclude Pooled and Padded. `Added` ones exclude Padded, and `Batched`
-// ones Staged too.
+// ones Staged too. Floats run in TF32. They are K-major, which k_major.cuh sees to, and none of those kinds.
 #pragma once
 
 #include "kforge/direct.cuh"
@@ -22,7 +22,7 @@ struct Pitched {
 
 // Loads an operand's TILE_MN x 64 tile by TMA. With multicast, each block loads its share of the rows for all. A
 // K-major tile is one box of TILE_MN rows, and an MN-major one is TILE_MN / 64 boxes of 64 rows.
-template <int TILE_MN, bool K_MAJOR>
+template <int TILE_MN, bool K_MAJOR, bool IN_TF32 = false>
 struct TmaLoader {
   static constexpr int BOXES = K_MAJOR ? 1 : TILE_MN / BOX, BOX_ROWS = K_MAJOR ? TILE_MN : BOX;
   static_assert(BOX_ROWS <= 256, "a TMA box has at most 256 rows");
@@ -32,8 +32,8 @@ struct TmaLoader {
 
   static CUtensorMap map(const Pitched& matrix, int64_t size, int64_t k_size, int multicast_size) {
     const int64_t rows = K_MAJOR ? size : k_size, columns = K_MAJOR ? k_size : size;
-    return make_tensor_map(matrix.first, rows, columns, matrix.pitch ? matrix.pitch : columns,
-                           BOX_ROWS / multicast_size, BOX);
+    return make_tensor_map<2, IN_TF32>(matrix.first, {rows, columns}, {matrix.pitch ? matrix.pitch : columns},
+                                       {BOX_ROWS / multicast_size, IN_TF32 ? BOX / 2 : BOX});
   }
 
   // With two axes of batches. Each has its own bounds, so no tile reaches into the next matrix.
@@ -76,12 +76,13 @@ struct WgmmaGemm {
   using T = typename Operands::Left;
   static constexpr int SIDES = Operands::SIDES, WIDTH = BN / SIDES;  // an output tile's columns
   static constexpr int TERMS = Operands::TERMS;
-  static constexpr bool BATCHED = Operands::BATCHED;
+  static constexpr bool BATCHED = Operands::BATCHED, IN_TF32 = std::is_same_v<T, float>;
   using Schedule = typename EpilogueSchedule::template ForTile<BM, WIDTH>;
-  using LeftLoader = TmaLoader<BM, Operands::LEFT_K>;
-  using RightLoader = TmaLoader<WIDTH, Operands::RIGHT_K>;
-  static constexpr int BK = BOX, CONSUMERS = BM / 64 * 128;
-  static_assert(std::is_same_v<T, typename Operands::Right> && sizeof(T) == 2, "tensor cores take one 16-bit type");
+  using LeftLoader = TmaLoader<BM, Operands::LEFT_K, IN_TF32>;
+  using RightLoader = TmaLoader<WIDTH, Operands::RIGHT_K, IN_TF32>;
+  static constexpr int BK = BOX * 2 / sizeof(T), CONSUMERS = BM / 64 * 128;
+  static_assert(std::is_same_v<T, typename Operands::Right>, "tensor cores take one type");
+  static_assert(sizeof(T) == 2 || (IN_TF32 && SIDES * TERMS == 1 && !BATCHED && !LEFT_SUMS), "TF32 takes a plain GEMM");
   static_assert(BM == 64 || BM == 128 || (BM == 192 && BN <= 192), "the accumulators must fit in the register file");
   static_assert(!Operands::PROMOTED || (BM <= 128 && BN <= 192), "a promoted sum takes twice as many");
   static_assert(STAGES >= 2, "a stage is released one step late");
@@ -226,7 +227,8 @@ struct WgmmaGemm {
         Schedule::init(arguments.schedule, shared.schedule, arguments.job);
       }
     }
-    if (LEFT_SUMS && threadIdx.x < 64) shared.ones[threadIdx.x] = TWO_ONES<T>, fence_proxy_async();
+    if constexpr (LEFT_SUMS)
+      if (threadIdx.x < 64) shared.ones[threadIdx.x] = TWO_ONES<T>, fence_proxy_async();
     fence_mbarrier_init();
     named_barrier_sync<THREADS>();
     if (cluster.size() > 1) cluster_arrive(), cluster_wait();
@@ -334,12 +336,12 @@ struct WgmmaGemm {
           if (LEFT_SUMS && step >= tile.sum_first && step < tile.sum_last) {
             wgmma_fence();
 #pragma unroll
-            for (int k = 0; k < BK; k += 16) wgmma<T, 8, Operands::LEFT_K, true>(left_sums, left(k), ones, true);
+            for (int k = 0; k < BOX; k += 16) wgmma<T, 8, Operands::LEFT_K, true>(left_sums, left(k), ones, true);
             wgmma_commit();
           }
           wgmma_fence();
 #pragma unroll
-          for (int k = 0; k < BK; k += 16)
+          for (int k = 0; k < BOX; k += 16)  // descriptors count in 16 bits
             wgmma<T, BN, Operands::LEFT_K, Operands::RIGHT_K>(sums, left(k), right(k), k > 0 || step > first);
           wgmma_commit();
           wgmma_wait<1>();
@@ -359,6 +361,10 @@ struct WgmmaGemm {
           last = least(first < large ? least(first + 256, large) : first + 4, tile.last);
           multiply(part, first, last);
           fence_registers(part);
+          if (first < large) {  // where they are not finite, the last term alone has the right infinity or NaN
+#pragma unroll
+            for (float& sum : part) sum = fabsf(sum) < INFINITY ? sum : 0.0f;
+          }
 #pragma unroll
           for (int i = 0; i < BN / 2; i++) acc[i] += part[i];
         }

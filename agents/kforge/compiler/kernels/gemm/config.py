@@ -27,6 +27,13 @@ class EpilogueSchedule(StrEnum):
     CLUSTER_SPLIT_K = "cluster_split_k"
 
 
+class Float32(StrEnum):
+    """How wgmma takes float32 operands."""
+
+    IN_TF32 = "in tf32"
+    SLICED = "in bfloat16 slices"
+
+
 class Tile(NamedTuple):
     """In a dual GEMM, `n` counts the columns of both sides."""
 
@@ -67,7 +74,7 @@ class GemmConfig(Config):
         if move is Move.WARPGROUP_MMA:
             return (
                 isinstance(other, WgmmaConfig)
-                and not (other.batched or other.sliced)
+                and not (other.batched or other.float32)
                 and self.engine is not Engine.WGMMA
             )
         growth, same_tile = other.tile.m * other.tile.n - self.tile.m * self.tile.n, other.tile == self.tile
@@ -99,7 +106,7 @@ class WgmmaConfig(GemmConfig):
     """`cluster` is its blocks along M, N and K. `raster_group` is the rows of tiles that it goes down before across.
 
     A `padded` GEMM takes operands of any row length, and an `unaligned` one such a result. Only the tuner, which
-    checks and times it, chooses a `batched` one, or one for float32 whose operands are `sliced`.
+    checks and times it, chooses a `batched` one, or one for `float32`.
     """
 
     TAG = "wgmma_gemm"
@@ -110,7 +117,7 @@ class WgmmaConfig(GemmConfig):
     padded: bool = False
     unaligned: bool = False
     batched: bool = False
-    sliced: bool = False
+    float32: Float32 | None = None
 
     @property
     def code(self) -> Hashable:
@@ -118,7 +125,8 @@ class WgmmaConfig(GemmConfig):
 
     def describe(self) -> list[str]:
         m, n, k = self.cluster
-        parts = super().describe() + ["operands padded for TMA"] * self.padded + ["bfloat16 slices"] * self.sliced
+        parts = super().describe() + ["operands padded for TMA"] * self.padded
+        parts += [self.float32] if self.float32 else []
         parts += ["TMA store"] * (self.epilogue is EpilogueSchedule.TMA_STORE)
         parts += [f"multicast in {m}x{n} clusters"] * (m * n > 1) + [f"cluster split-K of {k}"] * (k > 1)
         return parts + [f"raster groups of {self.raster_group}"] * (self.raster_group != 8)

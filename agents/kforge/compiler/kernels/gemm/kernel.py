@@ -5,8 +5,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from kforge.compiler.ir import Edge, Kind, Node, Size
 from kforge.compiler.ir.sizes import ONE, ZERO, count
 from kforge.compiler.kernels import epilogue, expressions, transposed
-from kforge.compiler.kernels.gemm import library, model, skinny_model, sliced, split_tail, wgmma_model
-from kforge.compiler.kernels.gemm.config import Engine, EpilogueSchedule, GemmConfig, PortableConfig, Tile, WgmmaConfig
+from kforge.compiler.kernels.gemm import float32_wgmma, library, model, skinny_model, split_tail, wgmma_model
+from kforge.compiler.kernels.gemm.config import (
+    Engine,
+    EpilogueSchedule,
+    Float32,
+    GemmConfig,
+    PortableConfig,
+    Tile,
+    WgmmaConfig,
+)
 from kforge.compiler.kernels.gemm.model import Problem
 from kforge.compiler.kernels.pointwise.kernel import Pointwise
 from kforge.compiler.kernels.printer import Stored
@@ -162,8 +170,10 @@ class Gemm(Kernel[GemmConfig]):
         if type(self) is Gemm and self.batches == ONE and self.left_k_major:
             found += split_tail.configs(tuple(found), self._problem(sizes), self.device)
         is_whole = type(self) is Gemm and self.batches == ONE and not self._is_strided
-        if is_whole and self.portable is Engine.TF32X3 and self._fits_tma(sizes):
-            found += sliced.configs(self._problem(sizes), self.device)
+        if is_whole and self.portable in (Engine.TF32X3, Engine.TF32) and self._fits_tma(sizes):
+            in_tf32 = self.portable is Engine.TF32 and not self._may_shrink(Engine.TF32)
+            form = Float32.IN_TF32 if in_tf32 else Float32.SLICED
+            found += float32_wgmma.configs(form, self._problem(sizes), self.device)
         return found
 
     def first_configs(self, sizes: Sizes) -> list[GemmConfig]:
@@ -178,8 +188,10 @@ class Gemm(Kernel[GemmConfig]):
         return self._time(config, self._problem(sizes))
 
     def _time(self, config: GemmConfig, problem: Problem) -> float:
+        if isinstance(config, WgmmaConfig) and config.float32:
+            return float32_wgmma.microseconds(config, problem, self.left_k_major, self.device)
         if isinstance(config, WgmmaConfig):
-            return float((sliced if config.sliced else wgmma_model).microseconds(config, problem, self.device))
+            return wgmma_model.microseconds(config, problem, self.device)
         own = skinny_model if config.engine is Engine.SKINNY else model
         return float(own.microseconds(config, problem, self.device))
 
@@ -197,8 +209,8 @@ class Gemm(Kernel[GemmConfig]):
         return PortableConfig(engine=self.portable, tile=Tile(64, 64, k), stages=stages, splits=splits, rounded=rounded)
 
     def adapt(self, config: GemmConfig) -> GemmConfig | str:
-        if sliced.is_sliced(config) and type(self) is not Gemm:
-            return "a GEMM on slices joins no other work"
+        if float32_wgmma.form_of(config) and type(self) is not Gemm:
+            return "a float32 GEMM on wgmma joins no other work"
         return (config if type(self) is Gemm else split_tail.without_tail(config)).model_copy(
             update={"left_sums": False}
         )
@@ -298,17 +310,19 @@ class Gemm(Kernel[GemmConfig]):
         return super().functions | {f"finish_tail_{self.name}"}
 
     def takes_scratch(self, config: GemmConfig) -> bool:
-        copies = isinstance(config, WgmmaConfig) and (config.padded or config.sliced)
+        copies = isinstance(config, WgmmaConfig) and (config.padded or config.float32 is not None)
         return config.splits > 1 or config.left_sums or copies
 
     def conditions(self, config: GemmConfig) -> list[str]:
+        short_enough = [f"{expressions.size(self.k)} <= {4 * _LONGEST_IN_TF32}"] * (not isinstance(self.k.head, int))
         if not isinstance(config, WgmmaConfig):
             may_grow = config.engine is Engine.SKINNY and self.m.is_dynamic
             if config.engine is Engine.TF32 and not self._may_shrink(config.engine):
-                return [f"{expressions.size(self.k)} <= {4 * _LONGEST_IN_TF32}"] * (not isinstance(self.k.head, int))
+                return short_enough
             return [f"{expressions.size(self.m)} <= {skinny_model.MOST_ROWS_UNTIMED}"] * may_grow
         whole = multiples_of_8([*self._lengths * (not config.padded), *[self.n] * (not config.unaligned)])
         whole += multiples_of_8([*self._starts_of_views, *self._strides])
+        whole += [*multiples_of_8([self.k]), *short_enough] if config.float32 is Float32.IN_TF32 else []
         sizes = (self.batches, self.m, self.n, self.k)
         return whole + [f"{expressions.size(size)} < {_TMA_LIMIT}" for size in sizes if size.terms]
 

@@ -1,9 +1,16 @@
 """A config as the device library spells it."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 
-from kforge.compiler.kernels.gemm import wgmma_model
-from kforge.compiler.kernels.gemm.config import Engine, EpilogueSchedule, GemmConfig, PortableConfig, WgmmaConfig
+from kforge.compiler.kernels.gemm import float32_wgmma, wgmma_model
+from kforge.compiler.kernels.gemm.config import (
+    Engine,
+    EpilogueSchedule,
+    Float32,
+    GemmConfig,
+    PortableConfig,
+    WgmmaConfig,
+)
 
 # Each one's class, its header and its idea; the most telling first
 _ENGINES = {
@@ -14,6 +21,7 @@ _ENGINES = {
     Engine.TF32: ("Tf32Gemm", "gemm_tf32x3.cuh", "float32 GEMMs run in TF32, which the task allows"),
     Engine.FMA: ("FmaGemm", "gemm_fma.cuh", "GEMMs run on tiles of float32 FMAs in registers"),
 }
+_FLOAT32_HEADERS = {Float32.IN_TF32: "gemm/k_major.cuh", Float32.SLICED: "gemm/sliced.cuh"}
 _EPILOGUE_HEADERS = {
     EpilogueSchedule.DIRECT: "direct.cuh",
     EpilogueSchedule.TMA_STORE: "staged.cuh",
@@ -21,7 +29,9 @@ _EPILOGUE_HEADERS = {
 }
 
 
-def idea(configs: Iterable[GemmConfig]) -> str:
+def idea(configs: Collection[GemmConfig]) -> str:
+    if form := next(filter(None, map(float32_wgmma.form_of, configs)), None):
+        return f"float32 GEMMs run on wgmma, {form}"
     engines = {config.engine for config in configs}
     return next(text for engine, (*_, text) in _ENGINES.items() if engine in engines)
 
@@ -30,7 +40,7 @@ def headers(config: GemmConfig) -> set[str]:
     found = {_ENGINES[config.engine][1], *["gemm/split_tail.cuh"] * config.split_tail}
     if isinstance(config, WgmmaConfig):
         found |= {_EPILOGUE_HEADERS[config.epilogue], *["padded.cuh"] * config.padded}
-        found |= {"gemm/sliced.cuh"} if config.sliced else set()
+        found |= {_FLOAT32_HEADERS[config.float32]} if config.float32 else set()
     return found
 
 
@@ -54,13 +64,17 @@ def portable_call(name: str, config: GemmConfig, prefetches: bool) -> str:
 
 
 def wgmma_call(name: str, config: WgmmaConfig, epilogue: str) -> str:
-    form = "Batched" if config.batched else "Slices" if config.sliced else None
-    operands = f"kforge::{form}<Operands_{name}>" if form else f"Operands_{name}"
+    whole = f"Operands_{name}"
+    plain = f"kforge::Batched<{whole}>" if config.batched else whole
+    operands, wrapped = {
+        Float32.IN_TF32: ("kforge::FloatsAlongK", f"kforge::KMajor<{whole}, {{}}>"),
+        Float32.SLICED: (f"kforge::Slices<{whole}>", "kforge::Sliced<{}>"),
+        None: (plain, "kforge::Padded<{}>" if config.padded else "{}"),
+    }[config.float32]
     gemm = _gemm(operands, config, [config.stages, _left_sums(config), epilogue])
     cluster = ", ".join(map(str, config.cluster))
     division = f"{{/*splits=*/{config.splits}, /*raster_group=*/{config.raster_group}, /*cluster=*/{{{cluster}}}}}"
-    wrapper = "Padded" if config.padded else "Sliced" if config.sliced else None
-    return f"{_run(name, config, f'kforge::{wrapper}<{gemm}>' if wrapper else gemm)}(\n      p, queue, {division});"
+    return f"{_run(name, config, wrapped.format(gemm))}(\n      p, queue, {division});"
 
 
 def _run(name: str, config: GemmConfig, gemm: str) -> str:

@@ -125,23 +125,26 @@ KFORGE_DEVICE uint32_t swizzle(uint32_t offset) {
 
 // A tensor map of a 16-bit tensor. Axes go outermost first, as in NumPy, and the last is contiguous. `strides` are
 // those of the others, in elements and multiples of 8. A box is at most 256 along each axis, and 16, 32 or 64 along the
-// last. In shared memory it is dense and swizzled.
-template <int RANK>
+// last. In shared memory it is dense and swizzled. With IN_TF32 the elements are floats, which are rounded as they are
+// loaded, and half as many make a stride or a box's row.
+template <int RANK, bool IN_TF32 = false>
 KFORGE_HOST CUtensorMap make_tensor_map(const void* tensor, const int64_t (&sizes)[RANK],
                                         const int64_t (&strides)[RANK - 1], const int64_t (&box)[RANK]) {
+  constexpr int BYTES = IN_TF32 ? 4 : 2;
+  constexpr CUtensorMapDataType TYPE = IN_TF32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
   static_assert(2 <= RANK && RANK <= 5, "a tensor map has 2 to 5 axes");
   static void* encode = nullptr;
   if (!encode) cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &encode, 12000, cudaEnableDefault, nullptr);
   cuuint64_t lengths[RANK], stride_bytes[RANK - 1];  // the driver wants the innermost axis first
   cuuint32_t box_lengths[RANK], steps[RANK];
   for (int i = 0; i < RANK; i++) lengths[i] = sizes[RANK - 1 - i], box_lengths[i] = box[RANK - 1 - i], steps[i] = 1;
-  for (int i = 0; i < RANK - 1; i++) stride_bytes[i] = strides[RANK - 2 - i] * 2;
-  const CUtensorMapSwizzle swizzle = box_lengths[0] == BOX  ? CU_TENSOR_MAP_SWIZZLE_128B
-                                     : box_lengths[0] == 32 ? CU_TENSOR_MAP_SWIZZLE_64B
-                                                            : CU_TENSOR_MAP_SWIZZLE_32B;
+  for (int i = 0; i < RANK - 1; i++) stride_bytes[i] = strides[RANK - 2 - i] * BYTES;
+  const CUtensorMapSwizzle swizzle = box_lengths[0] * BYTES == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
+                                     : box_lengths[0] * BYTES == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                                                    : CU_TENSOR_MAP_SWIZZLE_32B;
   CUtensorMap map = {};
   reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(encode)(
-      &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, RANK, const_cast<void*>(tensor), lengths, stride_bytes, box_lengths, steps,
+      &map, TYPE, RANK, const_cast<void*>(tensor), lengths, stride_bytes, box_lengths, steps,
       CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return map;
 }

@@ -46,10 +46,21 @@ namespace kforge {
                TYPE "." TYPE " {" REGISTERS "}, %" #A ", %" #B ", p, 1, 1, %" #TRANS_A ", %" #TRANS_B "; }" \
                : __VA_ARGS__ : "r"(int(accumulate)), "l"(a), "l"(b), "n"(int(!LEFT_K)), "n"(int(!RIGHT_K)))
 
-// m64nNk16 with both operands in shared memory: d = a * b, plus the old `d` if `accumulate`.
+#define KFORGE_WGMMA_TF32(TYPE, WIDTH, REGISTERS, KEEP, A, B, UNUSED_1, UNUSED_2, UNUSED_3, UNUSED_4, ...) \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #KEEP ", 0; wgmma.mma_async.sync.aligned.m64n" #WIDTH \
+               "k8.f32.tf32.tf32 {" REGISTERS "}, %" #A ", %" #B ", p, 1, 1; }" \
+               : __VA_ARGS__ : "r"(int(accumulate)), "l"(a), "l"(b))
+
+// m64nNk16 with both operands in shared memory: d = a * b, plus the old `d` if `accumulate`. For floats it is m64nNk8
+// in TF32, which reads as many bytes.
 template <class T, int N, bool LEFT_K, bool RIGHT_K>
 KFORGE_DEVICE void wgmma(float (&d)[N / 2], uint64_t a, uint64_t b, bool accumulate) {
-  KFORGE_WIDTHS(KFORGE_WGMMA_SS);
+  if constexpr (std::is_same_v<T, float>) {
+    static_assert(LEFT_K && RIGHT_K, "TF32 operands are K-major");
+    KFORGE_WIDTHS(KFORGE_WGMMA_TF32);
+  } else {
+    KFORGE_WIDTHS(KFORGE_WGMMA_SS);
+  }
 }
 
 #define KFORGE_WGMMA_RS(TYPE, WIDTH, REGISTERS, KEEP, A0, A1, A2, A3, B, TRANS_B, ...) \

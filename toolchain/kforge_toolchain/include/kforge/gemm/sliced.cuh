@@ -20,9 +20,7 @@ struct SliceOperands
 template <class Whole>
 using Slices = Added<SliceOperands<Whole>, 6>;
 
-// An infinity must meet only the other operand's first slice: the rest may be zero, or have the other sign. So that one
-// is stored twice, and is zero in place of what is not finite the second time.
-enum Slice { FIRST_SLICE, FINITE_SLICE, SECOND_SLICE, THIRD_SLICE, SLICES };
+constexpr int SLICES = 3;
 
 template <class T>
 __global__ void slice(const float* from, T* to, int64_t count) {
@@ -35,11 +33,10 @@ __global__ void slice(const float* from, T* to, int64_t count) {
   Values<float> slices[SLICES];
 #pragma unroll
   for (int i = 0; i < SPAN; i++) {
-    const bool is_finite = fabsf(whole[i]) < INFINITY;
-    const float value = is_finite ? whole[i] : 0.0f, high = float(T(fminf(fmaxf(value, -LARGEST), LARGEST)));
-    slices[FIRST_SLICE][i] = is_finite ? high : whole[i], slices[FINITE_SLICE][i] = high;
-    slices[SECOND_SLICE][i] = float(T(value - high));
-    slices[THIRD_SLICE][i] = value - high - slices[SECOND_SLICE][i];
+    const float value = whole[i];
+    slices[0][i] = float(T(fabsf(value) < INFINITY ? fminf(fmaxf(value, -LARGEST), LARGEST) : value));
+    slices[1][i] = float(T(value - slices[0][i]));
+    slices[2][i] = value - slices[0][i] - slices[1][i];
   }
 #pragma unroll
   for (int n = 0; n < SLICES; n++) at.store(to + n * count, slices[n]);
@@ -52,15 +49,13 @@ struct Sliced : Gemm {
   template <class Kernel, class Context>
   static Product launch(Queue& queue, Kernel kernel, const Context& context, const float* left, const float* right,
                         const Extent& extent, const Division& division, const Staging& staging = {}) {
-    constexpr Slice LEFT[] = {THIRD_SLICE, FINITE_SLICE, SECOND_SLICE, SECOND_SLICE, FINITE_SLICE, FIRST_SLICE};
-    constexpr Slice RIGHT[] = {FINITE_SLICE, THIRD_SLICE, SECOND_SLICE, FINITE_SLICE, SECOND_SLICE, FIRST_SLICE};
-    const auto lefts = terms(queue, left, extent.rows, extent.k_size, LEFT);
-    const auto rights = terms(queue, right, extent.columns, extent.k_size, RIGHT);
+    const auto lefts = terms(queue, left, extent.rows, extent.k_size, {2, 0, 1, 1, 0, 0});
+    const auto rights = terms(queue, right, extent.columns, extent.k_size, {0, 2, 1, 0, 1, 0});
     return Gemm::launch(queue, kernel, context, lefts, rights, extent, division, staging);
   }
 
  private:
-  static Terms<T, 6> terms(Queue& queue, const float* matrix, int64_t size, int64_t k_size, const Slice (&order)[6]) {
+  static Terms<T, 6> terms(Queue& queue, const float* matrix, int64_t size, int64_t k_size, const int (&order)[6]) {
     const int64_t count = size * k_size;
     T* slices = queue.take<T>(SLICES * count);
     queue.launch(slice<T>, ceil_div(count, 256 * SPAN), 256, 0, matrix, slices, count);
