@@ -52,6 +52,7 @@ _ATEN_NAMES = {"cross_entropy": "cross_entropy_loss", "vector_norm": "linalg_vec
 _ATEN_NAMES |= {"truediv": "div", "and_": "__and__", "or_": "__or__", "invert": "bitwise_not", "getitem": "slice"}
 _ATEN_NAMES |= {"normalize": "linalg_vector_norm", "softsign": "abs"} | dict.fromkeys(CASTS, "to")
 _IN_PLACE = {"iadd": "add", "isub": "sub", "imul": "mul", "itruediv": "truediv"}
+_SPELLINGS = {"log_sigmoid": "logsigmoid", "__eq__": "eq"}  # PyTorch 2.11 records `==` as that method
 _HOMES = {"F": torch.nn.functional, "torch": torch, "torch.linalg": torch.linalg, "operator": operator}
 _HOMES |= {"torch._C._nn": torch._C._nn}
 _LITERALS = (bool, int, float, str, type(None), type(...), torch.dtype)
@@ -157,7 +158,7 @@ def _is_own_buffer(node: Node) -> bool:
 
 def _own_name(node: Node) -> str:
     name = node.target if isinstance(node.target, str) else str(getattr(node.target, "__name__", ""))
-    return {"log_sigmoid": "logsigmoid"}.get(name, name.removeprefix("linalg_"))
+    return _SPELLINGS.get(name, name.removeprefix("linalg_"))
 
 
 def _may_update(node: Node) -> bool:
