@@ -169,6 +169,7 @@ CASES = {
         ["linear", "attention", "linear"],
     ),
     "a mask leaves": (lambda m, x: (lambda h: (m.b(h), (h > 0) * x))(m.a(x)), ["linear2"]),
+    "== as a method": (lambda m, x: m.b(m.a(x) * x.sign().__eq__(1)), ["linear2"]),
     "a weight gets no gradient": (probed, ["linear2_tanh", "linear"]),
     "another function": (lambda m, x: m.b(linear(x, m.a.weight)), ["linear"]),
     "elementwise alone": (lambda m, x: x.sin() * m.a.bias, []),
@@ -182,6 +183,25 @@ def test_a_swap_changes_no_value_layout_or_gradient(name):
     fast, found = with_swaps(copy.deepcopy(model), fullgraph=True)
     assert_same(fast, model, [torch.randn(3, 5, 8)], autocast=True)
     assert sorted(each.outline.name for each in found[0] for _ in each.sites) == sorted(CASES[name][1])
+
+
+def test_a_region_that_overwrites_its_input_is_recorded_with_the_values_that_it_was_given():
+    def residual(m, x):
+        h, shortcut = m.a(x), m.b(x.sin())
+        torch.rand(1)  # it ends both regions, as a batch norm's counter does
+        h += shortcut.softmax(-1)
+        return h
+
+    def backend(module, inputs):
+        regions.extend(survey.regions_in(module := graphs.tidied(module)))
+        survey.record(module, regions, regions, Feed(inputs), "cpu")
+        return module
+
+    model, x, regions = Cases(residual), torch.randn(3, 8), []
+    torch.compiler.reset()
+    torch.compile(model, backend=backend, fullgraph=True)(x)
+    assert (regions[-1].outline.name, regions[-1].reason) == ("softmax", None)
+    torch.testing.assert_close(regions[-1].calls[0].inputs, [model.b(x.sin()), model.a(x)])
 
 
 def test_a_new_tensor_of_a_regions_size_stays_outside():

@@ -10,7 +10,7 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 
 from kforge.pytorch.kernels import Kernel
-from kforge.pytorch.operators import Node, is_size, value_of
+from kforge.pytorch.operators import Node, is_size, statistics_of, value_of, writes
 from kforge.pytorch.outline import Outline, inverse, is_permuted
 from kforge.pytorch.regions import Site, graphs_in, is_checkpoint
 
@@ -81,10 +81,13 @@ def watch(site: Site, outline: Outline, watcher: Callable[[Sequence[Any], Sequen
         taken = [x.permute(own.order).to(own.dtype).contiguous() for x, own in zip(inputs, outline.inputs, strict=True)]
         watcher(taken, [y.permute(own.order) for y, own in zip(outputs, outline.outputs, strict=True)])
 
-    with graph.inserting_before(site.steps[0]):
-        before = [graph.call_method("clone", (x,)) if x in site.statistics else x for x in site.inputs]
+    before = {each: each for each in site.inputs}
+    for node in site.steps:
+        with graph.inserting_before(node):
+            changed = [*statistics_of(node), *node.args[:1] * writes(node)]
+            before |= {each: graph.call_method("clone", (each,)) for each in changed if each in before}
     with graph.inserting_after(site.steps[-1]):
-        graph.call_function(watched, (before, [*site.outputs, *site.statistics]))
+        graph.call_function(watched, ([*before.values()], [*site.outputs, *site.statistics]))
 
 
 def swap(site: Site, outline: Outline, kernel: Kernel) -> None:
