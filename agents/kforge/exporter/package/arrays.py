@@ -11,6 +11,7 @@ import math
 from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -72,11 +73,13 @@ class NumPyArrays:
 
 
 class _TorchNumPy:
-    """PyTorch's implementation of NumPy, with the padding, the windows and the scans that it lacks."""
+    """PyTorch's implementation of NumPy, with the padding, windows, scans, draws and rounding that it lacks."""
 
     def __init__(self) -> None:
         self._own: Any = importlib.import_module("torch._numpy")
         self.lib = SimpleNamespace(stride_tricks=SimpleNamespace(sliding_window_view=self._windows))
+        normal = functools.partial(self._own.random.normal, 0.0, 1.0)
+        self.random = SimpleNamespace(**vars(self._own.random) | {"standard_normal": normal})
 
     def __getattr__(self, name: str) -> Any:
         own = getattr(self._own, name)
@@ -99,6 +102,17 @@ class _TorchNumPy:
             values = values.index_select(axis, (places - 1).clamp(min=0))
             values = values.index_fill(axis, (places == 0).nonzero()[:, 0], constant_values)
         return self._own.asarray(values)
+
+    def with_bfloat16(self) -> contextlib.AbstractContextManager[Any]:
+        """Within it, `astype("bfloat16")` gives the rounded values, as float32."""
+        plain = self._own.ndarray.astype
+
+        def astype(array: Any, dtype: Any, *arguments: Any, **options: Any) -> Any:
+            if "bfloat16" in str(dtype):
+                return self._own.asarray(array.tensor.bfloat16().float())
+            return plain(array, dtype, *arguments, **options)
+
+        return mock.patch.object(self._own.ndarray, "astype", astype)
 
     def _windows(self, x: Any, window_shape: Any, axis: Any = None) -> Any:
         values = self._own.asarray(x).tensor
@@ -161,7 +175,7 @@ class TorchArrays:
         def erf(values: Any) -> Any:
             return self._numpy.asarray(self._tensor(values).double().erf())
 
-        with importlib.import_module(".wide", __package__).defaults(self._device):
+        with importlib.import_module(".wide", __package__).defaults(self._device), self._numpy.with_bfloat16():
             yield scope(self._numpy, erf, numbers, {name: self._numpy.asarray(x) for name, x in arrays.items()})
 
     def _tensor(self, values: Any) -> Any:
@@ -179,6 +193,8 @@ def _wide_type(dtype: str) -> str:
 
 def scope(xp: Any, erf: Any, numbers: Mapping[str, float], arrays: Mapping[str, Any]) -> dict[str, Any]:
     """The names that a task's NumPy sees. `import numpy` gives `xp` too."""
+    with contextlib.suppress(ImportError):
+        importlib.import_module("ml_dtypes")  # from then on, NumPy and CuPy know "bfloat16"
 
     def import_module(name: str, *arguments: Any, **options: Any) -> Any:
         return xp if name == "numpy" else __import__(name, *arguments, **options)
