@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from kforge_toolchain.check.noise import finite
 from kforge_toolchain.check.observe import PRODUCTS, Operation, anywhere, is_array, is_float, module_of
 from kforge_toolchain.check.rounding import EXACT
 
@@ -39,8 +40,8 @@ def dropping(operation: Operation) -> Any:
         kept = xp.where(xp.asarray(before.operands[0] == 0), 0, kept)
     elif name in _FACTORS and any(_has_zeros(each) for each in before.operands):
         terms = before.on(lambda values: (values != 0).astype(np.float64))
-        finite = before.on(lambda values: (_finite(values) != 0).astype(np.float64))
-        kept = xp.where(terms == finite, before.on(_finite), kept)
+        finite_terms = before.on(lambda values: (_finite(values) != 0).astype(np.float64))
+        kept = xp.where(terms == finite_terms, before.on(_finite), kept)
     if operation.in_place and result.ndim:
         result[...] = kept
         return result
@@ -56,8 +57,7 @@ def _has_zeros(values: Any) -> bool:
 
 
 def _finite(values: Any) -> Any:
-    xp = module_of(values)
-    return xp.where(xp.isfinite(values), values, 0)[()]
+    return finite(values)[()]
 
 
 def _nudged(values: Any, side: int) -> Any:

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from kforge_toolchain.check.observe import Operation, anywhere, is_float, module_of
+from kforge_toolchain.check.noise import finite
+from kforge_toolchain.check.observe import Operation, anywhere, is_float
 from kforge_toolchain.check.precision import rounded, underflow, unit
 from kforge_toolchain.task import DType, Task
 
@@ -23,8 +24,7 @@ def is_stable(operation: Operation, task: Task) -> bool:
 
 def with_ties_broken(values: Any, noise: Any) -> Any:
     """Moves each finite value by far less than a rounding, in the direction of `noise`."""
-    xp = module_of(values)
-    return values + (xp.where(xp.isfinite(values), abs(values), 0) + 1e-200) * noise * 2.0**-40
+    return values + (abs(finite(values)) + 1e-200) * noise * 2.0**-40
 
 
 def _is_exact(values: Any, dtype: DType) -> bool:
@@ -65,7 +65,7 @@ class Favouring:
         table, order = rows(values), rows(xp.asarray(result))
         slack = 0 if exact else 4 * underflow(self._dtype)  # the small terms of a softmax all become zero
         if not exact and (single or self._tied):
-            slack += 4 * unit(self._dtype) * xp.where(xp.isfinite(table), abs(table), 0).max(axis=1, keepdims=True)
+            slack += 4 * unit(self._dtype) * abs(finite(table)).max(axis=1, keepdims=True)
         for truth, answer in self._outputs:
             if truth.size % count or (spots := _spots(order, rows(truth), table.shape[1], xp)) is None:
                 continue
