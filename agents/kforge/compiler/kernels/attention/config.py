@@ -12,7 +12,7 @@ from kforge_toolchain.device import Device
 _REGISTERS, _SPARE = 255, 62  # of a thread; those that hold no scores or results
 _BOX = 64  # wgmma's rows, and the width of its operands' boxes
 _ROOMY = 192  # the most that the tiles and the elementwise work can have, with none spilled
-_RESERVED, _BLOCK_BYTES = 1024, 512  # of shared memory, for each block: CUDA's own, and at most a `Flash::Block`
+_RESERVED, _BLOCK_BYTES = 1024, 512  # of shared memory, for each block: CUDA's own, and at most a `RowTile::Block`
 _CYCLES_PER_US, _L2_BYTES_PER_CYCLE = 1600, 32  # of a multiprocessor
 _FEWEST_COLUMNS = 128  # of a split, as in attention/job.cuh
 _WARP_TILES = ((4, 2), (4, 1), (8, 1), (2, 1), (1, 1))
@@ -121,7 +121,7 @@ def configs(problem: Problem, device: Device) -> Iterator[MmaAttentionConfig]:
             continue
         wanted = min(held + spare + problem.busy + problem.loads * fragments * columns // 2 + 8, _REGISTERS)
         wanted = _REGISTERS if problem.element_bytes == 4 else wanted
-        blocks = min(by_memory, 65536 // (32 * warps * -(-wanted // 8) * 8), 16)
+        blocks = min(by_memory, _by_registers(warps, wanted), 16)
         config = MmaAttentionConfig(
             warps=warps, fragments=fragments, columns=columns, blocks=blocks, widths=widths, aligned=problem.aligned
         )
@@ -141,11 +141,16 @@ def wgmma_configs(problem: Problem, device: Device) -> Iterator[MmaAttentionConf
         if by_memory and held + _SPARE <= _REGISTERS:
             spare = 16 * (1 + len(problem.results))  # fewer than for mma.sync, as no operand passes through them
             wanted = min(held + spare + problem.busy + problem.loads * columns // 2, _REGISTERS)
-            blocks = min(by_memory, 65536 // (32 * warps * -(-wanted // 8) * 8))
+            blocks = min(by_memory, _by_registers(warps, wanted))
             config = WgmmaAttentionConfig(
                 warps=warps, fragments=1, columns=columns, blocks=blocks, widths=widths, lags=lags
             )
             yield from _with_grids(config, problem, device)
+
+
+def _by_registers(warps: int, registers: int) -> int:
+    """The blocks that a multiprocessor has registers for. A thread gets them eight at a time."""
+    return 65536 // (32 * warps * -(-registers // 8) * 8)
 
 
 def _with_grids(config: MmaAttentionConfig, problem: Problem, device: Device) -> Iterator[MmaAttentionConfig]:
