@@ -3,14 +3,18 @@
 import os
 import signal
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection
 
 import pytest
 
 from kforge_toolchain.device import emulated
+from kforge_toolchain.errors import MachineError
 from kforge_toolchain.evaluator import Evaluator
 from kforge_toolchain.jobs import Weigh
 from kforge_toolchain.pools.local import LocalPool, local_device
+from kforge_toolchain.pools.worker import Worker
 from kforge_toolchain.process import clean_environment
 from kforge_toolchain.source import Source
 from kforge_toolchain.task import load_task
@@ -45,6 +49,34 @@ def test_a_job_that_waits_when_its_pool_is_left_starts_no_new_worker(tmp_path):
         eventually(began.read_text)
     assert [each.result().kind for each in outcomes] == ["machine"] * 2
     assert began.read_text() == "x"
+
+
+def test_a_worker_stopped_from_another_thread_closes_its_connection_once(tmp_path, monkeypatch):
+    began, closed, close = tmp_path / "began", [], Connection._close
+    slow = f"import os, time\nif os.path.exists({str(began)!r}):\n    open({str(began)!r}, 'a').write('x')\n"
+    task = load_task(write_task(tmp_path, f"{slow}    time.sleep(20)\ny = 2 * x")).task
+    began.touch()
+
+    def close_slowly(connection):
+        closed.append(connection)
+        time.sleep(0.5)
+        close(connection)
+
+    monkeypatch.setattr(Connection, "_close", close_slowly)
+    worker = Worker(emulated(), tmp_path)
+    with ThreadPoolExecutor() as threads:
+        outcome = threads.submit(worker.run, Weigh(task=task))
+        eventually(began.read_text)
+        worker.stop()
+    assert outcome.result().kind == "machine"
+    assert closed.count(worker._connection) == 1
+
+
+def test_a_pool_that_is_left_starts_no_worker_for_pytorch(tmp_path):
+    with LocalPool(emulated(), tmp_path) as pool:
+        pass
+    with pytest.raises(MachineError, match="interrupted"):
+        pool.with_pytorch()
 
 
 def test_openblas_settings_reach_the_worker_together(monkeypatch):

@@ -62,7 +62,7 @@ class Child:
         except OSError:
             self._watchdog.communicate()
             raise
-        self._output = bytearray()
+        self._output, self._stopping = bytearray(), threading.Lock()
         self._reader = threading.Thread(target=self._read, args=(self.process.stdout,), daemon=True)
         self._reader.start()
 
@@ -100,12 +100,13 @@ class Child:
         return Finished(None if limit else self.process.returncode, self.take_output(), limit)
 
     def stop(self) -> None:
-        if self._watchdog.returncode is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._watchdog.pid, signal.SIGKILL)
-            self._watchdog.communicate()
-            self.process.wait()
-            self._reader.join(timeout=5)
+        with self._stopping:
+            if self._watchdog.returncode is None:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(self._watchdog.pid, signal.SIGKILL)
+                self._watchdog.communicate()
+                self.process.wait()
+                self._reader.join(timeout=5)
 
 
 def memory_limit() -> int:

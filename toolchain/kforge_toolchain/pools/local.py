@@ -3,7 +3,7 @@
 import contextlib
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import TracebackType
 from typing import Self, cast
@@ -60,14 +60,15 @@ def _has_python(job: Job[Result]) -> bool:
 class _Slot:
     """A worker, which takes one job at a time and is replaced when it must be."""
 
-    def __init__(self, device: Device, folder: Path) -> None:
+    def __init__(self, device: Device, folder: Path, require_open: Callable[[], None]) -> None:
         self.busy = threading.Lock()
-        self._device, self._folder = device, folder
+        self._device, self._folder, self._require_open = device, folder, require_open
         self._worker: Worker | None = None
         self._starting, self._served = threading.Lock(), 0
 
     def started(self, pytorch: bool = False) -> Worker:
         with self._starting:
+            self._require_open()
             self._worker = self._worker or Worker(self._device, self._folder, pytorch)
             return self._worker
 
@@ -80,7 +81,8 @@ class _Slot:
         return outcome
 
     def close(self) -> None:
-        worker, self._worker = self._worker, None
+        with self._starting:
+            worker, self._worker = self._worker, None
         if worker:
             worker.stop()
 
@@ -95,8 +97,8 @@ class LocalPool:
     def __init__(self, device: Device, folder: Path) -> None:
         self.device, self._folder, self.overlaps = device, folder.absolute(), can_share(device)
         self._builders, self._waits = threading.Semaphore(len(os.sched_getaffinity(0))), Waits()
-        self._main, self._peers = _Slot(device, self._folder), _Slot(device, self._folder)
-        self._small = _Slot(device, self._folder) if self.overlaps else self._main
+        self._main, self._peers, small = (_Slot(device, self._folder, self._require_open) for _ in range(3))
+        self._small = small if self.overlaps else self._main
         self._standby, self._is_left = Standby(device, self._waits), False
 
     @property

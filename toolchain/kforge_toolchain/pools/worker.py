@@ -5,6 +5,7 @@ import signal
 import socket
 import sys
 import tempfile
+import threading
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import cast
@@ -30,9 +31,13 @@ class Worker:
             arguments = [str(theirs.fileno()), device.model_dump_json(), str(folder.absolute()), *["pytorch"] * pytorch]
             command = [sys.executable, "-m", "kforge_toolchain.pools.serve", *arguments]
             self._child = Child(command, Path(self._scratch.name), pass_fds=[theirs.fileno()], env=device.environment)
-        self._connection = Connection(ours.detach())
+        self._connection, self._in_use = Connection(ours.detach()), threading.RLock()
 
     def run(self, job: Job[Result]) -> Result | Failure:
+        with self._in_use:
+            return self._run(job)
+
+    def _run(self, job: Job[Result]) -> Result | Failure:
         running, seconds, lost = None, float(_OWN_SECONDS), False
         self._child.take_output()
         try:
@@ -56,9 +61,11 @@ class Worker:
         return Failure(kind="machine", stage=job.stage, reason=f"outside any kernel, the worker {cause}", lost=lost)
 
     def stop(self) -> None:
+        """From any thread. A job in progress ends first: a closed descriptor's number may be another file's at once."""
         self._child.stop()
-        self._connection.close()
-        self._scratch.cleanup()
+        with self._in_use:
+            self._connection.close()
+            self._scratch.cleanup()
 
 
 def _death(status: int | None) -> str:
