@@ -153,11 +153,12 @@ def test_a_baseline_that_is_the_first_kernel_is_tuned(tmp_path):
     assert optimize(tmp_path, pool=pool, task=task, baseline=None).times_us == {"main": 50}
 
 
-def test_a_tuning_that_could_not_earn_a_promotion_is_not_built(tmp_path):
+@pytest.mark.parametrize(("time", "gain"), [(99.3, "0.7%"), (98.5, "1.5%")])
+def test_a_tuning_that_could_not_earn_a_promotion_is_not_built(tmp_path, time, gain):
     first = Path(search(tmp_path, PlannedPool(), rows, max_rounds=1).run, "best.cu").read_text()
-    result = search(tmp_path, PlannedPool(lambda code: 100 if code in first else 99.3), rows)
+    result = search(tmp_path, PlannedPool(lambda code: 100 if code in first else time), rows)
     assert len(events(result.run, "proposed")) == 2
-    assert "tuning found 0.7%, which is too little" in events(result.run, "declined")[0]["reason"]
+    assert f"tuning found {gain}, which is too little" in events(result.run, "declined")[0]["reason"]
 
 
 # ---- Remembered configs

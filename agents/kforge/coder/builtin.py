@@ -14,7 +14,7 @@ from kforge_toolchain.source import Source
 from kforge_toolchain.timing import NOISE, SHAPE_GAIN, geometric_mean
 
 _FROM_THE_REFERENCE = "Planned from the reference: the built-in Coder does not edit CUDA."
-_WORTH_A_ROUND = 1 + NOISE / 2  # by the tuner's times, which flatter their winners
+_WORTH_A_ROUND = 1 + NOISE  # a promotion needs as much, and the tuner's times flatter their winners
 
 
 def has_own_kernel(history: History) -> bool:
