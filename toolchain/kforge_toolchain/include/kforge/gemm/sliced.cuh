@@ -2,7 +2,8 @@
 // sum it is. Of their nine products, the six largest run as one sum of GEMMs, smallest first. What that omits is under
 // one float32 rounding of each term. Below 2^-110 an element's last slice is subnormal, and its error is up to 2^-134.
 //
-// Both operands' rows are a multiple of 8 long, and there is one batch.
+// Both operands' rows are a multiple of 8 long, and there is one batch. A tile is at most 128 x 192, and the slices
+// take 1.5 times the operands' size.
 #pragma once
 
 #include "kforge/product.cuh"

@@ -1,5 +1,7 @@
 // A persistent reduction: the thread group reads its row once, and keeps it on chip through every pass. See
 // reduction/thread_group.cuh for its use.
+//
+// Loads carry no evict_last hint, which would gain about 1% here and crowd L2 for the next kernel.
 #pragma once
 
 #include "kforge/reduction/thread_group.cuh"
