@@ -2,16 +2,19 @@
 
 A table stands between `<!-- KIND by MODEL: TASK ... -->` and `<!-- end -->`. It is replaced only if the files have
 every one of its tasks, timed at every shape, so no loss drops out unseen. Where two files have a task, the later wins.
+A table of the kind `levels` names folders of KernelBench problems, and takes each from a bench that has finished.
 """
 
 import argparse
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
+from kforge.bench.problems import Level
 from kforge.bench.result import Bench, Rival, TaskBench
-from kforge.bench.table import RIVAL_NAMES, conditions, one_line, ratio_cell
+from kforge.bench.table import RIVAL_NAMES, conditions, level_rows, one_line, ratio_cell
 from kforge_toolchain.peers.dispatch import WINNER
 from kforge_toolchain.peers.lineup import USUAL
 
@@ -47,33 +50,47 @@ def means(tasks: Sequence[TaskBench]) -> Rows:
         yield row
 
 
-KINDS: dict[str, Callable[[Sequence[TaskBench]], Rows]] = {"times": times, "means": means}
+def timed_tasks(bench: Bench, model: str) -> dict[str, TaskBench]:
+    """A task has a mean over PyTorch only if that was timed at each of its shapes."""
+    return {task.task: task for task in bench.tasks if task.model == model and "pytorch" in task.speedups}
 
 
-def table(kind: str, found: Sequence[tuple[Bench, TaskBench]]) -> str:
+def timed_levels(bench: Bench, model: str) -> dict[str, Level]:
+    """A problem that failed before its run began has no model."""
+    is_whole = bench.finished and {task.model for task in bench.tasks} - {None} == {model}
+    return {level.name: level for level in bench.levels if is_whole and level.geometric_mean}
+
+
+class Kind(NamedTuple):
+    find: Callable[[Bench, str], Mapping[str, Any]]
+    rows: Callable[[Sequence[Any]], Iterable[list[str]]]
+
+
+KINDS = {"times": Kind(timed_tasks, times), "means": Kind(timed_tasks, means), "levels": Kind(timed_levels, level_rows)}
+
+
+def table(rows: Iterable[list[str]], benches: Mapping[str, Bench]) -> str:
     """With a line for each bench that it draws on."""
-    head, *rows = KINDS[kind]([task for _, task in found])
-    lines = [f"| {' | '.join(row)} |" for row in (head, ["---", *["---:"] * (len(head) - 1)], *rows)]
+    head, *body = rows
+    lines = [f"| {' | '.join(row)} |" for row in (head, ["---", *["---:"] * (len(head) - 1)], *body)]
     sources: dict[str, list[str]] = {}
-    for bench, task in found:
+    for name, bench in benches.items():
         source = f"{conditions(bench)}, {bench.date[:10]}: `{one_line(bench.command)}`"
-        sources.setdefault(source, []).append(f"`{task.task}`")
+        sources.setdefault(source, []).append(f"`{name}`")
     notes = [f"- {', '.join(names)}: {source}" for source, names in sources.items()] if len(sources) > 1 else sources
     return "\n".join(["", *lines, "", *notes, "", ""])
 
 
 def rewrite(page: str, benches: Sequence[Bench], say: Callable[[str], None] = print) -> str:
-    # A task has a mean over PyTorch only if that was timed at each of its shapes.
-    timed = {(task.model, task.task): (bench, task) for bench in benches for task in bench.tasks}
-    timed = {key: found for key, found in timed.items() if "pytorch" in found[1].speedups}
-
     def replace(match: re.Match[str]) -> str:
-        model, names = match["model"], match["tasks"].split()
-        if missing := [name for name in names if (model, name) not in timed]:
+        kind, model, names = KINDS[match["kind"]], match["model"], match["tasks"].split()
+        found = {name: (bench, each) for bench in benches for name, each in kind.find(bench, model).items()}
+        if missing := [name for name in names if name not in found]:
             say(f"Kept the table with {names[0]} by {model}: no times beside PyTorch for {', '.join(missing)}")
             return match[0]
         say(f"Wrote the table with {names[0]} by {model}. Check the text that quotes it, in the README too.")
-        return match[1] + table(match["kind"], [timed[model, name] for name in names]) + match[5]
+        rows = kind.rows([found[name][1] for name in names])
+        return match[1] + table(rows, {name: found[name][0] for name in names}) + match[5]
 
     return TABLE.sub(replace, page)
 

@@ -4,6 +4,7 @@ import runpy
 
 import pytest
 
+from kforge.bench.problems import ProblemBench
 from kforge.bench.result import Bench, ShapeBench, TaskBench
 from kforge_toolchain.outcomes import Entry, PeerTimings
 from support import ROOT
@@ -74,6 +75,16 @@ def test_a_table_stays_unless_all_of_it_was_measured(second, tmp_path, capsys):
     first = task("a", main={"kforge": 10, "eager": 20})
     assert written(tmp_path, "times by builtin: a b", bench(first, second)) == PAGE.format("times by builtin: a b")
     assert "no times beside PyTorch for b" in capsys.readouterr().out
+
+
+def test_a_level_counts_its_fallbacks_and_comes_from_a_finished_bench(tmp_path):
+    problem, marker = ProblemBench(level="level1", minutes=2), "levels by builtin: level1"
+    won = task("a", main={"kforge": 10, "eager": 40}).model_copy(update={"problem": problem})
+    begun = bench().with_task(won, {}).with_task(TaskBench(task="b", problem=problem, error="unreadable"), {})
+    assert written(tmp_path, marker, begun) == PAGE.format(marker)
+    text = written(tmp_path, marker, begun.model_copy(update={"finished": True}))
+    assert "| level1 | 2 | 1 | 1 | 2.00x | 0 | 50% | 50% | 50% | 4 |" in text
+    assert "Card A, back-to-back mode, 2026-01-02: `kforge bench suite`" in text
 
 
 def test_it_names_a_file_that_is_no_bench(tmp_path, capsys):

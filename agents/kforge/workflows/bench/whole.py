@@ -36,4 +36,4 @@ def whole_model(name: str, path: Path, tf32: bool, options: Mapping[str, object]
         raise MachineError(f"its run {result.status}: {result.message}")
     speedup = result.speedup if any(each.status == "used" for each in result.regions) else None
     problem = ProblemBench(over_compile=speedup)
-    return TaskBench(task=name, run=result.run, problem=problem)
+    return TaskBench(task=name, run=result.run, model=result.model, problem=problem)
