@@ -30,7 +30,7 @@ Task = Annotated[str, typer.Argument(metavar="TASK", help="A task file, or the n
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
 Arch = Annotated[
     str | None,
-    typer.Option(metavar="SM", help="What to build for. A newer GPU stands in. [default: the GPU's, or sm_90a]"),
+    typer.Option(metavar="SM", help="The architecture to build for. [default: the GPU's, or sm_90a]"),
 ]
 Gpus = Annotated[str | None, typer.Option(metavar="LIST", help="This machine's GPUs to work on, such as 0,1; or all.")]
 Ray = Annotated[str | None, typer.Option(metavar="ADDRESS", help="A Ray cluster to work on, such as ray://HOST:10001.")]
@@ -39,10 +39,10 @@ Card = Annotated[
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document, and all else on standard error.")]
 Model = Annotated[
-    str | None, typer.Option(metavar="NAME", help="The model that plays Coder and Judge; or builtin, or manual.")
+    str | None, typer.Option(metavar="NAME", help="The model for the Coder and the Judge; or builtin, or manual.")
 ]
-BaseUrl = Annotated[str | None, typer.Option(metavar="URL", help="An endpoint that speaks OpenAI's chat protocol.")]
-MaxRounds = Annotated[int | None, typer.Option(metavar="N", min=0, help="The budget of rounds, from now on.")]
+BaseUrl = Annotated[str | None, typer.Option(metavar="URL", help="An endpoint with OpenAI's chat or Responses API.")]
+MaxRounds = Annotated[int | None, typer.Option(metavar="N", min=0, help="Stop after this many more rounds.")]
 RunsDir = Annotated[Path, typer.Option(metavar="DIR", help="Where a run's folder is made.")]
 
 _INTERRUPTED = 130

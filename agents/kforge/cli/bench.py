@@ -26,13 +26,14 @@ def bench(
         ),
     ] = None,
     out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="For bench.json and bench.svg. [default: beside the runs]")
+        Path | None, typer.Option(metavar="DIR", help="Where the figures go. [default: beside the runs]")
     ] = None,
     mode: Annotated[
         Literal["back-to-back", "idle"], typer.Option(help="Whether the GPU is busy or idle before each launch.")
     ] = "back-to-back",
     peers: Annotated[
-        str | None, typer.Option(metavar="LIST", help="Of eager, compile, max-autotune, sdpa, flex, cublaslt; or none.")
+        str | None,
+        typer.Option(metavar="LIST", help="Any of eager,compile,max-autotune,sdpa,flex,cublaslt; or none."),
     ] = None,
     shapes: Annotated[str | None, typer.Option(metavar="LIST", help="The shapes to time. [default: all]")] = None,
     no_baseline: Annotated[
@@ -44,7 +45,7 @@ def bench(
     model: Model = None,
     base_url: BaseUrl = None,
     max_rounds: MaxRounds = None,
-    max_minutes: Annotated[float | None, typer.Option(metavar="N", help="The budget of each search.")] = None,
+    max_minutes: Annotated[float | None, typer.Option(metavar="N", help="The minutes for each task's search.")] = None,
     tf32: Annotated[bool, typer.Option("--tf32", help="Allow TF32 on both sides, in every float32 task.")] = False,
     whole: Annotated[bool, typer.Option("--whole", help="Put KernelBench problems through kforge.compile.")] = False,
     runs_dir: RunsDir = Path("runs"),
@@ -54,7 +55,7 @@ def bench(
     fresh: Annotated[bool, typer.Option("--fresh", help="Keep nothing from an earlier start of this bench.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Time the winners of tasks or runs beside PyTorch, torch.compile and cuBLASLt."""
+    """Time winners against PyTorch, torch.compile and cuBLASLt. A task is optimized first."""
     with reporting(as_json, "the same command, without --fresh, goes on with the bench") as terminal:
         from kforge.workflows.bench.main import compile_peers
 

@@ -20,10 +20,10 @@ def check(
         ),
     ],
     backward: Annotated[
-        Path | None, typer.Argument(metavar="BACKWARD_KERNEL", help="For a pair, the backward pass's.")
+        Path | None, typer.Argument(metavar="BACKWARD_KERNEL", help="For a pair, the backward pass's kernel.")
     ] = None,
     quick: Annotated[
-        bool, typer.Option("--quick", help="Leave out the audit and the sanitizers. That is no final verdict.")
+        bool, typer.Option("--quick", help="Skip the audit and the sanitizers, for a first verdict.")
     ] = False,
     arch: Arch = None,
     seed: Annotated[int | None, typer.Option(metavar="N", min=0, help="Repeat the check that had this seed.")] = None,
@@ -32,7 +32,7 @@ def check(
     card: Card = None,
     as_json: Json = False,
 ) -> None:
-    """Give one kernel's verdict, and its times where there is a GPU."""
+    """Check one kernel, and time it if there is a GPU."""
     with reporting(as_json) as terminal:
         from kforge.workflows.check import check
 

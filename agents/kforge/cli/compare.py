@@ -21,7 +21,7 @@ def compare(
     card: Card = None,
     as_json: Json = False,
 ) -> None:
-    """Check kernel files and runs' winners, and time them side by side. Speedups are over the first."""
+    """Check kernels and runs' winners, and time them together. Speedups are over the first."""
     with reporting(as_json) as terminal:
         from kforge.bench.comparison_table import comparison_lines
         from kforge.workflows.compare.main import compare

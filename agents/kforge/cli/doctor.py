@@ -9,7 +9,7 @@ from kforge_toolchain.errors import MachineError
 
 
 def doctor(model: Model = None, base_url: BaseUrl = None, as_json: Json = False) -> None:
-    """Try what this machine can do, and name the remedy for what it cannot."""
+    """Test this installation, and say how to add what is missing."""
     with reporting(as_json) as terminal:
         from kforge.workflows.doctor import doctor
 

@@ -1,4 +1,4 @@
-"""The command that hands a run's winner over."""
+"""`kforge export`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -9,18 +9,16 @@ from kforge.cli.app import Json, reporting
 
 
 def export(
-    runs: Annotated[
-        list[Path], typer.Argument(metavar="RUN...", help="A run's folder, or one task's for several architectures.")
-    ],
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="A run's folder, or one for each kind of GPU.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
     name: Annotated[
         str | None,
-        typer.Option("--name", metavar="NAME", help="Of the C functions and the Python package. [default: the task's]"),
+        typer.Option("--name", metavar="NAME", help="Names the C functions and the package. [default: the task's]"),
     ] = None,
-    layer: Annotated[bool, typer.Option("--layer", help="Also as a layer for Hugging Face's `kernels`.")] = False,
+    layer: Annotated[bool, typer.Option("--layer", help="Also write a layer for Hugging Face's `kernels`.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Write a run's winner as a folder for C, C++, CuPy and PyTorch that needs no kforge."""
+    """Write a run's winner as a package for PyTorch, CuPy and C++. It needs no kforge."""
     with reporting(as_json) as terminal:
         from kforge.runs.text.describe import times_text
         from kforge.runs.types import label

@@ -1,4 +1,4 @@
-"""The command that starts a task."""
+"""`kforge init`."""
 
 import os
 import shlex
@@ -34,7 +34,7 @@ def init(
     backward: Annotated[bool, typer.Option("--backward", help="Write a pair: forward and backward pass.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Write a commented task and a kernel stub, or the task of a PyTorch module. No file is overwritten."""
+    """Write a new task and a kernel stub, or read a PyTorch module. No file is overwritten."""
     with reporting(as_json) as terminal:
         from kforge.workflows.init.from_module import task_from_module
         from kforge.workflows.init.main import StartedPair, new_pair, new_stub, new_task

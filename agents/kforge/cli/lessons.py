@@ -11,7 +11,7 @@ from kforge.cli.app import Json, reporting
 def lessons(
     clear: Annotated[bool, typer.Option("--clear", help="Forget them all.")] = False, as_json: Json = False
 ) -> None:
-    """List what runs with a model have measured, and later ones are told."""
+    """List the lessons that runs with a model pass on to later ones."""
     with reporting(as_json) as terminal:
         from kforge.loop.lesson_store import LessonStore
 

@@ -41,23 +41,23 @@ Price = Annotated[
     list[str] | None,
     typer.Option(metavar="[MODEL=]IN,OUT", help="Dollars for a million tokens of prompt and reply. May be repeated."),
 ]
-MaxCost = Annotated[float | None, typer.Option(metavar="DOLLARS", help="The budget of dollars, from now on.")]
-MaxMinutes = Annotated[float | None, typer.Option(metavar="N", help="The budget of running time, from now on.")]
+MaxCost = Annotated[float | None, typer.Option(metavar="DOLLARS", help="Stop after spending this much more.")]
+MaxMinutes = Annotated[float | None, typer.Option(metavar="N", help="Stop after this many more minutes.")]
 NoLessons = Annotated[bool, typer.Option("--no-lessons", help="Neither recall other runs' lessons nor store any.")]
 NoBuiltin = Annotated[bool, typer.Option("--no-builtin", help="With a model, leave the built-in Coder's kernels out.")]
 Width = Annotated[int | None, typer.Option(metavar="N", help="A model's attempts in each round, made side by side.")]
 MaxSteps = Annotated[int | None, typer.Option(metavar="N", help="Uses of tools in each attempt. [default: 30]")]
-Agent = Annotated[str | None, typer.Option(metavar="COMMAND", help="A coding agent's command line, to play the Coder.")]
-AgentMinutes = Annotated[float | None, typer.Option(metavar="N", help="The command's time an attempt. [default: 20]")]
+Agent = Annotated[str | None, typer.Option(metavar="COMMAND", help="A coding agent's command line, to be the Coder.")]
+AgentMinutes = Annotated[float | None, typer.Option(metavar="N", help="The --agent's time per attempt. [default: 20]")]
 
 RUN_STATUS = {"finished": 0, "failed": 1, "stopped": 3, "waiting": 4}
 
 
 def optimize(
     task: Subject,
-    baseline: Annotated[Path | None, typer.Option(metavar="FILE", help="The kernel file to start from.")] = None,
+    baseline: Annotated[Path | None, typer.Option(metavar="FILE", help="The kernel to start from.")] = None,
     backward_baseline: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="For a pair, the backward pass's; --baseline is the forward's.")
+        Path | None, typer.Option(metavar="FILE", help="For a pair, the backward kernel to start from.")
     ] = None,
     model: Model = None,
     judge_model: JudgeModel = None,
@@ -81,13 +81,13 @@ def optimize(
     card: Card = None,
     peers: Annotated[bool, typer.Option("--peers", help="End by timing the winner beside PyTorch.")] = False,
     autocast: Annotated[str | None, typer.Option(metavar="TYPE", help="Run a whole model under autocast.")] = None,
-    forward: Annotated[bool, typer.Option("--forward", help="A whole model's call alone, with no gradient.")] = False,
+    forward: Annotated[bool, typer.Option("--forward", help="Run a whole model with no backward pass.")] = False,
     extra_memory: Annotated[
         float | None, typer.Option(metavar="SHARE", help="How far a whole model's peak memory may grow, such as 0.1.")
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Refine a kernel for a task, or those of a whole model, and keep the run in a folder."""
+    """Search for faster kernels, for a task or a whole model. The run is kept in a folder."""
     with reporting(as_json) as terminal, contextlib.ExitStack() as stack:
         from kforge.workflows.optimize.main import model_named, optimize
 

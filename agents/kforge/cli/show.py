@@ -1,4 +1,4 @@
-"""The commands that read a run."""
+"""`kforge show` and `kforge report`."""
 
 import json
 from pathlib import Path
@@ -19,7 +19,7 @@ def show(
     attempt: Annotated[int | None, typer.Option(metavar="N", help="Open only this attempt; 0 is the baseline.")] = None,
     as_json: Json = False,
 ) -> None:
-    """List runs, summarise one, or open one of its rounds."""
+    """List runs, summarize one, or open one of its rounds."""
     with reporting(as_json) as terminal:
         from kforge.workflows.show import show
 

@@ -27,7 +27,7 @@ def profile(
     card: Card = None,
     as_json: Json = False,
 ) -> None:
-    """Give the Profiler's diagnosis of a kernel: roofs, stalls by line, and its hottest loop."""
+    """Say what limits a kernel. Shows its use of each unit, its stalls by line, and its hottest loop."""
     with reporting(as_json) as terminal:
         from kforge.workflows.profile import profile
 
@@ -49,7 +49,7 @@ def submit(
         from kforge.workflows.submit import submit
 
         def follow(event: "Event", history: "History") -> None:
-            if event.type != "configured":  # no player takes part
+            if event.type != "configured":  # no agent takes part
                 terminal.follow(event, history)
 
         where = place_words(terminal, gpus, ray, card)
