@@ -10,7 +10,7 @@ import pytest
 
 import kforge
 from endpoint import endpoint, error
-from kforge.runs.hand_edits import edit_notes, hand_edits
+from kforge.runs.hand_edits import edit_notes
 from kforge.workflows.bench.main import bench
 from kforge.workflows.report import report
 from kforge.workflows.show import show
@@ -49,14 +49,14 @@ def pair(tmp_path):
 
 @pytest.mark.parametrize("name", ["best.cu", "include/tile.cuh"])
 def test_an_edit_of_the_winner_is_kept_and_the_command_that_is_named_checks_it(run, name, tmp_path):
-    assert hand_edits(run) == []
+    assert edit_notes(run) == []
     before = (run / name).read_text()
     append(run / name)
-    assert hand_edits(run) == [run / name]
-    assert f"kforge check TASK {run}/best.cu" in edit_notes(run)[0]
+    (note,) = edit_notes(run)
+    assert f"winner: {name}. Check it with `kforge check TASK {run}/best.cu`" in note
 
     (note,) = [note for note in resume(run, max_rounds=0).notes if name in note]
-    assert (holders(run), (run / name).read_text(), hand_edits(run)) == ([f"edits/1/{name}"], before, [])
+    assert (holders(run), (run / name).read_text(), edit_notes(run)) == ([f"edits/1/{name}"], before, [])
     pool = SimulatedPool()
     kforge.check(tmp_path / "task.yaml", re.search(r"kforge check TASK (\S+)`", note)[1], _pool=pool)
     source = next(job.source for job in pool.jobs if hasattr(job, "source"))
@@ -101,7 +101,8 @@ def test_a_run_that_was_stored_without_its_digests_keeps_an_edit_too(tmp_path):
     header = run / "include/kforge/rows.cuh"
     header.write_bytes(header.read_bytes().replace(b"\n", b"\r\n"))
     append(run / "best.cu")
-    assert hand_edits(run) == [run / "best.cu"]
+    (note,) = edit_notes(run)
+    assert "winner: best.cu. " in note
     resume(run, SimulatedPool("cpu"), max_rounds=0)
     assert holders(run) == ["edits/1/best.cu"]
 
@@ -111,9 +112,10 @@ def test_a_run_that_was_stored_without_its_digests_keeps_an_edit_too(tmp_path):
 )
 def test_an_edit_of_a_pair_is_kept(pair, name, kept):
     append(pair / name)
-    assert hand_edits(pair) == [pair / name]
+    (note,) = edit_notes(pair)
+    assert f"in {(pair / name).parent} is no part of the run's winner: best.cu. " in note
     result = resume(pair, max_rounds=0)
-    assert (holders(pair), hand_edits(pair)) == ([kept], [])
+    assert (holders(pair), edit_notes(pair)) == ([kept], [])
     assert any(kept in note and "kforge check TASK FORWARD.cu" in note for note in result.notes)
 
 
@@ -170,7 +172,7 @@ def test_a_log_that_is_ahead_of_every_other_file_wins(run, tmp_path):
     resume(run, max_rounds=1)
     shutil.copy(run / "events.jsonl", copy)
     assert "+#include" in show(copy, attempt=1).document["attempts"][0]["diff"]
-    assert hand_edits(copy) == []
+    assert edit_notes(copy) == []
     assert resume(copy, max_rounds=0).winner == 1
     for path in [run / "best.cu", *run.glob("candidates/*"), *run.glob("headers/*"), *run.glob("include/**/*.cuh")]:
         assert (copy / path.relative_to(run)).read_text() == path.read_text()

@@ -11,7 +11,7 @@ import pytest
 
 import kforge
 from kforge.runs.folder import read_history
-from kforge.runs.hand_edits import hand_edits
+from kforge.runs.hand_edits import edit_notes
 from kforge.workflows.optimize.group import Watchers, optimize_group
 from kforge.workflows.optimize.settings import Options
 from kforge.workflows.optimize.start import Start
@@ -59,7 +59,8 @@ def test_every_view_has_the_sum_and_each_run(tmp_path):
     assert len(ids) == len(set(ids)) and {f"{name}-attempt-1" for name in FATES} <= set(ids)
     assert set(re.findall(r' href="#([^"]+)"', html)) <= set(ids)
     (run / "loss/best.cu").write_text("// mine")
-    assert hand_edits(run) == [run / "loss/best.cu"]
+    (note,) = edit_notes(run)
+    assert f"in {run}/loss is no part of the run's winner: best.cu. " in note
     with pytest.raises(kforge.InputError, match="this is a group of runs; give the folder of one of them"):
         kforge.export(run, out=tmp_path / "out")
 

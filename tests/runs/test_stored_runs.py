@@ -13,7 +13,7 @@ from endpoint import endpoint
 from kforge.bench.result import Bench
 from kforge.loop.lesson_store import LessonStore
 from kforge.runs.folder import read_history
-from kforge.runs.hand_edits import hand_edits
+from kforge.runs.hand_edits import edit_notes
 from kforge.runs.result import result_of
 from kforge.runs.text.transcript import transcript
 from kforge.runs.types import PASSES
@@ -90,7 +90,7 @@ def test_a_stored_run_exports_its_winner_and_holds_no_edit(run, tmp_path):
     for half, own in (exported.halves or {"": exported}).items():
         best = (run / half / "best.cu").read_text()
         assert any(best.strip() in Path(own.folder, name).read_text() for name in own.files)
-    assert hand_edits(run) == []
+    assert edit_notes(run) == []
 
 
 def test_a_stored_pair_shows_reports_and_resumes(tmp_path):
