@@ -44,7 +44,7 @@ class Device(Frozen):
 
     @property
     def environment(self) -> dict[str, str]:
-        """For a child process. CUDA and NVML number cards differently, and agree on a UUID."""
+        """Variables that give a child process this GPU, by UUID, since CUDA and NVML number GPUs differently."""
         name = self.uuid.replace("GPU-", "MIG-") if " MIG " in self.name else self.uuid
         return {"CUDA_VISIBLE_DEVICES": name} if self.pinned else {}
 

@@ -27,7 +27,7 @@ def is_disk_full(error: OSError) -> bool:
 
 
 def cannot_write(path: object, error: OSError, remedy: str) -> KforgeError:
-    """For a place that the user chose. `remedy` is for any cause but a full disk, which is the machine's fault."""
+    """The error for a path that the user chose. A full disk is the machine's fault, and gets no `remedy`."""
     if is_disk_full(error):
         return MachineError(f"{path}: cannot write here: {error.strerror}. Free some space")
     return InputError(f"{path}: cannot write here: {error.strerror}. {remedy}")

@@ -68,7 +68,7 @@ class Report(Frozen):
 
     @property
     def hides_nan(self) -> bool:
-        """Whether that is why it is rejected."""
+        """Whether it is rejected for hiding a NaN or an infinity."""
         return (self.reason or "").startswith(HIDES)
 
     @property
@@ -78,7 +78,7 @@ class Report(Frozen):
 
     @property
     def speedup(self) -> Ratio | None:
-        """Over the rival."""
+        """The speedup over the rival, if both were timed."""
         return speedup(self.times, self.rival_times) if self.times and self.rival_times else None
 
     @property
@@ -115,7 +115,7 @@ class Evaluator:
 
     @property
     def floors(self) -> dict[str, Floor]:
-        """By shape. Empty without a GPU."""
+        """The floor at each timed shape. Empty without a GPU."""
         if not (rates := self.device.rates):
             return {}
         if self._floors is None:
@@ -135,7 +135,7 @@ class Evaluator:
             _ = self.floors
 
     def build(self, source: Source) -> Report:
-        """For where a kernel can be built, and must be checked elsewhere."""
+        """Only builds the kernel, for a machine that cannot check it."""
         outcome = self._pool.run(Build(task=self._task, source=source))
         if isinstance(outcome, Failure):
             return _failed(_unless_raised(outcome), 0, None)
@@ -193,7 +193,7 @@ class Evaluator:
         return _unless_raised(outcome) if isinstance(outcome, Failure) else outcome
 
     def workspace_bytes(self, source: Source) -> dict[str, int] | None:
-        """By timed shape, where the kernel can be asked here."""
+        """The workspace at each timed shape, or None if the kernel cannot be asked here."""
         outcome = self._pool.run(AskWorkspace(task=self._task, source=source))
         return outcome.workspace_bytes if isinstance(outcome, Sized) else None
 
@@ -226,7 +226,7 @@ class Evaluator:
     def profile(
         self, source: Source, lines: bool = False, shapes: Collection[str] | None = None, sass: bool = False
     ) -> Profile:
-        """At those of the timed shapes, or else at all."""
+        """Profiles the kernel at the named timed shapes, by default all."""
         if not self._pool.device.is_gpu:
             return Profile(missing="there is no GPU")
         chosen = {name: sizes for name, sizes in self._task.shapes.items() if shapes is None or name in shapes}

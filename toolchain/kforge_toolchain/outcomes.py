@@ -32,7 +32,7 @@ class Rejected(Exception):
 
 
 class Unbuilt(Rejected):
-    """A fault of its build that shows only when it is loaded."""
+    """A fault of the kernel's build that shows only when it is loaded."""
 
 
 class Unchecked(Exception):
@@ -40,7 +40,7 @@ class Unchecked(Exception):
 
 
 class TooLong(Unchecked):
-    """It could be run here at a smaller shape."""
+    """The kernel takes too long to run here, but could be run at a smaller shape."""
 
 
 class RivalFailed(Exception):

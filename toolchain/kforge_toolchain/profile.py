@@ -62,13 +62,13 @@ _SECONDS = 180
 
 
 def metrics_of(device: Device) -> dict[str, str]:
-    """What is asked of that card. Only Hopper has wgmma to wait for."""
+    """The metrics to ask of that GPU. Only Hopper has wgmma to wait for."""
     named = METRICS | (_RENAMED if device.chip >= 120 else {})
     return {name: metric for name, metric in named.items() if name != "stall_gmma" or device.chip == 90}
 
 
 def inspect(device: Device, folder: Path, job: Inspect, turn: Callable[[], AbstractContextManager[None]]) -> Profile:
-    """`turn` holds the card, which the reading of a report does not need."""
+    """Runs Nsight Compute. Only the measuring holds the GPU, through `turn`; reading the report does not."""
     ncu = find_tool("ncu")
     if not ncu:
         return Profile(missing=MISSING)

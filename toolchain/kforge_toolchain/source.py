@@ -83,7 +83,7 @@ class Source(Frozen):
 
     @property
     def diverged(self) -> list[str]:
-        """Those copies that are not this release's: they come from another release, or were edited."""
+        """Its copies of library headers that differ from this release's, being older or edited."""
         return [name for name, text in self.library.items() if _find(name, [LIBRARY]) != text]
 
     @classmethod
@@ -114,7 +114,7 @@ class Source(Frozen):
 
     @property
     def missing(self) -> list[str]:
-        """What it includes of the device library and does not have."""
+        """The device library's headers that it includes and does not have."""
         named = (name for text in (self.text, *self.headers.values()) for name in INCLUDE.findall(text))
         return sorted({name for name in named if name.startswith(LIBRARY_PREFIX)} - self.headers.keys())
 

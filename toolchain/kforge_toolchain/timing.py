@@ -49,7 +49,7 @@ def speedup(of: Times, over: Times, shapes: Collection[str] | None = None) -> Ra
 
 
 def earns_lead(of: Times, over: Times) -> bool:
-    """By a gain in the mean. Many shapes would thin out a gain at one, so that counts too where none is lost."""
+    """Whether the mean is a sure gain, or one shape is and none loses. Many shapes would thin that gain out."""
     whole = speedup(of, over)
     if whole.is_gain or whole.value <= 1:
         return whole.is_gain

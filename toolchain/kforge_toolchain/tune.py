@@ -45,7 +45,7 @@ class Tuned(NamedTuple):
 
 
 def declared(source: Source) -> tuple[list[Tunable], list[int]]:
-    """Those of the main file, and the numbers of the lines that are marked and cannot be read."""
+    """The main file's tunable constants, and the numbers of marked lines that cannot be read."""
     found, unreadable = [], []
     for number, line in enumerate([] if source.entry else source.text.split("\n"), 1):
         if not _MARK.search(line):
@@ -96,7 +96,7 @@ class _Search:
         return with_values(self._source, dict(zip(self._tunables, choice, strict=True)))
 
     def offer(self, choices: Iterable[Choice]) -> None:
-        """Each new one is timed against the best so far. Only one about to replace it meets the other checks."""
+        """Times each new choice against the best so far. Only one about to replace it meets the other checks."""
         fresh = [each for each in choices if each not in self.tried][: MOST_TRIALS + 1 - len(self.tried)]
         if not fresh:
             return

@@ -130,12 +130,12 @@ class Terminal:
             self.say(_OFFER, "dim")
 
     def announce(self, text: str) -> None:
-        """What a group does between its runs' events."""
+        """Prints what a group does between its runs' events."""
         self.say(text, "yellow" if text.startswith("note:") else "" if text.startswith(" ") else "bold")
         self.busy("building, and measuring")
 
     def overhear(self, event: ev.Event, history: History) -> None:
-        """Of runs that go side by side: who plays, and each note, once."""
+        """In place of `follow`, for runs that go side by side: prints their agents and each note, once."""
         text = f"note: {event.text}" if isinstance(event, ev.Noted) else None
         if isinstance(event, ev.Configured) and not self._said:
             self._said.add("")

@@ -12,7 +12,7 @@ import platformdirs
 
 
 def remember(address: str) -> None:
-    """Where that fails, `resume` asks for the address again."""
+    """Adds the address to those that the user has named. If that fails, `resume` asks for it again."""
     if not is_named(address):
         with contextlib.suppress(OSError):
             _path().parent.mkdir(parents=True, exist_ok=True)
@@ -21,7 +21,7 @@ def remember(address: str) -> None:
 
 
 def of_command(command: str, nonce: str) -> str:
-    """Many users have the same command line, so it counts only with the nonce of the run that it was named for."""
+    """A command's entry in that list. Many users have the same command line, so it includes the run's nonce."""
     return f"command:{hashlib.sha256(json.dumps([command, nonce]).encode()).hexdigest()}"
 
 

@@ -96,7 +96,7 @@ class Reader:
     _details: list[dict[str, JsonValue]] = field(default_factory=list)
 
     def take(self, fields: object) -> bool:
-        """Whether more is wanted."""
+        """Reads one event, and returns whether more are wanted."""
         if not isinstance(fields, dict):
             raise Refused(json.dumps(fields)) if isinstance(fields, list) and fields else NoCompletion(str(fields))
         try:
@@ -115,7 +115,7 @@ class Reader:
         return self._characters <= _MOST_CHARACTERS
 
     def reply(self, ended: bool) -> Reply:
-        """`ended` says that the server marked the end, which some do in place of giving a reason for it."""
+        """The whole reply. `ended` says that the server marked the end, which some do without a finish reason."""
         if not (self._finish or ended):
             raise Broken("its stream ended before the reply did")
         self._finish = self._finish or "stop"

@@ -70,14 +70,14 @@ def flattened(prompt: str, exchanges: Sequence[Exchange]) -> str:
 
 
 def without_thinking(reply: str) -> str:
-    """Some servers drop the opening tag, and a reply may end before the closing one."""
+    """The reply without `<think>` blocks. Some servers drop the opening tag, and the closing one may be cut off."""
     answer = re.split(r"</think(?:ing)?>", reply.replace("\r\n", "\n"))[-1]
     return re.split(r"<think(?:ing)?>", answer)[0]
 
 
 @dataclass(frozen=True)
 class Question:
-    """`seconds` is how long its reply is of use. `note` tells the user, and `lost` the accounts.
+    """One request. Its reply is of no use after `seconds`. `note` tells the user, and `lost` logs a wasted charge.
 
     The first `fixed` characters of the prompt are the same in the role's later questions. `exchanges` follow the
     prompt. Each of `tools` has a function's `name`, `description` and `parameters`.

@@ -36,7 +36,7 @@ class Counts(BaseModel):
     upstream: _Amount = _at("cost_details.upstream_inference_cost")
 
     def tokens(self, prompt: str, characters: int, whole: bool) -> Tokens:
-        """What is missing is estimated. Of a reply that is not `whole`, the counts may be behind the text."""
+        """The counts, with estimates for missing ones. If the reply is not `whole`, they may lag behind its text."""
         estimate = Tokens.estimate(prompt, characters, self._cost)
         if not self.prompt:
             return estimate

@@ -46,7 +46,7 @@ def holds_key(text: str) -> bool:
 
 
 def checked_url(url: str) -> str:
-    """A run stores its endpoint's address, so that may hold no secret."""
+    """Refuses an address that is malformed or holds a secret, since a run stores it."""
     try:
         parts = urlsplit(url)
         valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and url.isprintable()
@@ -60,7 +60,7 @@ def checked_url(url: str) -> str:
 
 
 class EndpointClient:
-    """Waits out what will pass, and keeps the key out of all that it hands on."""
+    """Asks an HTTP endpoint. It retries passing failures, and removes the key from replies and errors."""
 
     def __init__(
         self,

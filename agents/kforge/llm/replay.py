@@ -131,7 +131,7 @@ class Recording(Frozen):
         return ", ".join(dict.fromkeys(models)) or BUILTIN
 
     def origin(self, history: History, attempt: int) -> Origin:
-        """Of the reply that this attempt of the new run is given."""
+        """The `Origin` of the recorded reply that this attempt of the new run gets."""
         if not (played := self.attempts.get(_number(history, attempt))):
             return Origin()
         library = {name: self.texts[digest] for name, digest in played.library.items()}

@@ -21,7 +21,7 @@ _BREAKPOINT = re.compile(r"gpt-(5\.([6-9]|\d\d)|[6-9])", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Form:
-    """The messages, tools, a request to stream, and the user's `parameters`: some endpoint refuses any other."""
+    """How requests are written. They hold only what is needed and the user's `parameters`, as endpoints differ."""
 
     model: str
     parameters: Mapping[str, Any]
@@ -38,7 +38,7 @@ class Form:
         return (response_items if self.responses else chat_messages)(question, self._mark(question.fixed), self.calls)
 
     def tools(self, question: Question) -> dict[str, Any]:
-        """The Responses API would take every argument as required, unless it is told not to be strict."""
+        """The request's `tools`. Unless `strict` is off, the Responses API takes every argument as required."""
         if not (self.calls and question.tools):
             return {}
         shaped = ({**each, "strict": False} if self.responses else {"function": each} for each in question.tools)

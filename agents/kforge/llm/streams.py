@@ -19,7 +19,7 @@ _KEEP_ALIVE = re.compile(r"^:.*", re.MULTILINE)
 
 
 def read(sdk: "openai.OpenAI", response: Any, reader: Reader, given_up: threading.Event) -> Reply:
-    """It goes by what the body holds, as some servers send the wrong content type."""
+    """Reads a stream or a whole body. It goes by what arrives, as some servers send the wrong content type."""
     import openai
 
     unread, streamed = bytearray(), False

@@ -64,7 +64,7 @@ class Peers(NamedTuple):
     stale: str | None
 
     def caveat(self, rival: Rival, shapes: int) -> str:
-        """What its mean over that rival hides, for a task of so many shapes."""
+        """What the mean speedup over that rival hides: shapes that were not timed, and shapes that were lost."""
         ratios = [shape.speedups[rival] for shape in self.task.shapes.values()]
         losses = sum(ratio.is_loss for ratio in ratios)
         partly = f"; only {len(ratios)} of {shapes} shapes" * (len(ratios) < shapes)

@@ -32,7 +32,7 @@ def group_lines(group: Group, result: GroupResult) -> Iterator[Line]:
 
 def group_page(group: Group, result: GroupResult) -> str:
     def body(name: str, history: History) -> Markup:
-        """Its ids get the run's name. The user's and the models' text has no bare quote, as it is escaped."""
+        """One run's HTML, with its name before each id. Users' and models' text is escaped, so it cannot match."""
         return Markup(re.sub(r' (id="|href="#)', rf" \1{name}-", run_body(group.run_of(name), history)))
 
     task = group.task if isinstance(group, Pair) else None  # a bench times a pair, and no other group

@@ -54,7 +54,7 @@ def list_lines(runs: Sequence[Result | Unreadable]) -> Iterator[Line]:
 
 
 def run_lines(history: History, result: Result, in_group: bool = False) -> Iterator[Line]:
-    """In a group, its notes and how to go on are left to the group."""
+    """A run's summary for `show`. With `in_group`, its notes and how to go on are left to the group."""
     steps, run = Steps(history), shlex.quote(result.run)
     yield Line(one_line(f"{result.task}: {history.task.description}".removesuffix(": ")), "bold")
     yield Line(one_line(f"{players(history.settings)}. It ran for {minutes(result.minutes)}."))

@@ -58,7 +58,7 @@ class _Details:
         return {"lines": lines, "note": diff.note, **counts}
 
     def profile(self, step: Step) -> dict[str, Any] | None:
-        """From the last device that it was profiled on. Of many shapes, those furthest from their floor are kept."""
+        """The step's latest profile. Of many shapes, only those furthest from their floor are kept."""
         place = next((each for each in reversed(self._history.places) if step.id in each.diagnoses), None)
         if not place:
             return None
@@ -76,7 +76,7 @@ class _Details:
         return step.time_rows(intervals=len(self._history.candidates) * len(step.times) <= _INTERVALS)
 
     def gain(self, step: Step) -> str | None:
-        """Over the kernel that it was timed against."""
+        """The step's speedup over the kernel that it was timed against, as text."""
         evaluation = step.evaluation
         if not (evaluation and evaluation.rival is not None and evaluation.report.rival_times):
             return None

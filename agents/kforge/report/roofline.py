@@ -22,7 +22,7 @@ class Mark(NamedTuple):
 
     @property
     def foot(self) -> float:
-        """What its name stands under: both dots, where they are too close to have it between them."""
+        """The dot that its name stands under: the lower one, where both are too close to have it between them."""
         return self.before if self.before is not None and 0 < self.before - self.after < 14 else self.after
 
 

@@ -63,7 +63,7 @@ class Step:
 
     @property
     def advice(self) -> Advice | None:
-        """The piece that it ended on."""
+        """The Judge's last advice in this attempt."""
         return self.advised[-1].advice if self.advised else None
 
     @property
@@ -72,7 +72,7 @@ class Step:
 
     @property
     def forecast(self) -> str | None:
-        """What came of its advice's, or until that is measured the forecast itself."""
+        """How the advice's forecast came out, or the forecast itself until that is measured."""
         if not (self.advice and (expect := self.advice.expect)):
             return None
         diagnosis = self.history.here.diagnoses.get(self.id)
@@ -91,7 +91,7 @@ class Step:
 
     @property
     def diagnoses(self) -> list[tuple[str, Diagnosis]]:
-        """Of its kernel, with the name of each device that it has one from."""
+        """Its kernel's diagnosis on each device that has one, with the device's name."""
         places = (place for place in self.history.places if self.id in place.diagnoses)
         return [(place.device.name, place.diagnoses[self.id]) for place in places]
 
@@ -101,7 +101,7 @@ class Step:
 
     @property
     def verdict(self) -> str | None:
-        """Without the times, which make a table."""
+        """The verdict in a phrase, without the times, which have a table."""
         report = self.report
         if report and report.times and report.verdict == "correct":
             doubt = f"; its times are not believed, as {report.flag}" if report.flag else ""
@@ -110,7 +110,7 @@ class Step:
 
     @property
     def times(self) -> dict[str, float]:
-        """Those of its own benchmark. A kernel may have some and still be rejected."""
+        """The medians from its own benchmark. A rejected kernel may have some too."""
         return self.evaluation.medians if self.evaluation else {}
 
     @functools.cached_property
@@ -188,7 +188,7 @@ class Steps:
         self.leader = None if history.leader is None else self.by_id[history.leader]
 
     def speedup(self, step: Step) -> float | None:
-        """Over the origin. The two times come from different benchmarks, so it has no interval."""
+        """The step's speedup over `origin`. The times come from different benchmarks, so it has no interval."""
         return self.origin.time / step.time if self.origin and self.origin.time and step.time else None
 
 

@@ -8,7 +8,7 @@ _MOST_ANCESTORS = 6
 
 
 def measured(history: History) -> dict[int, Entry]:
-    """By id, oldest first. Those of an open round are left out, so that no attempt depends on another's pace."""
+    """The timed candidates by id. Those of an open round are left out, so no attempt depends on another's pace."""
     here, unsettled = history.here, {attempt.id for attempt in history.open_attempts}
     entries = {}
     for number, evaluation in sorted(here.evaluations.items()):
@@ -31,7 +31,7 @@ def archive(entries: dict[int, Entry], leader: int | None) -> list[Entry]:
 
 
 def ancestors(history: History, candidate: int) -> list[int]:
-    """The nearest few, by first parents."""
+    """The candidate's nearest few ancestors, following first parents."""
     line = [candidate]
     while len(line) <= _MOST_ANCESTORS and (parents := history.candidates[line[-1]].parents):
         line.append(parents[0])

@@ -51,7 +51,7 @@ def guard_of(folder: Path) -> Path:
 
 
 def trusted_log(folder: Path) -> Path:
-    """The guarded copy, for as long as there is one.
+    """The log to read: the copy that `kforge.runs.guard` keeps, while there is one, and else the folder's.
 
     After a kill, the run may have been resumed elsewhere and copied back, or another put in its place. A command could
     feign either, so only the user can say which log is true.
@@ -74,7 +74,7 @@ def trusted_log(folder: Path) -> Path:
 
 
 def read_log(folder: Path, first: Callable[[bytes], _State], events: TypeAdapter[Any], least: int = 1) -> _State:
-    """What the log adds up to. A last line that a kill cut short is passed over. `least` lines make a beginning."""
+    """The state that the log adds up to, ignoring a last line that a kill cut short. It needs `least` lines."""
     try:
         lines = trusted_log(folder).read_bytes().split(b"\n")[:-1]
     except OSError as error:
@@ -144,7 +144,7 @@ class Log:
 
     @classmethod
     def reopen(cls, path: Path) -> None:
-        """For this process's writer of a log that has been replaced."""
+        """Makes this process's writer open that log again, after the file was replaced."""
         for log in list(cls._held):
             if not log._file.closed and log._path.resolve() == path:
                 log.close()
@@ -163,7 +163,7 @@ class Log:
         self.cut(self._path.read_bytes().rfind(b"\n") + 1)
 
     def append(self, events: Iterable[Frozen]) -> None:
-        """All of them or none."""
+        """Writes all of the events, or none."""
         data, size = b"".join(event.model_dump_json().encode() + b"\n" for event in events), self.size
         if self.mirror:
             with writing(self.mirror), self.mirror.open("ab") as mirror:

@@ -10,4 +10,4 @@ class Waiting(KforgeError):
 
 
 class Spent(Exception):
-    """The attempt stays open as it is, and goes on when the run has a new budget."""
+    """The budget is spent. The attempt stays open, and goes on when the run has a new one."""

@@ -55,7 +55,7 @@ class Noted(BaseEvent):
 
 
 class Waited(BaseEvent):
-    """Others have had the card for so long since the last such event. That is no part of the run's minutes."""
+    """The time spent waiting for the GPU since the last such event. It does not count in the run's minutes."""
 
     type: Literal["waited"] = "waited"
     seconds: float
@@ -150,7 +150,7 @@ class Used(BaseEvent):
 
 
 class Exited(BaseEvent):
-    """The command that plays the Coder has ended. `how` goes on from "it", and `text` is what it left in its file."""
+    """A coding agent's command has ended. `how` completes "it ...", and `text` is what it left in its file."""
 
     type: Literal["exited"] = "exited"
     attempt: int
@@ -190,7 +190,7 @@ class Proposed(BaseEvent):
 
 
 class Evaluated(BaseEvent):
-    """It keeps what follows from its report, as every round asks again and an interval is slow to work out."""
+    """A candidate's report. Figures derived from it are cached, since every round asks for them again."""
 
     type: Literal["evaluated"] = "evaluated"
     candidate: int

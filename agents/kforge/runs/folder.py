@@ -83,7 +83,7 @@ def read_source(folder: Path, candidate: Candidate) -> Source:
 
 
 def edits_of(folder: Path, history: History) -> list[str]:
-    """Those of `best.cu` and the files in `include/` that hold no text of the run's."""
+    """Which of `best.cu` and the files in `include/` hold a text that the run did not write."""
     return _edits(OwnFiles(folder, _source_texts(folder, history)))
 
 
@@ -141,7 +141,7 @@ class Run:
 
     @contextlib.contextmanager
     def mirrored(self, path: Path) -> Iterator[None]:
-        """Meanwhile, events are also appended to that file."""
+        """Within this context, events are also appended to that file."""
         self._log.mirror = path
         try:
             yield
@@ -154,7 +154,7 @@ class Run:
             self._derive()
 
     def end(self, ended: ev.Ended) -> None:
-        """Where even this cannot be written, the folder is left as by a kill, and the result says why."""
+        """Logs the end. If even that cannot be written, the folder is left as after a kill, and the result says why."""
         with self.lock:
             size = self._log.size
             try:
@@ -219,7 +219,7 @@ class Run:
 
 
 def source_of(folder: Path, history: History, number: int) -> Source:
-    """From the log where that holds it, whatever has become of its files."""
+    """A candidate's source: from the log if that holds it, and else from its files."""
     candidate = history.candidates[number]
     with contextlib.suppress(KeyError, ValidationError):
         headers = {name: history.texts[header_path(name, digest)] for name, digest in candidate.headers.items()}

@@ -28,7 +28,7 @@ def needs_profile(forecast: Forecast | None) -> bool:
 
 
 def reading(forecast: Forecast, report: Report | None, diagnosis: Diagnosis | None) -> float | None:
-    """None where it was not measured. A kernel may have been renamed, and then the longest launch stands for it."""
+    """The forecast figure as measured, or None. If its kernel was renamed, the longest launch stands for it."""
     if forecast.figure == TIME:
         return report.times.medians.get(forecast.shape or "") if report and report.times else None
     if forecast.figure == SPILLS:
@@ -48,7 +48,7 @@ def forecast_text(forecast: Forecast) -> str:
 
 
 def outcome_text(forecast: Forecast | None, report: Report | None, diagnosis: Diagnosis | None) -> str | None:
-    """None until the figure has been measured."""
+    """A sentence on how the forecast came out, or None until its figure has been measured."""
     after = reading(forecast, report, diagnosis) if forecast else None
     if not forecast or after is None or forecast.before is None or forecast.before == forecast.target:
         return None

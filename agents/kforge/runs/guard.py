@@ -23,7 +23,7 @@ _MOST_NAMED = 5
 
 @contextlib.contextmanager
 def guarded(run: Run) -> Iterator[None]:
-    """Until it ends, the run may log events and write nothing else. In a group, the whole group is guarded."""
+    """Within this context the run may only log events; other writes are undone. A group is guarded whole."""
     folder = run.folder.resolve()
     root = folder.parent if group_kind(folder.parent) else folder
     guard = guard_of(root)
@@ -42,7 +42,7 @@ def guarded(run: Run) -> Iterator[None]:
 
 
 def recover(folder: Path) -> list[str]:
-    """For a run or a group that is about to be opened for writing. Gives what there is to note."""
+    """Undoes the writes of a command that a kill interrupted, before the run is opened. Returns the notes."""
     notes = []
     for root in (folder.resolve().parent, folder.resolve()):
         if guard_of(root).is_dir():

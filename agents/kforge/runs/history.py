@@ -27,7 +27,7 @@ from kforge_toolchain.floor import Floor
 
 @dataclass
 class Attempt:
-    """The Judge may advise more than once in it: each piece but the last has its refusal.
+    """One try at a candidate. The Judge may advise again after a refusal, so all advice but the last has one.
 
     `place` counts the kinds of device that the run had met when it began. With `builtin`, the built-in Coder plays it.
     """
@@ -56,7 +56,7 @@ class Attempt:
 
     @property
     def plans(self) -> bool:
-        """Whether it is the built-in Coder's own."""
+        """Whether the built-in Coder plans this attempt's kernel."""
         return self.builtin and self.aim not in ("tune", "submit")
 
     @property
@@ -242,7 +242,7 @@ class History:
         return sum(use.run for attempt in self.attempts.values() for use in attempt.uses)
 
     def is_settled(self, attempt: Attempt) -> bool:
-        """Whether the agents are done with it."""
+        """Whether the attempt has a candidate, or has ended without one."""
         return attempt.gave_up or attempt.id in self.candidates or not all(no.ask_again for no in attempt.refusals)
 
     def report(self, candidate: int | None) -> Report | None:

@@ -49,7 +49,7 @@ class OwnFiles:
         return sorted(str(path.relative_to(self._folder)) for path in paths if path.is_file())
 
     def write(self, files: Mapping[str, str]) -> Kept | None:
-        """Those that were edited are first copied to a new folder in `edits/`."""
+        """Writes the files. Any that a person has edited is first copied to a new folder in `edits/`."""
         changed = {name: text for name, text in files.items() if self._read(name) != text}
         if self._is_unsigned and TRANSCRIPT in changed and self.is_edited(TRANSCRIPT) and not self._read(_EARLIER):
             # Without digests, nothing tells an edit from the wording of an earlier release. So it is kept, as neither.
@@ -68,7 +68,7 @@ class OwnFiles:
         return kept
 
     def remove(self, names: Iterable[str]) -> None:
-        """Leaves those that were edited or added."""
+        """Removes the files, except those that a person has edited or added."""
         for name in names:
             if not self.is_edited(name):
                 with writing(self._folder / name):

@@ -156,7 +156,7 @@ def result_of(history: History, run: str) -> Result:
 
 
 def benchmark_of(events: Iterable[object], histories: Sequence[History]) -> Benchmarked | None:
-    """The one among `events` that timed these runs' leaders, on the kind of device that they are on."""
+    """The last of `events` that timed these runs' leaders, on their current kind of device."""
     found = [each for each in events if isinstance(each, Benchmarked)]
     wanted = found and (histories[0].here.device.name, leaders_digests(histories))
     return next((each for each in reversed(found) if (each.device, each.digests) == wanted), None)

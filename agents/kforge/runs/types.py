@@ -43,7 +43,7 @@ def text_digest(text: str) -> str:
 
 
 def require_inside(*paths: str) -> None:
-    """For the paths in a log, which may be someone else's."""
+    """Raises `Outside` if a path leaves the run's folder. The log that names it may be someone else's."""
     for path in map(PurePosixPath, paths):
         if path.is_absolute() or ".." in path.parts or not path.parts or "\0" in str(path):
             raise Outside(str(path))
@@ -156,7 +156,7 @@ class Settings(Frozen):
         return {"coder": self.model, "judge": self.judge_model or (BUILTIN if self.agent else self.model)}
 
     def less(self, rounds: int = 0, dollars: float = 0, minutes: float = 0) -> "Settings":
-        """For a new run, with what is left of the budget after so much was spent."""
+        """These settings for a new run, with what is left of the budget after so much was spent."""
 
         def left(allowance: Allowance | None, spent: float) -> Allowance | None:
             return allowance and allowance.model_copy(update={"amount": max(allowance.limit - spent, 0), "spent": 0})
@@ -197,12 +197,12 @@ class Candidate(Frozen):
 
     @property
     def may_lead(self) -> bool:
-        """A pass of a Python kernel's autograd is of no use without its other pass, which another may beat."""
+        """False for a pass of a Python kernel's autograd: it needs its own other pass, which may be beaten."""
         return not (self.entry and self.entry.pair)
 
     @property
     def paths(self) -> list[str]:
-        """Of its files in the run's folder."""
+        """The paths of its files in the run's folder."""
         return [self.path, *(header_path(name, digest) for name, digest in self.headers.items())]
 
 
@@ -262,7 +262,7 @@ class Lesson(Frozen):
     subject: str | None = None
 
     def for_run_on(self, subject: str) -> "Lesson | None":
-        """What that run's prompts and folder may hold of it. For another subject, no word is the task's or a model's.
+        """What a run on `subject` may see of it. Another subject gets no word of the task's or of a model's.
 
         None where nothing of use is left then.
         """

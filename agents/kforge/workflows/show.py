@@ -21,7 +21,7 @@ _DEFAULT = Path("runs")
 
 
 class Shown(NamedTuple):
-    """The same for a reader, and as JSON."""
+    """What `show` prints: as lines for a reader, and as JSON."""
 
     lines: list[Line]
     document: dict[str, Any]

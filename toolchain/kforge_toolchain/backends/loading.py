@@ -12,7 +12,7 @@ from kforge_toolchain.task.reference import INSTALL_PYTORCH
 
 
 def load_kernel(backend: Backend, task: Task, source: Source, watch: Watch, timed: bool = False) -> Kernel:
-    """One that is to be `timed` or profiled runs with no watch on the memory that it allocates."""
+    """Loads a CUDA or Python kernel. If it is to be `timed` or profiled, what it allocates is not guarded."""
     if not source.entry:
         return backend.load(task, source, watch)
     try:

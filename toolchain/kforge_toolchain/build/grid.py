@@ -56,7 +56,7 @@ def written_call(source: Source) -> str | None:
 
 
 def arguments_for(kernel: Kernel, task: Task) -> list[str]:
-    """By name, and then by order within a kind. The checks find a wrong guess. A comment stands for what has no fit."""
+    """Guesses the arguments by name, and then by order within a kind. One that nothing fits becomes a comment."""
     names = [re.sub(r"^[dg]_|_d$|_ptr$", "", re.split(r"\W", each.rstrip("[] "))[-1]) for each in kernel.parameters]
     found: dict[int, str] = {}
 

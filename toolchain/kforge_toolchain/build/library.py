@@ -74,7 +74,7 @@ def build_library(task: Task, source: Source, device: Device) -> Library:
         (folder / "built.json").write_text(built.model_dump_json())
 
     def fill(folder: Path) -> None:
-        """Cutting goes by the text alone, so only a file that is rejected whole is cut."""
+        """Builds the file, or if that is rejected, only what `launch` reaches. That is a guess from the text."""
         try:
             make(folder, source, False)
         except Rejected as whole:
@@ -100,7 +100,7 @@ def as_built(task: Task, source: Source, device: Device) -> Source:
 
 
 def prepare_builds(device: Device) -> None:
-    """Does what the first build would have to do first. That build reports any fault."""
+    """Finds nvcc and builds the shim ahead of the first build, which reports any fault."""
     with contextlib.suppress(KforgeError):
         _shim(find_nvcc(device.arch, device.driver_major, False))
 

@@ -135,7 +135,7 @@ def _try(path: Path, origin: str, arch: str, driver_major: int | None) -> Nvcc:
 
 
 def gencode(arch: str, runs_on: int | str | None = None) -> str:
-    """With `runs_on`, ptxas makes a newer card's code of it. A driver would refuse the PTX of a newer nvcc."""
+    """nvcc's flag. With `runs_on`, ptxas builds for that newer GPU, as a driver may refuse a newer nvcc's PTX."""
     return f"-gencode=arch=compute_{arch.partition('_')[2]},code={f'sm_{runs_on}' if runs_on else arch}"
 
 

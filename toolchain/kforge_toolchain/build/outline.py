@@ -26,7 +26,7 @@ class Kernel(NamedTuple):
 
 
 class Outline:
-    """Of the file and its own headers. The device library is left out."""
+    """The functions and calls of a file and its own headers. The device library is left out."""
 
     def __init__(self, source: Source) -> None:
         library = source.library
@@ -37,7 +37,7 @@ class Outline:
         return next((self._place(file, start) for file, start, _ in self._bodies(function)), None)
 
     def calls(self, function: str) -> list[Place]:
-        """Those in `launch` itself, or without any there, all."""
+        """Where the function is called in `launch` itself, or if it is not, anywhere."""
         pattern, bodies = re.compile(rf"\b{re.escape(function)}\s*(<[^;()]*>\s*)?\("), list(self._bodies("launch"))
         found = [(file, call.start()) for file, code in self._code.items() for call in pattern.finditer(code)]
         inside = [(file, at) for file, at in found if any(file == f and start < at < end for f, start, end in bodies)]

@@ -52,7 +52,7 @@ class _Piece(NamedTuple):
 
 
 def reachable(source: Source) -> Source:
-    """Each line keeps its number. A file stays as it is, unless it would emit a function or need a library in vain."""
+    """The source without what `launch` cannot reach, unless that costs nothing. Each line keeps its number."""
     library = source.library
     texts = {name: text for name, text in source.files.items() if name not in library}
     try:

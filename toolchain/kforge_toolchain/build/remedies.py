@@ -92,7 +92,7 @@ def for_its_author(reason: str, source: Source, file_name: str) -> str:
 
 
 def in_its_terms(text: str, source: Source, file_name: str) -> str:
-    """The toolchain knows a CUDA file only as `MAIN`."""
+    """A message with the user's own file names, since the toolchain knows a CUDA file only as `MAIN`."""
     if source.entry:
         return text
     return with_paths_restored(re.sub(rf"(?<![\w/.]){re.escape(MAIN)}\b", lambda _: file_name, text))

@@ -21,7 +21,7 @@ _KINDS: dict[str | None, type[Group]] = {"grouped": Group, "paired": Pair}
 
 
 def read_group(folder: Path) -> Group | None:
-    """None for any other folder."""
+    """The group in that folder, or None if it holds none."""
     kind = Model if is_model(folder) else _KINDS.get(group_kind(folder))
     return kind.read(folder) if kind else None
 
@@ -73,7 +73,7 @@ class GroupWriter:
             self.log(ev.Noted(text=text))
 
     def end(self, ended: ev.Ended) -> None:
-        """Where even this cannot be written, the folder is left as by a kill, and the result says why."""
+        """Logs the end. If even that cannot be written, the folder is left as after a kill, and the result says why."""
         try:
             self.log(ended)
         except MachineError:

@@ -69,7 +69,7 @@ class Began(ev.BaseEvent):
 
 
 class Tried(ev.BaseEvent):
-    """One graph is settled. `minutes` are all that that took, and `region_keys` are those of the store."""
+    """One graph's swaps are decided, after `minutes` in all. `region_keys` name its regions in the store."""
 
     type: Literal["tried"] = "tried"
     device: str
@@ -132,7 +132,7 @@ class Model(Group):
 
 
 def regions_of(graphs: Sequence[Tried]) -> tuple[RegionResult, ...]:
-    """With their shares of all these graphs."""
+    """All regions, largest first, with each `share` rescaled to these graphs together."""
     whole, found = sum(each.step.pytorch_us for each in graphs if each.step), []
     for graph in graphs:
         part = graph.step.pytorch_us / whole if graph.step else 1

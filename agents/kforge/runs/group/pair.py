@@ -32,7 +32,7 @@ class Choice(Frozen):
 
 
 class Paired(GroupStarted):
-    """`choices` come with the most promising first."""
+    """The first line of a pair's log. `choices` are the sets of tensors to save, the most promising first."""
 
     type: Literal["paired"] = "paired"
     task: Task
@@ -40,7 +40,7 @@ class Paired(GroupStarted):
 
 
 class Screened(ev.BaseEvent):
-    """For each choice that was measured, by its place in the list, each pass's time at each shape.
+    """The choices were timed. `times_us` is by a choice's index, then by pass, then by shape.
 
     `schedules` are the built-in Coder's that took those times, as plain data.
     """
@@ -53,7 +53,7 @@ class Screened(ev.BaseEvent):
 
 
 class Chosen(ev.BaseEvent):
-    """Both runs are begun, in folders whose names end with `count` from the second choice on."""
+    """A choice is made, and both runs are begun. From the second choice on, their folders end with `count`."""
 
     type: Literal["chosen"] = "chosen"
     choice: int
@@ -163,7 +163,7 @@ class Pair(Group):
         ) + _joined(*texts)
 
     def is_best(self, text: str) -> bool:
-        """Whether it is both runs' `best.cu` as they stand, whatever the comment at its top says."""
+        """Whether the text is both runs' current `best.cu` joined, apart from the comment at its top."""
         with contextlib.suppress(OSError, UnicodeError):
             texts = ((self.run_of(name) / BEST).read_text(encoding="utf-8") for name in PASSES)
             return bool(self.chosen) and re.sub(r"\A(//.*\n)*", "", text) == _joined(*texts)
@@ -190,5 +190,5 @@ def _joined(forward: str, backward: str) -> str:
 
 
 def read_pair(folder: Path) -> Pair | None:
-    """None for any other folder."""
+    """The pair in that folder, or None if it holds none."""
     return Pair.read(folder) if is_pair(folder) else None

@@ -81,7 +81,7 @@ def _measured(group: Group, parts: Sequence[Result], histories: Sequence[History
 
 
 def added(*times: Mapping[str, float] | None) -> dict[str, float] | None:
-    """By shape. None unless all have times, for shapes of the same names."""
+    """The sum of these times by shape, or None unless all have times for the same shapes."""
     known = [each for each in times if each]
     if len(known) < len(times) or any(each.keys() != known[0].keys() for each in known):
         return None
@@ -93,7 +93,7 @@ def worse(*verdicts: Verdict) -> Verdict:
 
 
 def merged_notes(notes: Mapping[str, Sequence[str]]) -> list[str]:
-    """Each once, with its run's name unless it is about all."""
+    """The runs' notes, each once. One that not all runs have starts with its run's name."""
     said = (
         note if all(note in each for each in notes.values()) else f"{name}: {note}"
         for name, own in notes.items()
@@ -103,7 +103,7 @@ def merged_notes(notes: Mapping[str, Sequence[str]]) -> list[str]:
 
 
 def running_minutes(histories: Collection[History]) -> float:
-    """Of the runs together. Time in which several ran counts once."""
+    """The wall time of these runs together. Time in which several ran counts once."""
     spans = sorted(
         (before.at, after.at)
         for history in histories

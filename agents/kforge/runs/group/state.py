@@ -91,7 +91,7 @@ class Group:
 
     @cached_property
     def histories(self) -> dict[str, History]:
-        """A search that has the runs open puts their own here."""
+        """Each run's history, by name. A search that has the runs open replaces this with the live ones."""
         return {name: read_history(self.run_of(name)) for name in self.folders}
 
     @property
@@ -105,7 +105,7 @@ class Group:
         return f"The {name} {self.noun}"
 
     def extended(self, result: GroupResult) -> GroupResult:
-        """With this kind's own fields."""
+        """The result, with the fields that this kind of group adds."""
         return result
 
     def sections(self) -> list[Section]:

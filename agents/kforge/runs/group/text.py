@@ -16,7 +16,7 @@ from kforge_toolchain.task import Signature
 
 
 def outcome(result: Result) -> str:
-    """`summary`, also of a model."""
+    """Like `summary`, but it also takes a whole model's result."""
     if not isinstance(result, ModelResult):
         return summary(result)
     usage = sum(result.usage.values(), Usage())
@@ -24,7 +24,7 @@ def outcome(result: Result) -> str:
 
 
 def outcome_rows(result: Result) -> list[list[str]]:
-    """`summary_rows`. A model's regions stand in their place."""
+    """Like `summary_rows`, but empty for a whole model, which has a table of regions instead."""
     return [] if isinstance(result, ModelResult) else summary_rows(result)
 
 

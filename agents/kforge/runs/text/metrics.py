@@ -45,17 +45,17 @@ def sections(diagnosis: Diagnosis, most: int | None = None) -> Iterator[Section]
 
 
 def lacks_dram(shape: ShapeDiagnosis) -> bool:
-    """As on the GB10, whose memory is the host's."""
+    """Whether the profile has no DRAM metrics, as on the GB10, whose memory is the host's."""
     return bool(shape.kernels) and not any("dram" in each.metrics for each in shape.kernels)
 
 
 def busiest(kernel: KernelDiagnosis) -> tuple[float, float]:
-    """Its roof's percent, which is NaN where that is not known, and the share of its time that may be slack."""
+    """The busiest unit's percent of its peak (NaN if unknown), and the share of the time that may be slack."""
     return (math.nan, 0.5) if kernel.roof_percent is None else (kernel.roof_percent, 1 - kernel.roof_percent / 100)
 
 
 def sound(diagnosis: Diagnosis) -> Diagnosis:
-    """Without shares over 100%. Those divide counters of different replay passes, and measure nothing."""
+    """The diagnosis without shares over 100%, which divide counters of different replay passes and mean nothing."""
 
     def kept(kernel: KernelDiagnosis) -> KernelDiagnosis:
         metrics = {name: value for name, value in kernel.metrics.items() if value <= _WHOLE.get(name, value)}

@@ -24,7 +24,7 @@ def read_source(path: Path) -> str:
 
 
 def is_problem(text: str) -> bool:
-    """By its words alone, and by any two of the three names, so that a problem with a fault still counts as one."""
+    """Whether the text defines two of a problem's three names, so that one with a fault still counts."""
     return sum(defines(text, name) for name in _NAMES) >= 2
 
 
@@ -46,7 +46,7 @@ def load_problem(path: Path) -> TaskFile:
 
 @contextlib.contextmanager
 def naming(path: Path) -> Iterator[None]:
-    """Around the user's code and the reading of it: faults name the file, and what it prints is no part of `--json`."""
+    """While the user's code runs, errors name its file, and what it prints stays out of `--json`."""
     from kforge.compiler.frontend.torch.errors import blaming
 
     try:

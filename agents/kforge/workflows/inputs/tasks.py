@@ -12,7 +12,7 @@ PathLike = str | os.PathLike[str]
 
 
 def shipped_tasks() -> dict[str, Path]:
-    """A wheel holds them inside the package, and a checkout at its top."""
+    """The shipped tasks by name. A wheel holds them inside the package, and a checkout at its top."""
     package = Path(__file__).parents[2]
     folder = next(path for path in (package / "shipped/tasks", package.parent.parent / "tasks") if path.is_dir())
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}

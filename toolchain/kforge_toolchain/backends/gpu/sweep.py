@@ -1,4 +1,4 @@
-"""Times the many choices of one kernel file: all of them briefly, and then the best few in earnest."""
+"""Times the many choices of one kernel file: all of them briefly, and then the best few at length."""
 
 import ctypes
 import random

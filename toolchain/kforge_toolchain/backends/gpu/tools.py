@@ -54,7 +54,7 @@ class SoloProcess:
         self._child = Child([*tool, *solo], self._order.parent, env=device.environment | threads)
 
     def is_ready(self, seconds: float, waits: Waits) -> bool:
-        """Waits until it asks for its order. The caller must not hold the card meanwhile.
+        """Waits until the program has started and asks what to launch. The caller must not hold the GPU meanwhile.
 
         `waits` gets the time for which it stands in line for the card, and not that of its start.
         """
@@ -79,7 +79,7 @@ class SoloProcess:
 
 
 def find_tool(name: str) -> Path | None:
-    """On the PATH, in a CUDA toolkit, in Nsight Compute's own folder, or from PyPI."""
+    """Finds a tool on the PATH, in a CUDA toolkit, in Nsight Compute's own folder, or from PyPI."""
     folders = [os.environ.get("PATH", ""), *toolkit_folders()]
     folders += map(str, sorted(Path("/opt/nvidia/nsight-compute").glob("*"), reverse=True))
     for package in importlib.metadata.distributions(name="nvidia-cuda-sanitizer-api"):
