@@ -21,10 +21,10 @@ from kforge.runs.group.text import outcome, outcome_rows
 from kforge.runs.history import History
 from kforge.runs.result import Result
 from kforge.runs.text.describe import (
+    agents_text,
     aim_text,
     minutes,
     moves_text,
-    players,
     rounds,
     stage_name,
     use_line,
@@ -220,8 +220,8 @@ class Terminal:
 def _opening(history: History) -> str:
     """Who plays, what is left of the budget, and how to change both."""
     settings = history.settings
-    who = players(settings, "built-in rules") + (f" at {settings.base_url}" if settings.base_url else "")
-    options = "--model" if len(set(settings.players.values())) == 1 else "--model and --judge-model"
+    who = agents_text(settings, "built-in rules") + (f" at {settings.base_url}" if settings.base_url else "")
+    options = "--model" if len(set(settings.models.values())) == 1 else "--model and --judge-model"
     options = "--agent and --judge-model" if settings.agent else options
     limits = [f"{rounds(max(settings.last_round - history.rounds, 0))} (--max-rounds)"]
     if settings.width > 1 and settings.model != BUILTIN:

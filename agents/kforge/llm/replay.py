@@ -126,7 +126,7 @@ class Recording(Frozen):
     def keep(self, run: Run) -> None:
         run.write(_FILE, self.model_dump_json(indent=2) + "\n")
 
-    def player(self, role: Role) -> str:
+    def model_of(self, role: Role) -> str:
         models = (reply.model for name, reply in self.replies.items() if Call.named(name).role == role)
         return ", ".join(dict.fromkeys(models)) or BUILTIN
 

@@ -77,7 +77,7 @@ class Budget:
 
     def _likely_cost(self, role: Role) -> float:
         """That of the dearest call in its last attempt, whose very last is often only a word to submit."""
-        model = self._history.settings.players[role]
+        model = self._history.settings.models[role]
         calls = (
             (Call.named(r.call), r.cost_usd or 0) for r in list(self._history.replies.values()) if r.model == model
         )

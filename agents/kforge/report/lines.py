@@ -12,7 +12,7 @@ from kforge.report.steps import Step, Steps
 from kforge.runs.group.text import outcome
 from kforge.runs.history import History
 from kforge.runs.result import Result
-from kforge.runs.text.describe import minutes, moves_text, players, summary, summary_rows, use_line
+from kforge.runs.text.describe import agents_text, minutes, moves_text, summary, summary_rows, use_line
 from kforge.runs.text.metrics import sections
 from kforge.runs.text.why import why
 from kforge.runs.types import Call, label
@@ -57,7 +57,7 @@ def run_lines(history: History, result: Result, in_group: bool = False) -> Itera
     """A run's summary for `show`. With `in_group`, its notes and how to go on are left to the group."""
     steps, run = Steps(history), shlex.quote(result.run)
     yield Line(one_line(f"{result.task}: {history.task.description}".removesuffix(": ")), "bold")
-    yield Line(one_line(f"{players(history.settings)}. It ran for {minutes(result.minutes)}."))
+    yield Line(one_line(f"{agents_text(history.settings)}. It ran for {minutes(result.minutes)}."))
     if result.device == "cpu":
         yield Line(one_line(f"Untimed: built for {result.arch} and checked on the CPU, as there was no GPU."), "yellow")
     for place in history.places[:-1]:

@@ -125,7 +125,7 @@ def result_of(history: History, run: str) -> Result:
         stop_reason=history.conclusion,
         waiting_for=_awaited(history) if end and end.status == "waiting" else (),
         model=history.settings.model,
-        judge_model=history.settings.players["judge"],
+        judge_model=history.settings.models["judge"],
         replay_of=history.settings.replay_of,
         rounds=history.rounds,
         minutes=round(history.minutes, 3),
@@ -181,11 +181,11 @@ def eager_of(benchmark: Benchmarked | None) -> Eager | None:
 
 
 def _awaited(history: History) -> tuple[Awaited, ...]:
-    """Of each open attempt only its last question counts: another player may have taken over since an earlier one."""
+    """Of each open attempt only its last question counts: another model may have taken over since an earlier one."""
     last = {Call.named(name).attempt: Call.named(name) for name in history.unanswered}
     calls = [last[each.id] for each in history.open_attempts if each.id in last and not history.is_settled(each)]
     return tuple(
         Awaited(prompt=call.prompt_path, reply=call.reply_path)
         for call in calls
-        if history.settings.players[call.role] == MANUAL and not history.conclusion
+        if history.settings.models[call.role] == MANUAL and not history.conclusion
     )

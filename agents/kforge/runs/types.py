@@ -152,7 +152,7 @@ class Settings(Frozen):
     agent_minutes: float = AGENT_MINUTES
 
     @property
-    def players(self) -> dict[Role, str]:
+    def models(self) -> dict[Role, str]:
         return {"coder": self.model, "judge": self.judge_model or (BUILTIN if self.agent else self.model)}
 
     def less(self, rounds: int = 0, dollars: float = 0, minutes: float = 0) -> "Settings":
@@ -167,7 +167,7 @@ class Settings(Frozen):
     @property
     def served(self) -> list[str]:
         """The models that an endpoint is asked for."""
-        models = {self.players["judge"]} if self.agent else set(self.players.values())
+        models = {self.models["judge"]} if self.agent else set(self.models.values())
         return [] if self.replay_of else sorted(models - {BUILTIN, MANUAL})
 
 

@@ -39,7 +39,7 @@ def group_result(group: Group, run: str) -> GroupResult:
             for awaited in each.waiting_for
         ),
         model=settings.model,
-        judge_model=settings.players["judge"],
+        judge_model=settings.models["judge"],
         replay_of=group.started.replay_of if settings.replay_of else None,
         rounds=sum(each.rounds for each in parts),
         minutes=round(running_minutes(histories) + group.own_minutes, 3),

@@ -94,8 +94,8 @@ def minutes(count: float) -> str:
     return f"{text} minute{'s' * (text != '1')}"
 
 
-def players(settings: Settings, builtin: str = BUILTIN) -> str:
-    coder, judge = (builtin if model == BUILTIN else model for model in settings.players.values())
+def agents_text(settings: Settings, builtin: str = BUILTIN) -> str:
+    coder, judge = (builtin if model == BUILTIN else model for model in settings.models.values())
     coder = f"the command {shlex.quote(settings.agent)}" if settings.agent else coder
     who = f"Coder and Judge: {coder}" if coder == judge else f"Coder: {coder}; Judge: {judge}"
     return who + (f", replayed from {settings.replay_of}" if settings.replay_of else "")

@@ -12,10 +12,10 @@ from kforge.runs.history import History
 from kforge.runs.result import STOP_REASONS, result_of
 from kforge.runs.text.changes import opening, sentence, short_changes
 from kforge.runs.text.describe import (
+    agents_text,
     aim_text,
     minutes,
     moves_text,
-    players,
     stage_name,
     summary,
     summary_rows,
@@ -145,7 +145,7 @@ def _terms(settings: Settings) -> str:
     limits = [f"round {settings.last_round}"]
     limits += [dollars(settings.dollars.limit)] if settings.dollars else []
     limits += [minutes(settings.minutes.limit)] if settings.minutes else []
-    return inline(f"{players(settings)}. Budget: up to {', '.join(limits)}.")
+    return inline(f"{agents_text(settings)}. Budget: up to {', '.join(limits)}.")
 
 
 def _figures(diagnosis: Diagnosis) -> str:

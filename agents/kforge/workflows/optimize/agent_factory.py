@@ -1,4 +1,4 @@
-"""Gives each role to the player that a run's settings name."""
+"""Gives each role to the agent that a run's settings name."""
 
 import functools
 
@@ -33,7 +33,7 @@ from kforge_toolchain.task import Task
 
 
 class AgentFactory:
-    """Raises `InputError` where the players cannot take the task, before anything is written.
+    """Raises `InputError` where the agents cannot take the task, before anything is written.
 
     `starts` are the fastest designs on this device, where a pair's choice has measured them.
     """
@@ -59,7 +59,7 @@ class AgentFactory:
         task, budget = run.history.task, Budget(run.history, lambda: getattr(pool, "waited_seconds", 0))
         evaluator = Evaluator(pool, task)
         prebuilder = self._prebuilder = Prebuilder(pool)
-        promoter, players = Promoter(run, evaluator, pool.device), self._settings.players
+        promoter, models = Promoter(run, evaluator, pool.device), self._settings.models
         profiler = Profiler(run, evaluator, pool.device)
         tuner = Evaluator(TimedPool(pool, budget), task) if self._settings.minutes else evaluator
         # A replay's edits fit only the kernels that the recorded run began with.
@@ -70,7 +70,7 @@ class AgentFactory:
         )
         builtin = Builtin(BuiltinJudge(plans), BuiltinCoder(plans, sweep, prebuild))
         constants = ConstantTuner(run, evaluator if pool.device.is_gpu else None, tuner)
-        if players["coder"] == BUILTIN:
+        if models["coder"] == BUILTIN:
             return Loop(run, promoter, profiler, budget, constants, prebuilder, builtin if self._traceable else None)
 
         def conversation(model: str) -> Conversation:
@@ -81,9 +81,9 @@ class AgentFactory:
         coder = (
             CommandCoder(command, tools, budget)
             if command
-            else ModelCoder(conversation(players["coder"]), tools, origin)
+            else ModelCoder(conversation(models["coder"]), tools, origin)
         )
-        judge = ModelJudge(None if players["judge"] == BUILTIN else conversation(players["judge"]))
+        judge = ModelJudge(None if models["judge"] == BUILTIN else conversation(models["judge"]))
         return Loop(
             run,
             promoter,

@@ -95,12 +95,12 @@ def chosen_model(option: str | None) -> str:
 
 def first_settings(options: Options, device: Device, recording: Recording | None) -> Settings:
     if recording:
-        coder, judge = recording.player("coder"), recording.player("judge")
+        coder, judge = recording.model_of("coder"), recording.model_of("judge")
         start = Settings(model=coder, judge_model=judge, replay_of=recording.run, last_round=0)
         start = start.model_copy(update={"no_builtin": recording.no_builtin, "steps": recording.steps})
     else:
         start = Settings(model=chosen_model(options.coder), agent=options.agent, last_round=0)
-    settings = _with_players(options, start, bool(recording))
+    settings = _with_models(options, start, bool(recording))
     if options.base_url and not settings.served:
         raise InputError("--base-url needs --model, to name the model that the endpoint serves")
     if settings.served:
@@ -109,14 +109,14 @@ def first_settings(options: Options, device: Device, recording: Recording | None
 
 
 def next_settings(options: Options, history: History, device: Device, recording: Recording | None) -> Settings:
-    """`--model` or `--agent` names both players anew, and leaves the last model's parameters behind."""
+    """`--model` or `--agent` names both agents anew, and leaves the last model's parameters behind."""
     start = history.settings
     if options.coder and (options.coder != start.model or start.replay_of):
         start = start.model_copy(update={"model_params": {}, "patience": PATIENCE})
     if options.coder:
-        players = {"model": options.coder, "agent": options.agent, "judge_model": None, "replay_of": None}
-        start = start.model_copy(update=players | ({"width": 1} if options.agent else {}))
-    settings = _budgeted(_with_players(options, start, bool(recording)), options, device, recording, history)
+        models = {"model": options.coder, "agent": options.agent, "judge_model": None, "replay_of": None}
+        start = start.model_copy(update=models | ({"width": 1} if options.agent else {}))
+    settings = _budgeted(_with_models(options, start, bool(recording)), options, device, recording, history)
     asks = settings.last_round > history.rounds
     if settings.served:
         _guard_key(settings, options, asks)
@@ -159,7 +159,7 @@ def is_over(history: History) -> bool:
     return history.end is not None and (history.end.status in ("finished", "failed") or history.had_no_time)
 
 
-def _with_players(options: Options, start: Settings, replays: bool) -> Settings:
+def _with_models(options: Options, start: Settings, replays: bool) -> Settings:
     if replays and (options.coder or options.judge_model or options.base_url):
         raise InputError(
             "a replay takes the place of the models, so it has no --model, --agent, --judge-model or --base-url"
@@ -175,7 +175,7 @@ def _with_players(options: Options, start: Settings, replays: bool) -> Settings:
     if start.model == BUILTIN and (options.no_builtin or (options.width or 1) > 1):
         raise InputError("--no-builtin and --width are for a run with a model; name one with --model")
     settings = start.model_copy(update={"judge_model": options.judge_model or start.judge_model})
-    if settings.model == BUILTIN and settings.players["judge"] != BUILTIN:
+    if settings.model == BUILTIN and settings.models["judge"] != BUILTIN:
         raise InputError("the built-in Coder follows only the built-in Judge; --judge-model needs --model")
     if not settings.served and (options.model_param or options.price):
         raise InputError("--model-param and --price are for a model behind an endpoint; name one with --model")
