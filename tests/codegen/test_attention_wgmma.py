@@ -19,7 +19,7 @@ _WAITS = {"commit_group": "stand_in::commit();", "wait_group": "stand_in::wait(P
 
 def with_stand_in(source):
     fences = r'asm volatile\("(?:wgmma\.(\w+)|fence\.proxy\.async).*"memory"\);'
-    sm90 = re.sub(fences, lambda found: _WAITS.get(found[1], ""), source.headers["kforge/arch/sm90.cuh"])
+    sm90 = re.sub(fences, lambda found: _WAITS.get(found[1], ""), source.headers.get("kforge/arch/sm90.cuh", ""))
     wgmma = Path(__file__).with_name("wgmma_stand_in.cuh").read_text()
     return source.model_copy(
         update={"headers": source.headers | {"kforge/arch/sm90.cuh": sm90, "kforge/arch/wgmma.cuh": wgmma}}

@@ -28,8 +28,9 @@ inline void wait(int groups) {
 // `at` counts along M or N.
 template <class T, bool K_MAJOR>
 float element(uint64_t descriptor, int at, int k) {
-  const uint32_t start = (descriptor & 0x3fff) << 4, leading = (descriptor >> 16 & 0x3fff) << 4;
-  const uint32_t stride = (descriptor >> 32 & 0x3fff) << 4;
+  constexpr uint32_t BASE = 64 << 10;  // the emulator's shared memory begins here, so its end overflows a descriptor
+  const uint32_t start = BASE + (((descriptor & 0x3fff) << 4) - BASE) % (1 << 18);
+  const uint32_t leading = (descriptor >> 16 & 0x3fff) << 4, stride = (descriptor >> 32 & 0x3fff) << 4;
   const int row = K_MAJOR ? at : k, column = K_MAJOR ? k : at;
   const uint32_t address = start + row / 8 * stride + row % 8 * 128 + column / 64 * leading + column % 64 * 2;
   return float(*static_cast<const T*>(__cvta_shared_to_generic(address ^ (address >> 7 & 7) << 4)));

@@ -46,6 +46,8 @@ class Designs:
             yield from self._orderings(each, shape)
         for each in (*fused, *(other for best in fused[:1] for other in planner.other_families(best, shape))):
             yield self._orderings(each, shape)[0]
+        for each in (plain, *fused[:1]):
+            yield self._orderings(planner.contender(each, shape), shape)[0]
         yield self.engines.shapes[shape]
 
     def _orderings(self, schedule: Schedule, shape: str) -> list[Schedule]:

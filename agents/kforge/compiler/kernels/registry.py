@@ -26,5 +26,6 @@ KINDS: list[KernelType] = [
         "gemm.dual:DualGemm",
         "statistics.kernel:GemmWithStatistics",
         "b2b_gemm.in_epilogue:EpilogueGemm",
+        "attention.backward:AttentionBackward",
     )
 ]

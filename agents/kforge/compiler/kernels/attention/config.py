@@ -14,6 +14,7 @@ _BOX = 64  # wgmma's rows, and the width of its operands' boxes
 _ROOMY = 192  # the most that the tiles and the elementwise work can have, with none spilled
 _RESERVED, _BLOCK_BYTES = 1024, 512  # of shared memory, for each block: CUDA's own, and at most a `RowTile::Block`
 _CYCLES_PER_US, _L2_BYTES_PER_CYCLE = 1600, 32  # of a multiprocessor
+_ATOMIC_BYTES = 8  # as many bytes of loads take L2 as long as one float's atomic
 _FEWEST_COLUMNS = 128  # of a split, as in attention/job.cuh
 _WARP_TILES = ((4, 2), (4, 1), (8, 1), (2, 1), (1, 1))
 
@@ -69,7 +70,7 @@ class MmaAttentionConfig(AttentionConfig):
 
 
 class WgmmaAttentionConfig(MmaAttentionConfig):
-    """If it `lags`, a tile's second GEMM runs during the next tile's softmax. Only the tuner chooses one."""
+    """If it `lags`, a tile's second GEMM runs during the next tile's softmax. One is chosen only by its time."""
 
     TAG, KERNEL = "wgmma_attention", "WgmmaFlash"
     lags: bool
@@ -105,19 +106,20 @@ class Problem(NamedTuple):
     masked: bool
     loads: int  # for each score
     busy: int  # registers that the elementwise work takes, beyond a softmax's gradient
+    dq: int = 0  # its width, where a sweep over keys also adds that up
 
 
 def configs(problem: Problem, device: Device) -> Iterator[MmaAttentionConfig]:
     widths = tuple(-(-width // 16) * 16 for width in problem.widths)
-    pitches = [size + 16 * bool(size % 128) for size in (width * problem.element_bytes for width in widths)]
+    pitches = [_pitch(problem, width) for width in widths]
     spare = _SPARE + 32 * (problem.element_bytes == 4)
     for (warps, fragments), columns in itertools.product(_WARP_TILES, (128, 64, 32, 16)):
         rows, held = warps * fragments * 16, _held(problem, fragments, columns, widths)
         stages = 1 if problem.summed else 2
         shared = rows * sum(pitches[: problem.products]) + stages * columns * (sum(pitches) + problem.column_bytes)
-        shared += rows * problem.row_bytes + _BLOCK_BYTES
+        shared += rows * (problem.row_bytes + 2 * _pitch(problem, columns) * bool(problem.dq)) + _BLOCK_BYTES
         by_memory = (device.shared_bytes_per_block + _RESERVED) // (shared + _RESERVED)
-        if held + spare > _REGISTERS or not by_memory or columns > 32 * warps:
+        if held + spare > _REGISTERS or not by_memory or columns > 32 * warps or _dq_held(problem, warps, columns) > 64:
             continue
         wanted = min(held + spare + problem.busy + problem.loads * fragments * columns // 2 + 8, _REGISTERS)
         wanted = _REGISTERS if problem.element_bytes == 4 else wanted
@@ -134,10 +136,15 @@ def wgmma_configs(problem: Problem, device: Device) -> Iterator[MmaAttentionConf
         return
     widths = tuple(-(-width // _BOX) * _BOX for width in problem.widths)
     for warps, columns, lags in itertools.product((8, 4), (128, 64, 32), (True, False)):
+        squares = columns // _BOX * -(-problem.dq // _BOX)  # of a tile of dQ, which the warpgroups share out
+        if problem.dq and (lags or squares not in (warps // 4, warps // 2)):
+            continue
         stage = 2 * columns * sum(widths) + -(-columns * problem.column_bytes // 1024) * 1024
         shared = 16 * warps * (2 * sum(widths[: problem.products]) + problem.row_bytes) + (2 + lags) * stage
+        shared += (stage + 2 * 16 * warps * 2 * columns + 1024) * bool(problem.dq)
         by_memory = (device.shared_bytes_per_block + _RESERVED) // (shared + _BLOCK_BYTES + _RESERVED)
         held = _held(problem, 1, columns, widths) + lags * len(problem.results) * columns // 4
+        held += max(squares * _BOX * _BOX // (32 * warps) - columns // 2, 0)  # beside the weights, which are packed
         if by_memory and held + _SPARE <= _REGISTERS:
             spare = 16 * (1 + len(problem.results))  # fewer than for mma.sync, as no operand passes through them
             wanted = min(held + spare + problem.busy + problem.loads * columns // 2, _REGISTERS)
@@ -146,6 +153,17 @@ def wgmma_configs(problem: Problem, device: Device) -> Iterator[MmaAttentionConf
                 warps=warps, fragments=1, columns=columns, blocks=blocks, widths=widths, lags=lags
             )
             yield from _with_grids(config, problem, device)
+
+
+def _pitch(problem: Problem, width: int) -> int:
+    """The bytes of a row in shared memory."""
+    size = width * problem.element_bytes
+    return size + 16 * bool(size % 128)
+
+
+def _dq_held(problem: Problem, warps: int, columns: int) -> int:
+    """A thread's registers of a tile of dQ."""
+    return columns * problem.dq // (32 * warps)
 
 
 def _by_registers(warps: int, registers: int) -> int:
@@ -190,10 +208,12 @@ def microseconds(config: MmaAttentionConfig, problem: Problem, device: Device) -
 
     # Cycles of a multiprocessor for one warp's tile
     sharing = 4 if isinstance(config, WgmmaAttentionConfig) else 1  # warps that one read of the columns serves
-    tensor = fragments * columns * (scored + weighed) / 128 * (10 if is_float32 else 1.1 if sharing > 1 else 1.7)
-    shared = (columns * (scored + weighed) / sharing + 16 * fragments * scored) * problem.element_bytes / 128
-    scalar = fragments * (columns + weighed / 8) + 24 + is_float32 * columns * (scored + weighed) / 32
+    depth = scored + weighed + problem.dq
+    tensor = fragments * columns * depth / 128 * (10 if is_float32 else 1.1 if sharing > 1 else 1.7)
+    shared = (columns * depth / sharing + 16 * fragments * scored) * problem.element_bytes / 128
+    scalar = fragments * (columns + weighed / 8) + 24 + is_float32 * columns * depth / 32
     streamed = (columns + config.rows * bool(problem.summed)) * sum(widths) * problem.element_bytes
+    streamed += columns * problem.dq * _ATOMIC_BYTES
     tile = slowest(tensor, shared, scalar, streamed / config.warps / _L2_BYTES_PER_CYCLE, sharpness=2)
 
     # Float32 splits its operands in registers, and before sm_80 copies pass through them

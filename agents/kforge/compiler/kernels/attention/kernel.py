@@ -2,6 +2,7 @@
 
 The forward pass is a maximum, which a sum and a GEMM join by an online softmax. The backward pass is one sweep for dQ,
 and one over the transposed scores for dK and dV. No block adds to another's results, so they repeat bit for bit.
+`backward` offers the two as one kernel.
 """
 
 from collections.abc import Iterator, Sequence
@@ -68,9 +69,14 @@ class Attention(Kernel[AttentionConfig]):
 
     # ---- Planning
 
+    @property
+    def _swept(self) -> SweepRegion:
+        assert isinstance(self.region, SweepRegion)
+        return self.region
+
     @cached_property
     def _frame(self) -> Frame:
-        return Frame(self.program.scores, self.region.anchors)
+        return self._swept.frame
 
     @cached_property
     def _functor(self) -> Functor:
@@ -99,7 +105,10 @@ class Attention(Kernel[AttentionConfig]):
         )
 
     def configs(self, sizes: Sizes) -> Sequence[AttentionConfig]:
-        return [*self.first_configs(sizes), *model.wgmma_configs(self._problem(sizes), self.device)]
+        return [*self.first_configs(sizes), *self.contenders(sizes)]
+
+    def contenders(self, sizes: Sizes) -> Sequence[AttentionConfig]:
+        return list(model.wgmma_configs(self._problem(sizes), self.device))
 
     def first_configs(self, sizes: Sizes) -> Sequence[AttentionConfig]:
         return list(model.configs(self._problem(sizes), self.device)) or self.simplest_configs(sizes)
@@ -135,14 +144,20 @@ class Attention(Kernel[AttentionConfig]):
     # ---- Emitting
 
     def emit(self, configs: Sequence[AttentionConfig]) -> str:
+        is_tiled = any(isinstance(each, MmaAttentionConfig) for each in configs)
+        return self._filled("attention/attention", is_tiled=is_tiled)
+
+    def _epilogue(self, region: SweepRegion, result: Node) -> Region:
+        return region.epilogue(result)
+
+    def _filled(self, template: str, **values: object) -> str:
         program, frame = self.program, self._frame
         totals = {each.anchor: (f"sum_{n}", f"totals.sums[{n}]") for n, each in enumerate(frame.sums)}
         totals |= {frame.peak.anchor: ("peak", "totals.peak")} if frame.peak else {}
-        assert isinstance(self.region, SweepRegion)
-        regions = [self.region.epilogue(each.anchor) for each in frame.results]
+        regions = [self._epilogue(self._swept, each.anchor) for each in frame.results]
         names = {each: name for each, (name, _) in totals.items()}
         return fill(
-            "attention/attention",
+            template,
             name=self.name,
             c_type=program.task.dtype.c_type,
             in_tf32="tf32" in program.task.allow,
@@ -152,18 +167,19 @@ class Attention(Kernel[AttentionConfig]):
             epilogues={x.name: epilogue.functor(program, x, {x.members[0]: "total"} | names) for x in regions},
             totals=[text for _, text in totals.values()],
             stored=[(program.buffers[each], text) for each, (_, text) in totals.items() if each in self.region.writes],
-            is_tiled=any(isinstance(each, MmaAttentionConfig) for each in configs),
+            **values,
         )
 
     def call(self, config: AttentionConfig) -> str:
         tries, each = [], config if isinstance(config, MmaAttentionConfig) else None
         while each:
-            kind = "AcrossBatches" if self._frame.summed else each.KERNEL
-            numbers = ", ".join(str(number).lower() for number in each.parameters)
-            tiled = f"kforge::attention::{kind}<Sweep_{self.name}, {numbers}>"
+            tiled = self._type("AcrossBatches" if self._frame.summed else each.KERNEL, each.parameters)
             tries.append(f"!run_{self.name}<{tiled}>(p, queue, {each.grid})")
             each = each.wider
         return f"if ({' && '.join(tries)}) " * bool(tries) + f"run_{self.name}(p, queue);"
+
+    def _type(self, kernel: str, parameters: Sequence[int]) -> str:
+        return f"kforge::attention::{kernel}<Sweep_{self.name}, {', '.join(str(x).lower() for x in parameters)}>"
 
     def headers(self, config: AttentionConfig) -> set[str]:
         if self._frame.summed:

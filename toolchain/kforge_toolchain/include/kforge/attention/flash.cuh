@@ -47,7 +47,7 @@ class Flash : public RowTile<Sweep, WARPS, M, BN, 2, Operands<Sweep, WARPS * M *
   KFORGE_DEVICE void add(const Sweep& sweep, const typename Sweep::Batch& batch, const typename Sweep::Row* rows,
                          Position first, bool is_whole, char* shared, unsigned stage) {
     Products<Sweep, M, BN / 8> products(Tiles{}, shared, stage);
-    typename Base::Weights weights;
+    typename Base::template Weights<> weights;
     this->weigh(weights, products, sweep, batch, rows, first, is_whole, Base::columns(shared, stage),
                 [&](int i, float factor) { this->scale_results(i, factor); });
     for_each<Sweep::RESULTS>([&](auto n) {

@@ -22,6 +22,7 @@ struct Job {
   uint8_t* table;   // see mask.cuh
   float* partials;  // for each split and row, a record: its results, its sums and its maximum
   int record;
+  float* dq;  // see dq.cuh
 
   // Columns are split until there are about `wanted_blocks`.
   template <class Sweep>

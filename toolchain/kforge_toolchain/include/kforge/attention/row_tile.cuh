@@ -42,7 +42,8 @@ class RowTile {
     for (int n = 0; n < RESULTS; n++) found = greatest(found, Tiles::width(Sweep::stream_of(n)));
     return found;
   }
-  using Weights = float[greatest(RESULTS, 1)][M][N][4];
+  template <int COLUMNS = BN>
+  using Weights = float[greatest(RESULTS, 1)][M][COLUMNS / 8][4];
 
   float results_[greatest(RESULTS, 1)][M][widest() / 8][4] = {};
   RowTotals<Sweep> totals_[M * 2];  // each lane has its own part of the sums until the end
@@ -76,14 +77,16 @@ class RowTile {
     if (threadIdx.x < BM) rows(block)[threadIdx.x] = sweep.row(batch, block.rows.clamped(threadIdx.x));
   }
 
-  // Turns a tile's products into its weights. An online softmax calls `rescale(i, factor)` for each of the lane's rows.
-  template <class Rescale>
-  KFORGE_DEVICE void weigh(Weights& weights, Fragments<Sweep, M, N>& products, const Sweep& sweep, const Batch& batch,
-                           const Row* rows, Position first, bool is_whole, const Column* columns, Rescale rescale) {
+  // Turns products into weights, for the PART times 8 columns from the `first` on. An online softmax takes whole tiles,
+  // and calls `rescale(i, factor)` for each of the lane's rows.
+  template <int PART, class Rescale>
+  KFORGE_DEVICE void weigh(Weights<PART * 8>& weights, Fragments<Sweep, M, PART>& products, const Sweep& sweep,
+                           const Batch& batch, const Row* rows, Position first, bool is_whole, const Column* columns,
+                           Rescale rescale) {
     const int end = int(sweep.extent().columns);
     const auto take = [&](auto masked) {
       constexpr bool MASKED = decltype(masked)::value;
-      for_elements<MASKED, M, N>(rows, first, columns, end, [&](Element own, auto row, Position at, auto column) {
+      for_elements<MASKED, M, PART>(rows, first, columns, end, [&](Element own, auto row, Position at, auto column) {
         const auto terms = sweep.template terms<MASKED>(batch, row, at, column, products.at(own));
         const bool counts = own.inside || Sweep::ONLINE;  // whose terms are multiples of a zero past the end
 #pragma unroll
