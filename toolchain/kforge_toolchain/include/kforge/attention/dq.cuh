@@ -78,7 +78,8 @@ struct DqSums {
       if (at.column >= extent.columns) return;
       Values<float> values;
 #pragma unroll
-      for (int i = 0; i < SPAN; i++) values[i] = IN_FOURS ? held[i / 2][half * 2 + i % 2] : held[half * 2 + i % 2][i / 2];
+      for (int i = 0; i < SPAN; i++)
+        values[i] = IN_FOURS ? held[i / 2][half * 2 + i % 2] : held[half * 2 + i % 2][i / 2];
       const int64_t own = sweep.dq_row(batch, at);
       sweep.store_dq(Span::at(own, n * SPAN, own + 1, sweep.width(Sweep::DQ_KEYS)), values);
     }
