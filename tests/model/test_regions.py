@@ -269,6 +269,39 @@ def test_a_regions_task_has_the_models_types_and_leaves_batch_and_length_free(tm
     assert choices(task, loaded.folder)
 
 
+@pytest.mark.parametrize(
+    "masked",
+    [
+        lambda h, ids: h.masked_fill(ids[..., None] == 1, 0).sum(1),
+        lambda h, ids: (h * ids[..., None]).sum(1) / ids.sum(1, keepdim=True).clamp(min=1),
+    ],
+    ids=["compared", "a factor"],
+)
+def test_a_region_takes_no_integers_whose_range_a_later_batch_could_leave(masked):
+    fast, found = with_swaps(plain := lambda x, ids: masked(x.softmax(-1), ids))
+    inputs = torch.randn(3, 5, 8), torch.randint(3, (3, 5))
+    torch.testing.assert_close(fast(*inputs), plain(*inputs))
+    (region,) = found[0]
+    assert "sum(1)" in region.outline.source
+    assert {each.dtype for each in region.outline.inputs} <= {torch.float32, torch.bool}
+
+
+def test_a_graph_with_a_hook_on_a_tensor_is_recorded():
+    def hooked(m, x):
+        (h := m.a(x).tanh()).register_hook(lambda gradient: 3 * gradient)
+        return m.b(h)
+
+    def backend(module, inputs):
+        regions.extend(own := survey.regions_in(tidied := graphs.tidied(module)))
+        survey.record(tidied, own, own, Feed(inputs), "cpu")
+        return module
+
+    regions = []
+    torch.compiler.reset()
+    torch.compile(Cases(hooked), backend=backend)(torch.randn(3, 8))
+    assert [(len(each.calls), each.reason) for each in regions] == [(1, None)] * 2
+
+
 def test_a_graph_with_a_collective_is_not_run_again():
     graph = torch.fx.Graph()
     graph.output(graph.call_function(torch.ops._c10d_functional.all_reduce, (graph.placeholder("x"), "sum", "0")))

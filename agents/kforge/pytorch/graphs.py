@@ -90,6 +90,15 @@ def watch(site: Site, outline: Outline, watcher: Callable[[Sequence[Any], Sequen
         graph.call_function(watched, ([*before.values()], [*site.outputs, *site.statistics]))
 
 
+def unhook(module: Any) -> None:
+    """For a run without gradients, in which PyTorch refuses a tensor's hook. The hook's node stands for the tensor."""
+    for graph in graphs_in(module):
+        for node in graph.nodes:
+            if isinstance(node.target, torch._ops.HigherOrderOperator) and node.target.__name__ == "register_hook":
+                node.replace_all_uses_with(node.args[0])
+                graph.erase_node(node)
+
+
 def swap(site: Site, outline: Outline, kernel: Kernel) -> None:
     graph, last = site.steps[0].graph, [*site.roles][-1]
 

@@ -41,6 +41,7 @@ _REDUCTIONS |= {"batch_norm", *(f"{kind}_pool{rank}d" for kind in ("max", "avg",
 # The front end reads these, but has no kernel for them that could win, or no gradient. attention.py takes some.
 _LEFT = {*"scaled_dot_product_attention bmm baddbmm embedding index index_select detach copy".split()}
 _LEFT |= {"feature_dropout", "prelu", "zeros_like", "ones_like", "full_like"}
+_LEFT |= {*"fill zero empty_like new_empty index_put".split()}
 _LEFT |= {f"adaptive_max_pool{rank}d" for rank in (1, 2, 3)}
 _LEFT |= {*"argmax argmin logcumsumexp binary_cross_entropy poisson_nll_loss triplet_margin_loss norm".split()}
 _LEFT |= {*"pairwise_distance cosine_similarity tensordot eye diag diag_embed diagonal trace".split()}
@@ -69,6 +70,10 @@ def tensors_of(node: Node) -> list[Any]:
 
 def learns(node: Node) -> bool:
     return any(each.requires_grad for each in tensors_of(node))
+
+
+def is_integer(tensor: Any) -> bool:
+    return not tensor.is_floating_point() and tensor.dtype != torch.bool
 
 
 def name_of(node: Node) -> str:
@@ -115,10 +120,10 @@ def role_of(node: Node) -> Role:
     if statistics_of(node) and not (is_taken and all(map(_is_own_buffer, statistics_of(node)))):
         return Role.OTHER
     if writes(node):
-        return Role.POINTWISE if is_taken and _overwrites_its_own(node) else Role.OTHER
+        return Role.POINTWISE if is_taken and _overwrites_its_own(node) and not _works_on_integers(node) else Role.OTHER
     if is_taken and (name == "dropout" or all(_is_view(each, node) for each in made)):
         return Role.VIEW
-    if not (is_taken and isinstance(value_of(node), torch.Tensor)):
+    if not (is_taken and isinstance(value_of(node), torch.Tensor)) or _works_on_integers(node):
         return Role.KEPT
     if name in CONVOLUTIONS:
         return Role.GEMM
@@ -212,6 +217,12 @@ def _is_covered_form(node: Node) -> bool:
     if name in ("cross_entropy", "nll_loss"):
         return len(operands) in (2, 3) and not operands[1].is_floating_point()
     return node.kwargs.get("rounding_mode") is None
+
+
+def _works_on_integers(node: Node) -> bool:
+    """As `ids != 0` does. Kernels take integers only in the range that was checked, and a later batch may leave it."""
+    operands = [each for part in node.all_input_nodes for each in tensors_of(part)]
+    return any(map(is_integer, operands)) and not any(each.is_floating_point() for each in operands)
 
 
 def _is_view(tensor: Any, node: Node) -> bool:

@@ -165,6 +165,7 @@ def _input(site: Site, node: Node, at: int) -> Operand:
     """One that only GEMMs read is cast outside, as under autocast.
 
     A parameter that learns is cast inside, so that its gradient is stored in its own type at once.
+    Integers that only stand for floats, as a mask or a count does, are cast outside too, and so may have any value.
     """
     if not isinstance(value_of(node), torch.Tensor):
         raise Unfit("it reads a tuple of tensors")
@@ -172,8 +173,16 @@ def _input(site: Site, node: Node, at: int) -> Operand:
     is_factor = value_of(node).is_floating_point() and all(site.roles[each] is Role.GEMM for each in readers)
     is_parameter = _is_parameter(node)
     is_cast = is_factor and not (is_parameter and node.op == "placeholder" and all(map(ops.learns, (node, *readers))))
+    is_cast = is_cast or (ops.is_integer(value_of(node)) and _promote_alike(readers))
     own = _operand(f"{'w' if is_parameter else 'x'}{at}", node, value_of(readers[0] if is_cast else node).dtype)
     return own._replace(is_parameter=is_parameter, learns=own.learns and any(map(ops.learns, readers)))
+
+
+def _promote_alike(readers: list[Node]) -> bool:
+    """Whether all are arithmetic in one type of floats, to which PyTorch converts an operand first."""
+    if not all(name_of(each) in (*_SIGNS, "div") for each in readers):
+        return False
+    return len({value_of(each).dtype for each in readers}) == 1 and value_of(readers[0]).is_floating_point()
 
 
 def _is_parameter(node: Node) -> bool:

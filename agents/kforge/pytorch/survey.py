@@ -108,6 +108,7 @@ def record(module: Any, regions: Sequence[Region], chosen: Sequence[Region], fee
     for region, own in sites.items():
         for site in {own[0], own[-1]}:
             graphs.watch(site, region.outline, functools.partial(keep, region))
+    graphs.unhook(copy)
     with same_modes(kind):
         graphs.finished(copy)(*(x.detach() if isinstance(x, torch.Tensor) else x for x in feed.inputs))
 
