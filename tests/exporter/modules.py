@@ -117,3 +117,8 @@ class ClampsHalves(nn.Module):
         y = x * 100
         y = y.clamp(-60000, 60000) if y.dtype == self.dtype else y
         return -y if y.float().dtype == torch.float16 else y
+
+
+class Unpadded(nn.Module):
+    def forward(self, x, ids):
+        return x * (ids != 0)[:, None]

@@ -239,6 +239,13 @@ def test_a_label_out_of_range_is_loud_and_another_ignored_one_is_refused(drop_in
             kind.sharing(modules.Labels(**options))
 
 
+def test_integers_that_are_only_compared_may_have_any_value(drop_in):
+    module = drop_in("Unpadded", "x=4x8", "ids=4:int64").sharing(original := modules.Unpadded())
+    x, ids = torch.randn(5, 8), torch.tensor([0, 1, 50256, -100, 0])
+    torch.testing.assert_close(module(x, ids), original(x, ids))
+    torch.testing.assert_close(torch.compile(module, backend="eager", fullgraph=True)(x, ids), original(x, ids))
+
+
 WINDOW = ("q=2x16x8", "k=2x16x8")
 
 

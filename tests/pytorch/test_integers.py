@@ -62,6 +62,20 @@ def test_narrow_integers_overflow_as_in_pytorch(expression, read_function):
     assert task.dialect == "pytorch" or Planner(task, emulated()).first()
 
 
+@pytest.mark.parametrize(
+    ("expression", "given", "ends"),
+    [
+        ("x * (n != -100)", "int64", (-101, -99)),
+        ("x * ((n > 2) | (n == 0))", "uint8", (0, 3)),
+        ("x * (n + 1 == 0)", "uint8", None),
+        ("x * (n.to(torch.int8) == 0)", "int64", None),
+        ("x * (n != 0)", "int64:0..9", None),
+    ],
+)
+def test_an_argument_is_clamped_only_where_that_changes_nothing(expression, given, ends, read_function):
+    assert read_function(expression, "x=8", f"n=8:{given}")[0].module.clamped.get("n") == ends
+
+
 def test_a_loss_with_ignored_labels_reads_its_logits_once_in_each_half(read_function, tmp_path):
     task, _ = read_function("F.cross_entropy(x, n)", "x=4096x32000:bfloat16", "n=4096:int64", backward=True)
     split = split_pair(task, tmp_path)

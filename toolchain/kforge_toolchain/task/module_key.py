@@ -11,7 +11,7 @@ from kforge_toolchain.text import suggest
 KEYS = (
     *("name", "arguments", "results", "parameters", "buffers", "batch", "tied", "widened"),
     *("signature", "declared", "returns", "non_persistent"),
-    *("modes", "frozen", "updated", "aliases", "fixed", "unused", "obstacle"),
+    *("modes", "frozen", "updated", "aliases", "clamped", "fixed", "unused", "obstacle"),
 )
 _EXAMPLE = "module: {name: MLP, arguments: [x], results: [y], parameters: {w: fc.weight}}"
 
@@ -57,6 +57,7 @@ def read_module(value: Value, task: Task) -> Module:
         frozen=tuple(_one_of(each, list(parameters), "parameter") for each in frozen),
         updated=updated,
         aliases=_aliases(entries("aliases", "{y2: x}"), given, returned),
+        clamped=_clamped(entries("clamped", "{ids: [-1, 1]}"), task, given),
         fixed=_fixed(entries("fixed", "{H: 64}"), task),
         unused={key: _unused(each) for key, each in entries("unused", "{w: {shape: [4], dtype: float32}}").items()},
         obstacle=fields["obstacle"].text().strip() if "obstacle" in fields else None,
@@ -136,6 +137,18 @@ def _aliases(entries: dict[str, Value], arguments: Sequence[str], results: Seque
     for name, place in entries.items():
         earlier = results[: results.index(_key(name, place, results, "result"))]
         found[name] = _one_of(place, [*arguments, *earlier], "argument or earlier result")
+    return found
+
+
+def _clamped(entries: dict[str, Value], task: Task, arguments: Sequence[str]) -> dict[str, tuple[int, int]]:
+    spans = {each.name: each.dtype.span for each in task.inputs if each.range and each.name in arguments}
+    found = {}
+    for name, place in entries.items():
+        least, most = spans[_key(name, place, list(spans), "argument with a `range`")]
+        ends = [each.number() for each in place.entries("[-1, 1]")]
+        if len(ends) != 2 or not (all(each.is_integer() for each in ends) and least <= ends[0] <= ends[1] < most):
+            place.fail(f"{place.what} needs the least and the greatest value, as whole numbers; write it like [-1, 1]")
+        found[name] = int(ends[0]), int(ends[1])
     return found
 
 

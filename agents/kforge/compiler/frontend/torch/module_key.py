@@ -11,6 +11,7 @@ from kforge.compiler.frontend.torch import effects
 from kforge.compiler.frontend.torch.capture import Node, is_aten, operands_of
 from kforge.compiler.frontend.torch.draft import Draft
 from kforge.compiler.frontend.torch.example import Example, Given
+from kforge.compiler.frontend.torch.ranges import range_of
 from kforge.compiler.frontend.torch.source import parameters_of
 from kforge_toolchain.task.module import Module, Unused, Widened
 
@@ -48,6 +49,7 @@ def module_of(draft: Draft, widened: Widened | None) -> Module:
         frozen=tuple(x.name for x in inputs if x.role == "parameter" and x.dtype.is_floating_point and not x.learns),
         updated=updated,
         aliases=_aliases(results, returned, updated),
+        clamped=_clamped(draft),
         fixed=_fixed(draft),
         unused={key: _unused(x) for key, x in state.items() if id(x) not in held and isinstance(x, torch.Tensor)},
         obstacle=next(_obstacles(draft), "`forward` fails under autocast" if widened is None else None),
@@ -93,6 +95,15 @@ def _updated(draft: Draft, returned: Sequence[str | int]) -> dict[str, str]:
 def _aliases(results: Sequence[str], returned: Sequence[str | int], updated: Mapping[str, str]) -> dict[str, str]:
     sources = {name: x if isinstance(x, str) else results[x] for name, x in zip(results, returned, strict=True)}
     return {name: source for name, source in sources.items() if source != name and name not in updated.values()}
+
+
+def _clamped(draft: Draft) -> dict[str, tuple[int, int]]:
+    spans = {
+        each.name: range_of(node, each, draft.axes, draft.domain.shortest)
+        for node, each in draft.program.inputs.items()
+        if each.role == "argument" and not each.dtype.is_floating_point and each.dtype != torch.bool
+    }
+    return {name: (int(span.low), int(span.high) - 1) for name, span in spans.items() if span.saturates}
 
 
 def _unused(values: Any) -> Unused:

@@ -30,11 +30,12 @@ _MOST_CODES = 16  # a draw from a wider range would seldom meet the values that 
 
 @dataclass(frozen=True)
 class Range:
-    """From `low` up to `high`, which is left out. Both are formulas."""
+    """From `low` up to `high`, which is left out. Both are formulas. It `saturates` if others act as its ends."""
 
     low: str
     high: str
     ignored: int | None = None
+    saturates: bool = False
 
 
 @dataclass(frozen=True)
@@ -49,13 +50,17 @@ class _Lookup:
 
 @dataclass
 class _Uses:
-    """`lengths` are the ends of the ranges that it is held against, and `codes` the numbers that it meets."""
+    """`lengths` are the ends of the ranges that it is held against, and `codes` the numbers that it meets.
+
+    It `wraps` where a step or a cast may overflow.
+    """
 
     lookups: list[_Lookup] = field(default_factory=list)
     lengths: list[str] = field(default_factory=list)
     codes: set[int] = field(default_factory=set)
     equalled: set[int] = field(default_factory=set)
     others: bool = False
+    wraps: bool = False
 
 
 def range_of(node: Node, given: Given, axes: Axes, shortest: int) -> Range:
@@ -70,6 +75,7 @@ def range_of(node: Node, given: Given, axes: Axes, shortest: int) -> Range:
     lookups = [each for each in uses.lookups if not each.replaced or ignored is not None]
     if given.span:
         return Range(str(given.span[0]), str(given.span[1]), ignored)
+    saturates = False
     if lookups:
         low, high = _extreme("max", (x.low for x in lookups)), _extreme("min", (x.high for x in lookups))
     elif uses.lengths and not given.keeps_values:
@@ -77,7 +83,8 @@ def range_of(node: Node, given: Given, axes: Axes, shortest: int) -> Range:
     elif (sample := given.sample) is not None:
         low, high = str(int(sample.min())), str(int(sample.max()) + 1)
     elif not (uses.others or uses.lookups) and max(codes := uses.codes or {0}) - min(codes) < _MOST_CODES:
-        low, high = str(min(codes) - 1), str(max(codes) + 2)  # any value beyond acts as these ends do
+        low, high = str(min(codes) - 1), str(max(codes) + 2)
+        saturates = not (uses.wraps or uses.lengths)
     else:
         example = f"{given.name}={'x'.join(map(str, given.shape))}:{given.stored}:0..9"
         raise InputError(
@@ -88,7 +95,7 @@ def range_of(node: Node, given: Given, axes: Axes, shortest: int) -> Range:
         low = _extreme("max", (low, str(least)))
     if evaluate(high, axes.sizes) > most:
         high = _extreme("min", (high, str(most)))
-    return Range(low, high, ignored)
+    return Range(low, high, ignored, saturates)
 
 
 def _ignored(uses: _Uses, axes: Axes) -> int | None:
@@ -107,6 +114,7 @@ def _ignored(uses: _Uses, axes: Axes) -> int | None:
 def _follow(node: Node, axes: Axes, uses: _Uses, offset: int, replaced: bool) -> None:
     """`node` holds the input's values plus `offset`, in any order."""
     for user in node.users:
+        uses.wraps |= is_aten(user) and _may_wrap(user, node)
         name = operator_of(user).removesuffix("_") if user.op == "call_function" else ""
         if name == "getitem":
             _follow(user, axes, uses, offset, replaced)
@@ -128,6 +136,14 @@ def _follow(node: Node, axes: Axes, uses: _Uses, offset: int, replaced: bool) ->
             _follow(user, axes, uses, offset, replaced)
         elif not (name.startswith(("sym_", "_assert")) or name.endswith("_like")):
             uses.others = True
+
+
+def _may_wrap(user: Node, node: Node) -> bool:
+    before, after = (each.meta.get("val") for each in (node, user))
+    if not (torch.is_tensor(before) and torch.is_tensor(after)) or after.dtype == torch.bool:
+        return False
+    is_step = operator_of(user).removesuffix("_") in ("add", "sub")
+    return bool(after.itemsize < max(before.itemsize, 4 * is_step))
 
 
 def _lookup(name: str, user: Node, node: Node, axes: Axes) -> tuple[str, bool, int | None] | None:

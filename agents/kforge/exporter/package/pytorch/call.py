@@ -34,11 +34,17 @@ class Call:
         self._results = tuple([*inputs, *outputs].index(itself.get(name, name)) for name in named)
         in_turn = self._results == tuple(range(len(inputs), len(inputs) + len(outputs)))
         self._is_plain = in_turn and not self._updates and not self._widened
+        self._clamped = tuple(
+            (inputs.index(name), forward.dtypes[name], *ends) for name, ends in module["clamped"].items()
+        )
         self._usual = dict[Any, Habit]()
         self._find_habit = as_constant(lambda forms, device: tuple(self._needed_habit(forms, device)))
 
     def results(self, tensors: Sequence[Tensor], sizes: Mapping[str, int]) -> Any:
         """`tensors` are the kernel's inputs, and `sizes` the dimensions that they leave open."""
+        for place, dtype, least, greatest in self._clamped:  # the kernels take only the range that was checked
+            if isinstance(given := tensors[place], torch.Tensor) and given.dtype == dtype:
+                tensors = [*tensors[:place], given.clamp(least, greatest), *tensors[place + 1 :]]
         try:
             is_usual = not _is_compiling() and all(map(_is_contiguous, tensors))
         except TypeError:  # `run` names the one that is no tensor
