@@ -84,6 +84,7 @@ def test_results_that_only_lie_side_by_side_are_no_obstacle(read_function):
         ("Clipped.apply(x)", "the autograd.Function `Clipped` may change"),
         ("hooked(x)", "a gradient hook may change"),
         ("x + torch.no_grad()(F.relu)(x - 1e4)", "torch.no_grad may change"),
+        ("(h := x * 2, torch.no_grad()(h[:, :2].clamp_)(max=1e4))[0]", "torch.no_grad may change"),
         ("x * (random.random() < 2)", "draws random numbers from `random`"),
         ("x.float().add_(1) * 2", "overwrites `x` through a cast"),
         ("x.half().float().sort(0).values", "rounds values to float16 and back"),

@@ -249,7 +249,10 @@ def test_a_wrong_formula_is_caught_against_the_module(read, monkeypatch):
     ("expression", "inputs", "words"),
     [
         ("Of(lambda m, x: m.drop(x), drop=nn.Dropout())", ["x=4x8"], "`drop` (Dropout) draws random numbers"),
-        ("nn.BatchNorm1d(8, momentum=None)", ["x=4x8"], "on a tensor's values"),
+        ("nn.BatchNorm1d(8, momentum=None)", ["x=4x8"], "BatchNorm1d has momentum=None, so its average depends"),
+        ("Of(lambda m, x: m.f(x, x, x), f=nn.GaussianNLLLoss())", ["x=4"], "`f` (GaussianNLLLoss) branches on"),
+        ("nn.utils.parametrizations.spectral_norm(nn.Linear(4, 6))", ["x=3x4"], "changes the buffer `param"),
+        ("Of(lambda m, x: x * m.w.data.clamp_(0), w=nn.Parameter(torch.ones(4)))", ["x=4"], "changes the parameter"),
         ("Of(lambda m, x: m.seen.add_(x), seen=torch.ones(8))", ["x=8"], "changes the buffer `seen`"),
         ("Of(lambda _, x: x if x.sum() > 0 else -x)", ["x=8"], "branches on a tensor's values (line 26)"),
         ("Of(lambda _, x: x * torch.no_grad()(torch.exp)(x))", ["x=8"], "torch.no_grad may change its gradient"),

@@ -15,7 +15,9 @@ from kforge.compiler.ir.graph import Number
 from kforge.compiler.ir.movements import Range
 from kforge.compiler.ir.operators import NARROW_INTEGERS
 from kforge.compiler.ir.reductions import REDUCTIONS
-from kforge.compiler.ir.sizes import ONE, ZERO, Shape, count, require
+from kforge.compiler.ir.sizes import ONE, ZERO, Shape, Size, count, require
+
+_LONGEST_LIST = 64
 
 # ---- Types and elementwise functions
 
@@ -37,11 +39,25 @@ def astype(a: Any, dtype: Any, *, copy: bool = True) -> Array:
 
 @traces("copy", "array", method=True)
 def _copy(a: Any, dtype: Any = None) -> Array:
-    result: Array = astype(a, dtype)
+    result: Array = astype(_listed(a), dtype)
     return result
 
 
-traces("asarray", "ascontiguousarray")(lambda a, dtype=None: astype(a, dtype, copy=False))
+def _listed(values: Any) -> Any:
+    """A short list becomes a choice by position, so it is stored nowhere."""
+    if not isinstance(values, list | tuple):
+        return values
+    if not 0 < len(values) <= _LONGEST_LIST:
+        raise Untraceable(f"a list of {len(values)} values")
+    first, *rest = parts = [lift(_listed(each)) for each in values]
+    shape = (Size.of(len(parts)), *first.shape)
+    result, places = Array(views.broadcast(first, shape)), Array(views.iota(shape, 0))
+    for at, part in enumerate(rest, 1):
+        result = call("where", call("equal", places, at), Array(part), result)
+    return result
+
+
+traces("asarray", "ascontiguousarray")(lambda a, dtype=None: astype(_listed(a), dtype, copy=False))
 traces("where")(lambda condition, x, y: call("where", condition, x, y))
 traces("round", "around", method=True)(lambda a: call("rint", a) if lift(a).number is Number.FLOAT else _copy(a))
 

@@ -4,7 +4,7 @@ import inspect
 
 import torch
 
-from kforge.compiler.frontend.torch.capture import Node, operands_of, operator_of
+from kforge.compiler.frontend.torch.capture import Node, operands_of, operator_of, shares_memory
 from kforge.compiler.frontend.torch.code import OPERATORS, Code
 from kforge.compiler.frontend.torch.roundings import NARROW_INTEGERS
 from kforge_toolchain.dialect.wide import Tensor
@@ -17,6 +17,8 @@ class AtenCode(Code):
     """Calls each operator by its full name, which is right for any."""
 
     def call(self, node: Node) -> str:
+        if operator_of(node) == "to" and shares_memory(node, node.args[0]):  # in float64 it would make a copy
+            return self.text(node.args[0])
         return f"torch.ops.{node.target}({', '.join(self._operands(node))})"
 
     def constant(self, values: Tensor) -> str:
@@ -55,7 +57,9 @@ class PytorchCode(AtenCode):
             return self.subscript(node)
         if name == "to":
             dtype = node.meta["val"].dtype
-            return self.text(x) if dtype == x.meta["val"].dtype else f"{self.text(x)}.to({dtype})"
+            if dtype != x.meta["val"].dtype:
+                return f"{self.text(x)}.to({dtype})"
+            return self.text(x) + ".clone()" * (self.program.mutates and not shares_memory(node, x))
         if name in ("lift_fresh_copy", "alias") or (name == "detach_" and operator_of(x) == "lift_fresh_copy"):
             return self.text(x)
         if node.target is torch.ops.aten.view.default:  # an operator's strides in float64 may not be the traced ones

@@ -1,6 +1,7 @@
 """Exports a module as a graph with symbolic sizes, and refuses what no check could hold a kernel to."""
 
 import contextlib
+import traceback
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from enum import Enum
@@ -11,7 +12,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import Dim
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kforge.compiler.frontend.torch.errors import Unreadable, blaming, line_of, quiet
 from kforge.compiler.frontend.torch.example import Example, Given
@@ -77,6 +78,21 @@ def operands_of(node: Node) -> dict[str, Any]:
     return {"x": next(iter(bound.values()), None), **bound}
 
 
+def targets_of(node: Node) -> list[Node]:
+    """The operands whose values it overwrites: the first of an in-place operator, or an `out`."""
+    if not is_aten(node) or torch.Tag.inplace_view in node.target.tags:
+        return []
+    operands, declared = operands_of(node), node.target._schema.arguments
+    written = [operands[each.name] for each in declared if each.alias_info and each.alias_info.is_write]
+    return [each for each in tree_leaves(written) if each is not None]
+
+
+def shares_memory(first: Node, second: Node) -> bool:
+    """As they were traced. A cast or a reshape may or may not."""
+    own, other = ([x for x in tree_leaves(each.meta.get("val")) if torch.is_tensor(x)] for each in (first, second))
+    return any(torch._C._is_alias_of(a, b) for a in own for b in other)
+
+
 def layer_of(node: Node) -> tuple[str, str]:
     """The path and the class of the innermost submodule that made a node. The path is empty for the module itself."""
     path, kind = [("", ""), *node.meta.get("nn_module_stack", {}).values()][-1]
@@ -95,8 +111,7 @@ def capture(example: Example, freedom: Freedom) -> Program:
         try:
             exported = torch.export.export(_Pure(example), (fakes,), dynamic_shapes=(free,), strict=False)
         except GuardOnDataDependentSymNode as error:
-            where = line_of(error, example.path)
-            raise InputError(f"its `forward` branches on a tensor's values{where}; use torch.where there") from None
+            raise InputError(_by_value(example, error)) from None
     nodes, signature = list(exported.graph.nodes), exported.graph_signature
     by_name = {node.name: node for node in nodes}
     inputs = {by_name[name]: each for name, each in zip(signature.user_inputs, tensors, strict=True)}
@@ -119,6 +134,22 @@ def capture(example: Example, freedom: Freedom) -> Program:
                 "module; make it a parameter or a buffer"
             )
     return Program(inputs, constants, tuple(n for n in nodes if n in needed and n.op == "call_function"), results)
+
+
+def _by_value(example: Example, error: Exception) -> str:
+    """PyTorch's own layer may be what reads a tensor's value, and the user cannot change that."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    paths = {id(part): path for path, part in example.module.named_modules()}
+    running = [part for frame in frames if id(part := frame.f_locals.get("self")) in paths]
+    if running and type(part := running[-1]).__module__.startswith("torch.nn."):
+        subject = f"`{paths[id(part)]}` ({type(part).__name__})" if paths[id(part)] else type(part).__name__
+        if getattr(part, "momentum", 0) is None:
+            return (
+                f"{subject} has momentum=None, so its average depends on how many batches it has seen; give it a "
+                "momentum, or read the module in evaluation mode"
+            )
+        return f"{subject} branches on a tensor's values within PyTorch; write it out with plain operators"
+    return f"its `forward` branches on a tensor's values{line_of(error, example.path)}; use torch.where there"
 
 
 @contextlib.contextmanager
@@ -184,7 +215,7 @@ def _vet(node: Node, inputs: dict[Node, Given], updated: Collection[str]) -> Non
         if changed.role != "argument" and changed.name not in updated:
             raise InputError(
                 f"{subject} changes the {changed.role} `{changed.key}`, and a task keeps nothing across calls but a "
-                "norm's running statistics"
+                "norm's running statistics; read the module in evaluation mode, or make that an argument"
             )
 
 
@@ -196,7 +227,7 @@ def _statistics(node: Node) -> list[Node]:
 
 
 def _written(node: Node) -> list[Node]:
-    return [node] if _writes(node) else _statistics(node)
+    return targets_of(node) or ([node] if _writes(node) else _statistics(node))
 
 
 def _writes(node: Node) -> bool:

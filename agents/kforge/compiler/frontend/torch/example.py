@@ -131,7 +131,7 @@ class Example:
         positional = tuple(value for at, value in call.items() if isinstance(at, int))
         named = {at: value for at, value in call.items() if isinstance(at, str)}
         state = {key: tensors[each.name] for each in self.state if each.name in tensors for key in each.slots}
-        with _Norms(), Recurrences():
+        with _Plain(), Recurrences():
             result = torch.func.functional_call(self.module, state, positional, named, tie_weights=False)
         results: list[Tensor] = []
         self.returned.add(_form(result, results))
@@ -208,11 +208,16 @@ def _attributes_to_buffers(module: Any) -> None:
                 part.register_buffer(name, value.detach(), persistent=False)
 
 
-class _Norms(TorchFunctionMode):  # type: ignore[misc]
-    """Frees a norm's sizes where its weight gives them, and RMSNorm's default `eps` from the type that it runs in."""
+class _Plain(TorchFunctionMode):  # type: ignore[misc]
+    """Frees a norm's sizes where its weight gives them, and RMSNorm's default `eps` from the type that it runs in.
+
+    `.data` becomes `detach`, since a trace would take it for a constant.
+    """
 
     def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
+        if function == torch.Tensor.data.__get__:
+            return args[0].detach()
         if function in (torch.nn.functional.layer_norm, torch.nn.functional.rms_norm):
             x, sizes, *rest = args
             if (weight := kwargs.get("weight")) is not None:

@@ -5,7 +5,7 @@ import math
 import torch
 
 from kforge.compiler.frontend.torch.as_numpy import Operands, over
-from kforge.compiler.frontend.torch.capture import Node, operands_of, operator_of
+from kforge.compiler.frontend.torch.capture import Node, operands_of, operator_of, shares_memory, targets_of
 from kforge.compiler.frontend.torch.code import Text
 from kforge.compiler.frontend.torch.errors import Unreadable
 from kforge.compiler.frontend.torch.layers import LayerCode
@@ -36,6 +36,7 @@ class GradientCode(LayerCode):
     def _moves(self, value: object) -> bool:
         """Whether it is a tensor that a gradient may pass through."""
         seen, waiting = set(), [value]
+        writes = list(filter(targets_of, self.program.steps))
         while waiting:
             node: Node = waiting.pop()
             if not isinstance(node, torch.fx.Node) or node in seen:
@@ -45,7 +46,7 @@ class GradientCode(LayerCode):
                 return True
             made = node.meta.get("val")
             if isinstance(made, tuple | list) or (isinstance(made, torch.Tensor) and made.is_floating_point()):
-                waiting += node.all_input_nodes
+                waiting += [*node.all_input_nodes, *(each for each in writes if shares_memory(each, node))]
         return False
 
     def _write_abs(self, o: Operands) -> str:

@@ -20,7 +20,7 @@ def refuse_hidden_gradients(example: Example) -> None:
             tensors[each.name] = tensors[each.name].requires_grad_(each.learns).clone()
         with _Watch() as watch:
             results = example.run(tensors)
-    causes = [*_functions(results), *watch.hooks, *(watch.cut[id(x)][0] for x in results if id(x) in watch.cut)]
+    causes = [*_functions(results), *watch.hooks, *["torch.no_grad"] * any(map(watch.is_cut, results))]
     if causes:
         raise InputError(
             f"{causes[0]} may change its gradient, and cannot be read. Write that part with plain operators, of which "
@@ -40,27 +40,27 @@ def _functions(results: list[Tensor]) -> Iterator[str]:
 
 
 class _Watch(TorchFunctionMode):  # type: ignore[misc]
-    """`cut` has the floats that were computed from a value whose gradient was stopped, each with what stopped it."""
+    """Follows the floats that were computed from a value whose gradient was stopped, and the memory they went into."""
 
     def __init__(self) -> None:
         super().__init__()
         self.hooks: list[str] = []
-        self.cut: dict[int, tuple[str, Tensor]] = {}
+        self._cut: dict[int, Tensor] = {}
+        self._overwritten: list[Tensor] = []
+
+    def is_cut(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._cut or any(torch._C._is_alias_of(tensor, each) for each in self._overwritten)
 
     def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        result = function(*args, **(kwargs or {}))
         operands = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+        versions = [each._version for each in operands]
+        result = function(*args, **(kwargs or {}))
         name = getattr(function, "__name__", "")
         if name == "register_hook":
             self.hooks.append("a gradient hook")
-        causes = [self.cut[id(each)][0] for each in operands if id(each) in self.cut]
-        if any(each.requires_grad for each in operands):
-            if function == torch.Tensor.data.__get__:
-                causes.append("`.data`")
-            elif not torch.is_grad_enabled() and name != "detach":
-                causes.append("torch.no_grad")
-        if causes and not (name.endswith("_like") or name.startswith("new_")):
-            for each in tree_leaves(args[0] if name == "__setitem__" else result):
-                if isinstance(each, torch.Tensor) and each.is_floating_point():
-                    self.cut[id(each)] = causes[0], each
+        stops = not torch.is_grad_enabled() and name != "detach" and any(each.requires_grad for each in operands)
+        if (stops or any(map(self.is_cut, operands))) and not (name.endswith("_like") or name.startswith("new_")):
+            written = (each for each, version in zip(operands, versions, strict=True) if each._version != version)
+            self._overwritten += [each for each in written if each.is_floating_point()]
+            self._cut |= {id(x): x for x in tree_leaves(result) if torch.is_tensor(x) and x.is_floating_point()}
         return result

@@ -11,9 +11,10 @@ from kforge.compiler.frontend.torch.channel_norms import ChannelNormCode
 from kforge.compiler.frontend.torch.losses import REDUCED, LossCode
 from kforge.compiler.frontend.torch.scans import ScanCode
 from kforge.compiler.frontend.torch.windows import WindowCode
+from kforge.compiler.frontend.torch.writes import WriteCode
 
 
-class LayerCode(WindowCode, ChannelNormCode, AssortedCode, LossCode, ScanCode):
+class LayerCode(WindowCode, ChannelNormCode, AssortedCode, LossCode, ScanCode, WriteCode):
     formulas = WindowCode.formulas | FORMULAS
 
     def _write_softmax(self, o: Operands) -> str:
