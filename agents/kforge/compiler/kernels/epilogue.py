@@ -1,11 +1,11 @@
 """The elementwise work that follows a kernel's loop: what may join it, and its functor."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from kforge.compiler.ir import Node
+from kforge.compiler.ir import Node, Number
 from kforge.compiler.kernels import expressions
 from kforge.compiler.kernels.pointwise.kernel import Pointwise
-from kforge.compiler.kernels.printer import Stored
+from kforge.compiler.kernels.printer import Body, Stored
 from kforge.compiler.kernels.templating import fill
 from kforge.compiler.kernels.transposed import EpilogueBody
 from kforge.compiler.schedule.program import Program
@@ -46,8 +46,11 @@ def functor(
     body = EpilogueBody(program, region, {each: f"{name}[i]" for each, name in totals.items()}, holder="in.")
     body.absorbed += absorbed
     body.store_in(stored or [Stored(each, each) for each in region.writes])
+    return printed(region.name, body, totals.values(), region.anchors[0].number, source, tma)
+
+
+def printed(name: str, body: Body, totals: Iterable[str], number: Number, source: Node | None, tma: bool) -> str:
     marked = body.vector_of(source) if source and tma else None
     loads = [load.call.replace("load", "load_source", load is marked) for load in body.loads]
-    c_type = expressions.C_TYPES[region.anchors[0].number]
-    parameters = [f"const kforge::Values<{c_type}>& {name}" for name in totals.values()]
-    return fill("epilogue", name=region.name, body=body, loads=loads, tma=tma, totals=parameters)
+    parameters = [f"const kforge::Values<{expressions.C_TYPES[number]}>& {each}" for each in totals]
+    return fill("epilogue", name=name, body=body, loads=loads, tma=tma, totals=parameters)

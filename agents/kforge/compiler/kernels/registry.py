@@ -23,6 +23,7 @@ KINDS: list[KernelType] = [
         "b2b_gemm.kernel:B2bGemm",
         "gemm.fused_reduction:GemmWithReduction",
         "gemm.summed:SummedGemm",
+        "rotary.kernel:RotaryGemm",
         "gemm.dual:DualGemm",
         "statistics.kernel:GemmWithStatistics",
         "b2b_gemm.in_epilogue:EpilogueGemm",

@@ -8,7 +8,7 @@ from kforge.compiler.ir import Graph, Kind, Node
 from kforge.compiler.ir.graph import PRODUCTS
 from kforge.compiler.ir.sizes import Shape
 from kforge.compiler.ir.windows import pooled_from_memory
-from kforge.compiler.schedule import accesses, accuracy, aliases, axes, chunks, cuts, linearity, slices
+from kforge.compiler.schedule import accesses, accuracy, aliases, axes, chunks, cuts, heads, linearity, slices
 from kforge.compiler.schedule.cover import Cover
 from kforge.compiler.schedule.region import Index, Read, Region
 from kforge.compiler.schedule.scores import matrices
@@ -34,6 +34,7 @@ class Program:
     def __init__(self, task: Task, graph: Graph, has_mma: bool = True) -> None:
         graph = slices.narrowed(task, graph)
         graph, scores = with_scores(task, graph) if has_mma else (graph, Scores(set(), {}))
+        graph = heads.as_projected(graph, scores.sources)
         graph, loop = chunks.chunked(task, graph)
         self.chunks = None if loop and loop.logits in scores.nodes else loop
         graph = graph if self.chunks else axes.chosen(task, graph, {each.shape for each in scores.nodes})

@@ -17,7 +17,8 @@ struct MmaGemm {
   using T = typename Operands::Left;
   using Arguments = PointerArguments<Operands>;
   static constexpr int SIDES = Operands::SIDES, WIDTH = BN / SIDES;  // an output tile's columns
-  static constexpr int THREADS = 128, WARPS_N = BM == 16 ? 4 : WIDTH <= 32 ? 1 : 2, WARPS_M = 4 / WARPS_N;
+  static constexpr int WARPS_N = BM == 16 ? 4 : WIDTH <= Operands::WARP_COLUMNS ? 1 : 2, WARPS_M = 4 / WARPS_N;
+  static constexpr int THREADS = 128;
   static constexpr int WM = BM / WARPS_M, WN = WIDTH / WARPS_N, AREA = SIDES * WM * WN;
   static constexpr int BLOCKS = AREA > 2048 ? 2 : AREA > 1024 || ROUNDED ? 3 : 4;  // as registers allow
   static_assert(std::is_same_v<T, typename Operands::Right> && sizeof(T) == 2, "tensor cores take one 16-bit type");

@@ -25,6 +25,7 @@ struct Operands {
   static constexpr int SIDES = 1, TERMS = 1;
   static constexpr bool STRIDED = false, BATCHED = false;
   static constexpr bool PROMOTED = false;  // whether WgmmaGemm must keep a sum as accurate as float32's own
+  static constexpr int WARP_COLUMNS = 32;  // MmaGemm gives a warp all the columns of a tile that is no wider
 };
 
 // A dual GEMM, as in a gated MLP: one left operand times two right ones, its sides. Each side has half of a tile's BN

@@ -133,6 +133,18 @@ struct Staged {
     template <class Epilogue, int COUNT>
     KFORGE_DEVICE void run(const float (&acc)[COUNT], const Product& job, const Tile& tile,
                            const Epilogue& epilogue, void*) {
+      if constexpr (PARTNER<Epilogue> > 0) {
+        Tile same = tile;
+        same.column = unsigned(tile.column) / BN * BN;  // the compiler then knows each vector's place in its head
+        run_sides(with_partners<PARTNER<Epilogue>, BN>(acc).both, job, same, epilogue);
+      } else {
+        run_sides(acc, job, tile, epilogue);
+      }
+    }
+
+    template <class Epilogue, int COUNT>
+    KFORGE_DEVICE void run_sides(const float (&acc)[COUNT], const Product& job, const Tile& tile,
+                                 const Epilogue& epilogue) {
       constexpr bool DUAL = COUNT == BN;
       static_assert(DUAL ? SUMS == NO_SUMS : COUNT == BN / 2, "a dual GEMM takes no row or column sums");
       if constexpr (REDUCES_ROWS<Epilogue>)

@@ -323,13 +323,16 @@ class Gemm(Kernel[GemmConfig]):
         whole = multiples_of_8([*self._lengths * (not config.padded), *[self.n] * (not config.unaligned)])
         whole += multiples_of_8([*self._starts_of_views, *self._strides])
         whole += [*multiples_of_8([self.k]), *short_enough] if config.float32 is Float32.IN_TF32 else []
-        sizes = (self.batches, self.m, self.n, self.k)
-        return whole + [f"{expressions.size(size)} < {_TMA_LIMIT}" for size in sizes if size.terms]
+        return whole + under_tma_limit([self.batches, self.m, self.n, self.k])
 
 
 def _matrices(region: Region) -> list[Read]:
     """What it reads element for element."""
     return [read for read in region.reads if read.is_aligned and read.node.shape == region.shape]
+
+
+def under_tma_limit(sizes: Iterable[Size]) -> list[str]:
+    return [f"{expressions.size(size)} < {_TMA_LIMIT}" for size in sizes if size.terms]
 
 
 def multiples_of_8(sizes: Iterable[Size]) -> list[str]:

@@ -12,6 +12,26 @@ constexpr bool REDUCES_ROWS = false;
 template <class Epilogue>
 constexpr bool REDUCES_ROWS<Epilogue, std::void_t<typename Epilogue::State>> = true;
 
+// The distance to the column that an epilogue reads beside each element's own, or 0; see rotary.cuh.
+template <class Epilogue, class = void>
+constexpr int PARTNER = 0;
+template <class Epilogue>
+constexpr int PARTNER<Epilogue, std::void_t<decltype(Epilogue::PARTNER)>> = Epilogue::PARTNER;
+
+// Accumulators as a dual GEMM has them, whose second side is the partners of the first. It only renames registers.
+template <int COUNT>
+struct WithPartners { float both[2 * COUNT]; };
+
+template <int DISTANCE, int COLUMNS, int COUNT>
+KFORGE_DEVICE WithPartners<COUNT> with_partners(const float (&acc)[COUNT]) {
+  static_assert(DISTANCE == 1 || (DISTANCE >= 8 && !(DISTANCE & (DISTANCE - 1))), "a lane holds two of eight columns");
+  static_assert(COLUMNS % (2 * DISTANCE) == 0, "a warp holds both columns of each pair");
+  WithPartners<COUNT> made;
+#pragma unroll
+  for (int i = 0; i < COUNT; i++) made.both[i] = acc[i], made.both[COUNT + i] = acc[i ^ greatest(DISTANCE / 2, 1)];
+  return made;
+}
+
 // A warp's ROWS x COLUMNS accumulators pass through its own scratch, one subtile of 16 rows at a time. The loop over
 // subtiles stays rolled, which keeps the epilogue's code and the compile time small.
 template <int ROWS, int COLUMNS>
@@ -52,6 +72,15 @@ struct WarpEpilogue {
   template <bool ALIGNED, class Epilogue, int COUNT>
   static KFORGE_DEVICE void run(const float (&acc)[COUNT], float* scratch, const Product& job, const Tile& tile,
                                 int row, int column, const Epilogue& epilogue) {
+    if constexpr (PARTNER<Epilogue> > 0)
+      run_sides<ALIGNED>(with_partners<PARTNER<Epilogue>, COLUMNS>(acc).both, scratch, job, tile, row, column, epilogue);
+    else run_sides<ALIGNED>(acc, scratch, job, tile, row, column, epilogue);
+  }
+
+ private:
+  template <bool ALIGNED, class Epilogue, int COUNT>
+  static KFORGE_DEVICE void run_sides(const float (&acc)[COUNT], float* scratch, const Product& job, const Tile& tile,
+                                      int row, int column, const Epilogue& epilogue) {
     constexpr bool DUAL = COUNT == 2 * ACC;
     static_assert(DUAL || COUNT == ACC, "the accumulators cover the warp's tile, once for each side");
     if constexpr (REDUCES_ROWS<Epilogue>) {
@@ -104,7 +133,6 @@ struct WarpEpilogue {
     }
   }
 
- private:
   // Registers cannot be indexed at run time, hence a branch for each subtile.
   static KFORGE_DEVICE void fill(float* scratch, const float* acc, int current, int lane) {
 #pragma unroll

@@ -1,0 +1,1 @@
+"""A GEMM whose epilogue reads pairs of its columns, as a rotary embedding does."""
