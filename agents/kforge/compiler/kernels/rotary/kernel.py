@@ -80,6 +80,8 @@ class RotaryGemm(JoinedGemm):
         if config.splits > 1 or config.tile.n % (2 * self._pairs.distance):
             return False
         if isinstance(config, WgmmaConfig):
+            if config.epilogue is EpilogueSchedule.DIRECT and self._plain and self._body.loads[2:]:
+                return config.tile.n <= 128  # a wider one spills
             return config.epilogue is not EpilogueSchedule.CLUSTER_SPLIT_K
         return config.tile.m >= 64
 
