@@ -98,6 +98,14 @@ def test_what_another_thread_holds_is_not_taken(width, reference):
     assert fused(planner_of((width, WHOLE, "y[B,T,H,D]", reference), LARGE).first()) == []
 
 
+@pytest.mark.device
+def test_the_epilogue_may_read_a_reduction(tmp_path):
+    reference = f"r = (x * x).mean(-1)[:, :, None, None]\nq = (x @ w.T).reshape(B, T, H, D) / np.sqrt(r)\n{TURNED}"
+    planner = planner_of((32, WHOLE, "y[B,T,H,D]", reference), SMALL[0])
+    assert [bool(step.parts) for step in fused(planner.first())] == [False]
+    assert_all_right(planner, [planner.first().shapes["shape_0"]], local_device(), tmp_path)
+
+
 def test_another_width_and_a_skinny_gemm_keep_their_kernels():
     planner = planner_of(CASES["half_split"], LARGE, LARGE | {"D": 128}, LARGE | {"B": 1, "T": 1})
     assert [len(fused(planner.first(), shape)) for shape in planner.task.shapes] == [1, 0, 0]

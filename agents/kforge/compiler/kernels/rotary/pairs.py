@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from kforge.compiler.ir import Kind, Node, Number, Size
+from kforge.compiler.ir import Kind, Number, Size
 from kforge.compiler.ir.algebra import Dimension, Expr
 from kforge.compiler.ir.movements import flat, loops
 from kforge.compiler.ir.sizes import count, written
@@ -18,10 +18,11 @@ _DISTANCES = (1, 8, 16, 32, 64)  # at which a lane's accumulators hold both colu
 _ON_INDICES = {"copy", "add", "subtract", "multiply", "floor_divide", "remainder", "logical_and", "logical_or"}
 _ON_INDICES |= {"logical_not", "equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
 _Columns = NDArray[np.bool_]
+_Places = dict[Place, list[Place]]  # all that is computed or loaded, each after its operands and with them
 
 
 class NoPairs(Exception):
-    """Why an epilogue cannot give the reader what it reads."""
+    """The reader needs elements that another thread holds."""
 
 
 class Pairs:
@@ -35,14 +36,14 @@ class Pairs:
         self._sizes, self._shape = next(iter(program.task.shapes.values())), reader.shape
         self.pinned: dict[str, int] = {}
         self.lane, self.width = len(reader.shape) - 1, self._pin(reader.shape[-1].expr).at(self._sizes)
-        places = _places(program, gemm, reader)
+        places = _places(program, reader)
         views = [place for place in places if place[0].source in gemm.members]
         if any(each.source is not gemm.anchors[0] or each.kind is not Kind.VIEW for each, _ in views):
-            raise NoPairs("an epilogue holds a tile of the result, and not whole rows")
+            raise NoPairs
         self.rows = self._rows(gemm, places, views)
         self.heads = tuple(axis for axis in range(self.lane) if axis not in self.rows)
         if count(reader.shape[axis] for axis in (*self.heads, self.lane)) != gemm.shape[-1] or self.width % 8:
-            raise NoPairs("an epilogue cannot change the shape of the result")
+            raise NoPairs
 
         used, columns = self._used(reader, places), np.arange(self.width)
         offsets = {place: self.along(self._pin(self.offset(place))) for place in views}
@@ -51,7 +52,7 @@ class Pairs:
         to_partner = (columns ^ self.distance) - columns
         is_paired = all(((own == 0) | (own == to_partner))[used[place]].all() for place, own in offsets.items())
         if not is_paired or self.distance not in _DISTANCES or self.width % (2 * self.distance):
-            raise NoPairs("it reads columns of the result that another thread holds")
+            raise NoPairs
 
     def offset(self, view: Place) -> Expr:
         """From the element's own column to the one that the view reads."""
@@ -59,7 +60,7 @@ class Pairs:
         own = flat([loops(self._shape)[axis] for axis in columns], [self._shape[axis] for axis in columns])
         found = self.in_loops(view[0].operands[0].indices[-1], view[1]) - own
         if found.loops - {self.lane}:
-            raise NoPairs("it reads columns of the result that another thread holds")
+            raise NoPairs
         return found
 
     def in_loops(self, index: Expr, axes: Index) -> Expr:
@@ -84,30 +85,28 @@ class Pairs:
             if each in gemm.members:
                 found.add(index[:-1] if (self._shape, index) == (gemm.shape, home(each)) else None)
         if len(found) != 1 or (rows := found.pop()) is None or self.lane in rows:
-            raise NoPairs("it reads rows of the result that another thread holds")
+            raise NoPairs
         return rows
 
-    def _used(self, reader: Region, places: list[Place]) -> dict[Place, _Columns]:
+    def _used(self, reader: Region, places: _Places) -> dict[Place, _Columns]:
         """The columns in which each value counts. A concatenation reads all its parts everywhere, and picks one."""
         known: dict[Place, NDArray[np.int64]] = {}
-        for place in places:
-            if (values := self._known(place, known)) is not None:
+        for place, inner in places.items():
+            if (values := self._known(place, [known.get(each) for each in inner])) is not None:
                 known[place] = values
         used = {place: np.full(self.width, place[0] in reader.members) for place in places}
-        for each, index in reversed(places):
-            inner = operands(each, index)
+        for (each, index), inner in reversed(places.items()):
             for test in (self.in_loops(x, index) for x in each.operands[0].mask) if each.kind is Kind.VIEW else ():
                 if test.loops == {self.lane}:
                     used[each, index] &= self.along(self._pin(test)) >= 0
             shares = [np.True_] * len(inner)
-            if each.kind is Kind.MAP and each.op == "where" and inner[0] in known:
+            if inner and each.op == "where" and inner[0] in known:
                 shares[1:] = known[inner[0]] != 0, known[inner[0]] == 0
             for operand, share in zip(inner, shares, strict=True):
-                if operand in used:
-                    used[operand] |= used[each, index] & share
+                used[operand] |= used[each, index] & share
         return used
 
-    def _known(self, place: Place, known: dict[Place, NDArray[np.int64]]) -> NDArray[np.int64] | None:
+    def _known(self, place: Place, inner: list[NDArray[np.int64] | None]) -> NDArray[np.int64] | None:
         """An integer or a condition that follows from the column alone."""
         each, index = place
         if each.number is Number.FLOAT:
@@ -116,25 +115,21 @@ class Pairs:
             return np.arange(self.width)
         if each.kind is Kind.CONSTANT and isinstance(each.value, Size) and not each.value.is_dynamic:
             return self.along(self._pin(each.value.expr))
-        inner = operands(each, index)
-        if each.kind is not Kind.MAP or each.op not in _ON_INDICES or not all(x in known for x in inner):
+        if not inner or each.op not in _ON_INDICES or any(x is None for x in inner):
             return None
         with np.errstate(divide="ignore"):
-            return np.asarray(getattr(np, each.op)(*map(known.__getitem__, inner)), np.int64)
+            return np.asarray(getattr(np, each.op)(*inner), np.int64)
 
 
 def _dimensions(index: Expr) -> list[str]:
     return [each.name for each in index.leaves if isinstance(each, Dimension)]
 
 
-def _places(program: Program, gemm: Region, reader: Region) -> list[Place]:
-    """All that the reader computes or loads, operands first."""
-    found, order = [(member, home(member)) for member in reader.members], program.graph.nodes
-    seen = set(found)
+def _places(program: Program, reader: Region) -> _Places:
+    found, seen = [(member, home(member)) for member in reader.members], _Places()
     for each, index in found:
-        if each in reader.members or each not in program.buffers:
-            fresh = [place for place in dict.fromkeys(operands(each, index)) if place not in seen]
-            found += fresh
-            seen.update(fresh)
-    position: dict[Node, int] = {each: at for at, each in enumerate(order)}
-    return sorted(found, key=lambda place: position.get(place[0], len(order)))
+        if (each, index) not in seen:
+            seen[each, index] = operands(each, index) if each in reader.members or each not in program.buffers else []
+            found += seen[each, index]
+    order = {each: at for at, each in enumerate(program.graph.nodes)}
+    return {place: seen[place] for place in sorted(seen, key=lambda place: order.get(place[0], len(order)))}
