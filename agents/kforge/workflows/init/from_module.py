@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from kforge.compiler.frontend.torch.source import Inputs
 
 _SOURCE = re.compile(r"(.+?\.py)(?:::?(.*))?", re.DOTALL)
-_INPUT = re.compile(r"(\w+(?:\.\d+)?)=(?:None|(\d{1,10}(?:[x,]\d{1,10})*)(?::([^:]*)(?::(.*))?)?)", re.ASCII)
+_INPUT = re.compile(r"((?u:\w+)(?:\.\d+)?)=(?:None|(\d{1,10}(?:[x,]\d{1,10})*)(?::([^:]*)(?::(.*))?)?)", re.ASCII)
 _SPAN = re.compile(r"(-?\d{1,19})\.\.(-?\d{1,19})", re.ASCII)
 
 
