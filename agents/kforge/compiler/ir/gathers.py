@@ -37,7 +37,7 @@ def values_of(index: Expr, shape: Shape, given: Mapping[int, View] | None = None
     return broadcast(build(written(index)), shape)
 
 
-def _arithmetic(view: View) -> Expr | None:
+def arithmetic(view: View) -> Expr | None:
     """If the reference computed it from `np.arange` and the sizes alone."""
     if view.node.is_data or len(in_order([view.node])) > _LONGEST_INDEX:
         return None
@@ -66,7 +66,7 @@ def _arithmetic(view: View) -> Expr | None:
 def position(index: View, size: Size) -> Position:
     if index.number is not Number.INT:
         raise Untraceable("indexing by a mask" if index.number is Number.BOOL else "indexing by floats")
-    found = _arithmetic(index)
+    found = arithmetic(index)
     options = () if found is None else (found, found + size.expr)
     return next((each for each in options if each.lies_below(size.expr)), index)
 

@@ -19,6 +19,7 @@ KINDS: list[KernelType] = [
         "conv.kernel:Pool",
         "scan.kernel:Scan",
         "scatter.kernel:ScatterAdd",
+        "concatenation:Concatenation",
         "pointwise.kernel:Pointwise",
         "b2b_gemm.kernel:B2bGemm",
         "gemm.fused_reduction:GemmWithReduction",

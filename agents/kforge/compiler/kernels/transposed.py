@@ -5,7 +5,8 @@ import itertools
 from kforge.compiler.ir import Edge, Kind, Node
 from kforge.compiler.ir.graph import node
 from kforge.compiler.ir.movements import flat, loops, unflat
-from kforge.compiler.ir.sizes import count
+from kforge.compiler.ir.sizes import ZERO, count
+from kforge.compiler.kernels import expressions
 from kforge.compiler.kernels.expressions import Code
 from kforge.compiler.kernels.printer import Body, home
 from kforge.compiler.schedule.region import Index, Region
@@ -35,7 +36,7 @@ def order_of(each: Node, region: Region) -> Index | None:
 
 
 class EpilogueBody(Body):
-    """A thread stores its own vector of a transposed result, wherever that belongs."""
+    """A thread stores its own vector of a transposed result, or of a concatenation's piece, wherever that belongs."""
 
     def _result(self, each: Node) -> Code:
         if order_of(each, self._group) is None:
@@ -44,6 +45,10 @@ class EpilogueBody(Body):
         return self._value(source, home(source))
 
     def _address(self, each: Node, index: Index) -> str:
+        if piece := self._program.pieces.get(each):
+            rows = (expressions.product([self._coordinate(axis), piece.strides[axis]]) for axis in index[:-1])
+            offset = expressions.total([*[expressions.size(piece.start)] * (piece.start != ZERO), *rows])
+            return f"p.{self._program.buffers[piece.whole].name} + {offset}"
         if each not in self._group.members or (order := order_of(each, self._group)) is None:
             return super()._address(each, index)
         source = each.operands[0].node

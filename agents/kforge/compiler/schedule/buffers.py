@@ -37,9 +37,11 @@ def assign(program: Program, add: Callable[[Node], Region]) -> None:
     stored = {program.storage(read.node) for region in program.cover.regions for read in region.reads}
     program.chunk = names.claim("chunk") if program.chunks else ""
     for each in graph.nodes:
-        if each in stored and each not in buffers:
+        if each in stored and each not in buffers and each not in program.pieces:
             exact = DType.FLOAT32 if each.number is Number.FLOAT else DType.INT64
             keep(each, program.name_of(each), task.dtype if _may_round(program, each) else exact)
+    for each, piece in program.pieces.items():
+        buffers[each] = Buffer(names.claim(program.name_of(each)), buffers[piece.whole].dtype)
 
     for region in program.cover.regions:
         for part in (*region.deferred, region):

@@ -8,7 +8,18 @@ from kforge.compiler.ir import Graph, Kind, Node
 from kforge.compiler.ir.graph import PRODUCTS
 from kforge.compiler.ir.sizes import Shape
 from kforge.compiler.ir.windows import pooled_from_memory
-from kforge.compiler.schedule import accesses, accuracy, aliases, axes, chunks, cuts, heads, linearity, slices
+from kforge.compiler.schedule import (
+    accesses,
+    accuracy,
+    aliases,
+    axes,
+    chunks,
+    concatenations,
+    cuts,
+    heads,
+    linearity,
+    slices,
+)
 from kforge.compiler.schedule.cover import Cover
 from kforge.compiler.schedule.region import Index, Read, Region
 from kforge.compiler.schedule.scores import matrices
@@ -25,7 +36,8 @@ class Buffer(NamedTuple):
 class Program:
     """Regions meet at the `cuts`. `operands` are what GEMMs read, as it is or through one of the `aliases`.
 
-    Attention's `scores` are never stored, if the device `has_mma` for the task's type.
+    Attention's `scores` are never stored, if the device `has_mma` for the task's type. Those of its results that are
+    `pieces` of a concatenation are stored within it.
 
     The selector fills in the rest. `cover` has the regions for any size, and `buffers` each node that is in memory.
     `intermediates` lie in the workspace, and `overwritten` gives the input that an output is stored over.
@@ -56,6 +68,8 @@ class Program:
         self.picks = chunks.picks(task, graph)
         stored |= self.picks | (self.chunks.cuts if self.chunks else set())
         self.cuts = cuts.find(graph, self.readers, stored) - self.scores.nodes
+        results = {each for each in self.scores.sweeps if each.kind is Kind.CONTRACT and not self.chunks}
+        self.pieces = concatenations.find(task, graph, self.readers, self.cuts, results)
 
         self.cover = Cover()
         self.buffers: dict[Node, Buffer] = {}

@@ -33,9 +33,10 @@ def slots(selector: Selector, schedule: Schedule, sizes: Sizes) -> list[list[Nod
     users, before = dict.fromkeys(values, 0), dict[Node, int]()
     for at, step in enumerate(schedule.steps):
         for part in selector[step].kernel.fusion.parts:
-            for each in filter(users.__contains__, (*part.nodes, *(program.storage(x.node) for x in part.reads))):
+            made = (program.pieces[x].whole if x in program.pieces else x for x in part.nodes)
+            for each in filter(users.__contains__, (*made, *(program.storage(x.node) for x in part.reads))):
                 users[each] |= 1 << at
-                before.setdefault(each, finished[at])
+                before[each] = before.get(each, finished[at]) & finished[at]
 
     # The next chunk may need again whatever the loop uses
     loop = [at for at, step in enumerate(schedule.steps) if program.is_chunked(selector[step].kernel.region)]
