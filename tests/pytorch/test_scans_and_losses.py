@@ -32,6 +32,8 @@ GROUPS = {
     " + F.bilinear(x, y, z[:, None] * z[:, :, None]) + (x > 0).float().norm(torch.inf)",
     "diagonals": "torch.diag(x[0]) + torch.tensordot(x, y, ([0], [0])) + (x.T @ z).diagonal() + y.trace()"
     " + x[0].dot(z[1])",
+    "masks": "x.masked_fill(torch.ones(x.shape, dtype=torch.bool).triu(1), 0) + y * torch.full_like(y, 2, dtype=bool)"
+    " + z.masked_fill(~torch.ones_like(z, dtype=torch.bool).tril() | torch.zeros(1, dtype=torch.bool), 1)",
 }
 
 

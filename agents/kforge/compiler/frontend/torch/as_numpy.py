@@ -110,6 +110,10 @@ class NumpyCode(Code):
             return rule(operands)
         if name in _COMPARISONS:
             return self._compared(operands["x"], OPERATORS[name], operands["other"])
+        if name.removesuffix("_like") in ("ones", "zeros", "full") and operands["dtype"] == torch.bool:
+            value = bool(operands["fill_value"]) if "fill_value" in operands else name.startswith("ones")
+            self._require(isinstance(operands.get("fill_value", 0), int | float))
+            return f"np.full([{', '.join(map(str, self.axes.shape(self._node)))}], {value})"
         if name in self.formulas:
             self._require(operands.get("dtype") in (None, torch.float32, torch.float16, torch.bfloat16))
             if name.endswith("_like") and operands["dtype"] and not operands["x"].meta["val"].is_floating_point():
