@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import reduce
+from typing import NamedTuple
 
 from kforge.compiler.ir import Edge, Graph, Kind, Node, Number
 from kforge.compiler.ir.graph import in_order, node, readers_of
@@ -11,12 +12,25 @@ from kforge_toolchain.task import DType, Task
 
 _SMALL = 4  # times fewer elements than the result has: to write such an operand again costs little
 _FLOAT16_FACTORS = 1 / 8, 1  # others could take a small operand out of float16's range
+_FEW_ROWS, _FEW_COLUMNS = 32, 64  # an epilogue takes statistics of more rows, and of no fewer columns
+_Steps = list[tuple[str, list[Edge]]]  # operations, and the factors that each takes
 
 
-def rewritten(task: Task, graph: Graph) -> tuple[Graph, dict[Node, list[Node]], set[Node]]:
-    """The new graph; its totals, each of which is stored in the place of its GEMMs; and the factors to be stored."""
+class Rewritten(NamedTuple):
+    """Each of the `totals` is stored in the place of its GEMMs, and the `factors` are stored too.
+
+    An operand that is `weighted` is what is left of a norm whose statistic has moved past the GEMMs that read it.
+    """
+
+    graph: Graph
+    totals: dict[Node, list[Node]]
+    factors: set[Node]
+    weighted: set[Node]
+
+
+def rewritten(task: Task, graph: Graph) -> Rewritten:
     done = _Rewriter(task, graph)
-    return done.graph, done.totals, done.factors
+    return Rewritten(done.graph, done.totals, done.factors, done.weighted)
 
 
 class _Rewriter:
@@ -24,7 +38,8 @@ class _Rewriter:
         self._task, self.graph = task, graph
         self.totals: dict[Node, list[Node]] = {}
         self.factors: set[Node] = set()
-        for rule in (self._narrowed, self._hoisted, self._summed):
+        self.weighted: set[Node] = set()
+        for rule in (self._narrowed, self._hoisted, self._past_weights, self._summed):
             self._apply(rule)
 
     def _apply(self, rule: Callable[[Node, Mapping[Node, Node]], Node | None]) -> None:
@@ -52,6 +67,7 @@ class _Rewriter:
             if new.get(total, total) in kept
         }
         self.factors = early & kept
+        self.weighted = {new.get(each, each) for each in self.weighted} & kept
 
     # ---- Operands in float32
 
@@ -74,16 +90,17 @@ class _Rewriter:
         """`(s * x) @ w` becomes `s * (x @ w)` where `x` is in memory, and no kernel then has to write `s * x`."""
         if not _is_plain_gemm(gemm):
             return None
-        edges, steps = [], list[tuple[str, list[Edge]]]()
+        edges, steps = [], _Steps()
         for edge in gemm.operands:
             users = [(reader, own) for reader in self._readers[edge.node] for own in reader.operands]
             is_free = all(self._peeled(reader, own) for reader, own in users if own.node is edge.node)
             inner, own_steps = (is_free and self._peeled(gemm, edge)) or (edge.node, [])
             edges.append(edge._replace(node=new[inner]))
             steps += own_steps
-        if not steps:
-            return None
-        result = bare = gemm.reading(edges)
+        return self._scaled(gemm.reading(edges), steps, new) if steps else None
+
+    def _scaled(self, bare: Node, steps: _Steps, new: Mapping[Node, Node]) -> Node:
+        result = bare
         for op, factors in steps:
             factors = [_renewed(each, new) for each in factors]
             self.factors.update(each.node for each in factors if each.node.is_data)
@@ -91,11 +108,11 @@ class _Rewriter:
         self.totals[result] = [bare]
         return result
 
-    def _peeled(self, gemm: Node, edge: Edge) -> tuple[Node, list[tuple[str, list[Edge]]]] | None:
+    def _peeled(self, gemm: Node, edge: Edge) -> tuple[Node, _Steps] | None:
         """What is in memory of an operand, and the operations on that, with their factors along the GEMM's loops."""
         if not _is_plain_gemm(gemm) or self._is_term(gemm):
             return None
-        each, steps = edge.node, list[tuple[str, list[Edge]]]()
+        each, steps = edge.node, _Steps()
         while each not in self._outputs and (each is edge.node or len(self._readers[each]) == 1):
             for scaled, factors in _scalings(each):
                 moved = [Edge(x.node, tuple(edge.axes[axis] for axis in x.axes)) for x in factors]
@@ -107,6 +124,46 @@ class _Rewriter:
         is_input = each.kind is Kind.INPUT and each.storage is self._task.dtype and not self._task.writes(each.op)
         is_operand = each.kind is not Kind.INPUT and any(x.kind is Kind.CONTRACT for x in self._readers[each])
         return (each, steps) if steps and (is_input or (is_operand and each not in self._outputs)) else None
+
+    def _past_weights(self, gemm: Node, new: Mapping[Node, Node]) -> Node | None:
+        """`(x * s * g) @ w` becomes `s * ((x * g) @ w)`, where `s` is a statistic of a GEMM's result `x`: an RMS norm.
+
+        The row kernel then stores `x * g` and `s`, at no more cost, and that GEMM's epilogue can do so in its place. In
+        float16, `x * g` could leave the range.
+        """
+        if not _is_plain_gemm(gemm) or self._task.dtype is DType.FLOAT16:
+            return None
+        left, right = gemm.operands
+        users = self._readers[left.node]
+        is_free = all(
+            _is_plain_gemm(x) and x.operands[0] == left and x.operands[1].node is not left.node and not self._is_term(x)
+            for x in users
+        )
+        rank, shape = len(gemm.shape) - 1, left.node.shape
+        if not is_free or left.axes != (*range(rank), rank + 1):
+            return None
+        each, outer, inner = left.node, _Steps(), _Steps()
+        while each not in self._outputs and (each is left.node or len(self._readers[each]) == 1):
+            if each.op == self._task.dtype.value and each.operands == (_whole(each.operands[0].node),):
+                each = each.operands[0].node  # it is rounded as it is stored
+                continue
+            scaled, factors = next(_scalings(each), (each, []))
+            axes = {axis for x in factors for axis in x.axes}
+            if scaled is each or (rank in axes and len(axes) > 1):
+                break
+            (inner if rank in axes else outer).insert(0, (each.op, factors))
+            each = scaled
+        statistics = (x for x in in_order(edge.node for _, own in outer for edge in own) if x.kind is Kind.REDUCE)
+        is_norm = any(x.loops == shape and each in _maps_before(x.operands[0].node) for x in statistics)
+        extents = ((count(shape[:-1]).at(x), shape[-1].at(x)) for x in self._task.shapes.values())
+        is_large = all(rows > _FEW_ROWS and columns >= _FEW_COLUMNS for rows, columns in extents)
+        if not (inner and is_norm and is_large and any(map(_is_plain_gemm, _maps_before(each)))):
+            return None
+        weighted = new[each]
+        for op, factors in inner:
+            weighted = _map(op, each, _whole(weighted), *(_renewed(x, new) for x in factors))
+        self.weighted.add(weighted)
+        return self._scaled(gemm.reading([left._replace(node=weighted), _renewed(right, new)]), outer, new)
 
     # ---- Sums of GEMMs
 
@@ -198,6 +255,16 @@ def _scalings(each: Node) -> Iterator[tuple[Node, list[Edge]]]:
         for first, *rest in (each.operands, each.operands[::-1])[: 2 if each.op == "multiply" else 1]:
             if first == _whole(first.node) and first.node.shape == each.shape:
                 yield first.node, rest
+
+
+def _maps_before(top: Node) -> tuple[Node, ...]:
+    """It, and what it is computed from element for element."""
+
+    def alike(each: Node) -> Iterator[Edge]:
+        edges = each.operands if each.kind is Kind.MAP else ()
+        return (edge for edge in edges if edge.node.shape == top.shape and edge == _whole(edge.node))
+
+    return in_order([top], alike)
 
 
 def _is_plain_gemm(each: Node) -> bool:

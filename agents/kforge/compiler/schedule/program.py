@@ -50,7 +50,8 @@ class Program:
         graph, loop = chunks.chunked(task, graph)
         self.chunks = None if loop and loop.logits in scores.nodes else loop
         graph = graph if self.chunks else axes.chosen(task, graph, {each.shape for each in scores.nodes})
-        graph, self.totals, factors = (graph, {}, set()) if self.chunks else linearity.rewritten(task, graph)
+        linear = linearity.Rewritten(graph, {}, set(), set()) if self.chunks else linearity.rewritten(task, graph)
+        graph, self.totals, factors, self.weighted = linear
         self.task, self.graph, self.scores = task, graph, matrices.find(task, graph) if scores.nodes else scores
         self.readers: dict[Node, list[Node]] = {each: [] for each in graph.nodes}
         for each in graph.nodes:

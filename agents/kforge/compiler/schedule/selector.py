@@ -91,6 +91,9 @@ class Selector:
                 continue
             if _buries_a_pick(self.program, host, guest) or _buries_a_pick(self.program, guest, host):
                 continue
+            # It stays with its norm's statistic, so that the tuner can time both in the GEMM against neither
+            if guest.members[0] in self.program.weighted and any(x.kind is Kind.CONTRACT for x in host.anchors):
+                continue
             for kind in dict.fromkeys([host.kind, guest.kind]):
                 yield self._plain_kinds[kind].absorb(host, guest)
 

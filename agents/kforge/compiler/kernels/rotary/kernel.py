@@ -49,7 +49,7 @@ class RotaryGemm(JoinedGemm):
         for reader in program.regions(Pointwise.KIND):
             viewed = {read.node for read in reader.reads if read.loops is None}
             for gemm in (each for each in program.cover.needs(reader) if each.kind == cls.KIND):
-                if gemm.anchors[0] not in viewed or count_batch_axes(gemm.anchors[0]) or len(reader.shape) < 2:
+                if viewed.isdisjoint(gemm.members) or count_batch_axes(gemm.anchors[0]) or len(reader.shape) < 2:
                     continue
                 try:
                     pairs = Pairs(program, gemm, reader)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from kforge.compiler.ir import Kind, Number, Size
+from kforge.compiler.ir import Kind, Node, Number, Size
 from kforge.compiler.ir.algebra import Dimension, Expr
 from kforge.compiler.ir.movements import flat, loops
 from kforge.compiler.ir.sizes import count, written
@@ -38,7 +38,7 @@ class Pairs:
         self.lane, self.width = len(reader.shape) - 1, self._pin(reader.shape[-1].expr).at(self._sizes)
         places = _places(program, reader)
         views = [place for place in places if place[0].source in gemm.members]
-        if any(each.source is not gemm.anchors[0] or each.kind is not Kind.VIEW for each, _ in views):
+        if not all(each.kind is Kind.VIEW and _is_by_rows(each.operands[0].node, gemm) for each, _ in views):
             raise NoPairs
         self.rows = self._rows(gemm, places, views)
         self.heads = tuple(axis for axis in range(self.lane) if axis not in self.rows)
@@ -119,6 +119,15 @@ class Pairs:
             return None
         with np.errstate(divide="ignore"):
             return np.asarray(getattr(np, each.op)(*inner), np.int64)
+
+
+def _is_by_rows(each: Node, gemm: Region) -> bool:
+    """Whether it is the GEMM's result, or made of that and of values for whole rows, such as a norm's factor."""
+    if each is gemm.anchors[0]:
+        return True
+    along = [edge for edge in each.operands if len(each.shape) - 1 in edge.axes]
+    is_aligned = each.kind is Kind.MAP and len(along) == 1 and along[0].axes == home(each)
+    return is_aligned and _is_by_rows(along[0].node, gemm)
 
 
 def _dimensions(index: Expr) -> list[str]:

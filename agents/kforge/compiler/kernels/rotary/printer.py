@@ -30,7 +30,16 @@ class PairsBody(Body):
         if 0 in offsets and offsets - {0}:
             offset = expressions.size(written(self._pairs.offset((each, index))), self._coordinate)
             code = Code(f"({offset} == 0 ? total[i] : partner[i])")
+        code = self._of_total(each.operands[0].node, code)
         return expressions.masked(each.operands[0].mask, code, "0.0f", self._loops_of(each, index, value))
+
+    def _of_total(self, each: Node, total: Code) -> Code:
+        """A value that differs from column to column only by the GEMM's total."""
+        if each is self._group.anchors[0]:
+            return total
+        places = operands(each, (*self._pairs.rows, self._lane))
+        codes = [self._of_total(x, total) if self._lane in index else self._value(x, index) for x, index in places]
+        return expressions.operation(each.op, each.number, codes, each in self._program.fast)
 
     def _coordinate(self, loop: int) -> Code:
         """A row's number is divided in 32 bits. In 64 that is a call, round which the accumulators would spill."""

@@ -30,7 +30,7 @@ _INSTRUCTIONS_PER_US, _FINISH_US = 128 * 1750, 2.0  # of a multiprocessor
 
 
 class GemmWithStatistics(JoinedGemm):
-    """Its parts are the GEMM, a row kernel that stores no rows, and those that pick one element of each row."""
+    """Its parts are the GEMM, a row kernel that stores only `weighted` rows, and those that pick an element a row."""
 
     ENGINES = (Engine.MMA, Engine.TF32X3, Engine.TF32, Engine.WGMMA)
     IDEA = "a GEMM's epilogue takes the statistics of its rows"
@@ -39,7 +39,8 @@ class GemmWithStatistics(JoinedGemm):
         super().__init__(program, fusion, device)
         gemm, *after = fusion.parts
         self._formulas = Formulas(program, gemm, after)
-        is_stored_from = bool(self.stored) and any(read.node is self._source for read in gemm.reads)
+        storing = [gemm, *(part for part in after if not program.weighted.isdisjoint(part.writes))]
+        is_stored_from = bool(self.stored) and any(read.node is self._source for x in storing for read in x.reads)
         self._source = self._source if is_stored_from else None
 
     @classmethod
@@ -55,7 +56,7 @@ class GemmWithStatistics(JoinedGemm):
 
     @property
     def stored(self) -> Sequence[Stored]:
-        return [each for each in super().stored if each.value in self.fusion.parts[0].writes]
+        return [each for each in super().stored if each.value.shape == self.region.shape]
 
     # ---- Planning
 
@@ -101,7 +102,7 @@ class GemmWithStatistics(JoinedGemm):
         program, region, parts = self.program, self.region, self.fusion.parts
         tma = any(isinstance(x, WgmmaConfig) and x.epilogue is EpilogueSchedule.TMA_STORE for x in configs)
         terms = TermsBody(program, region, self._formulas)
-        results = (each for part in parts[1:] for each in program.needed(part, parts))
+        results = (each for part in parts[1:] for each in program.needed(part, parts) if each.shape != region.shape)
         return fill(
             "statistics/statistics",
             name=self.name,
@@ -127,9 +128,10 @@ def _offer(program: Program, parts: Sequence[Region]) -> Fusion | Refusal:
     gemm, *after = parts
     reads = [(part, read) for part in after for read in part.reads]
     try:
-        if any(part.deferred or any(each.shape == gemm.shape for each in part.writes) for part in after):
+        whole = {each for part in after for each in part.writes if each.shape == gemm.shape}
+        is_early = whole <= program.weighted and not any(part.deferred for part in after)
+        if not is_early or not whole.isdisjoint((formulas := Formulas(program, gemm, after)).late):
             raise NeedsWholeRows("each element needs the statistics of its whole row")
-        formulas = Formulas(program, gemm, after)
     except NeedsWholeRows as reason:
         return Refusal(parts, str(reason))
     # An extreme of the exact values might equal none of the rounded ones
