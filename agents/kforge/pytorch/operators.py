@@ -41,7 +41,8 @@ _REDUCTIONS |= {"batch_norm", *(f"{kind}_pool{rank}d" for kind in ("max", "avg",
 # The front end reads these, but has no kernel for them that could win, or no gradient. attention.py takes some.
 _LEFT = {*"scaled_dot_product_attention bmm baddbmm embedding index index_select detach copy".split()}
 _LEFT |= {"feature_dropout", "prelu", "zeros_like", "ones_like", "full_like"}
-_LEFT |= {*"fill zero empty_like new_empty index_put".split()}
+_LEFT |= {*"fill zero empty_like new_empty index_put pixel_shuffle pixel_unshuffle _weight_norm".split()}
+_LEFT |= {f"{kind}_cell" for kind in ("rnn_tanh", "rnn_relu", "gru", "lstm")}
 _LEFT |= {f"adaptive_max_pool{rank}d" for rank in (1, 2, 3)}
 _LEFT |= {*"argmax argmin logcumsumexp binary_cross_entropy poisson_nll_loss triplet_margin_loss norm".split()}
 _LEFT |= {*"pairwise_distance cosine_similarity tensordot eye diag diag_embed diagonal trace".split()}

@@ -2,7 +2,9 @@
 
 import string
 
-from kforge.compiler.frontend.torch.as_numpy import NumpyCode, Operands
+import torch
+
+from kforge.compiler.frontend.torch.as_numpy import NumpyCode, Operands, over
 from kforge.compiler.frontend.torch.code import Text
 
 _SAME_NAME = "exp2 log10 tan sinh cosh trunc isnan isinf isfinite"
@@ -55,7 +57,27 @@ class AssortedCode(NumpyCode):
 
     _write_new_ones = _write_new_full = _write_new_zeros
 
+    def _write_nan_to_num(self, o: Operands) -> str:
+        """An intermediate that stays in float32 is replaced where its own type would have overflowed."""
+        self._require(self._node.meta["val"].is_floating_point())
+        most = torch.finfo(self._node.meta["val"].dtype).max
+        defaults = {"nan": 0.0, "posinf": most, "neginf": -most}
+        ends = f"np.where({{x}} > {most}, {{posinf}}, np.where({{x}} < {-most}, {{neginf}}, {{x}}))"
+        given = {name: each if o[name] is None else o[name] for name, each in defaults.items()}
+        return self._fill(f"np.where(np.isnan({{x}}), {{nan}}, {ends})", o | given)
+
+    def _write_one_hot(self, o: Operands) -> str:
+        """Only an input's range makes a label that is out of range loud."""
+        self._require(o["x"] in self.program.inputs)
+        return f"({self.text(o['x'])}[..., None] == np.arange({self.axes.shape(self._node)[-1]})).astype(np.int64)"
+
     # ---- Reductions and products
+
+    def _write__weight_norm(self, o: Operands) -> str:
+        v, rank = self.named(o["v"]), o["v"].meta["val"].ndim
+        axes = [axis for axis in range(rank) if axis != o["dim"]]
+        self._require(axes and o["dim"] >= -1)
+        return f"{v} * ({self.text(o['g'])} / np.sqrt(({v} * {v}).sum({over(axes)})))"
 
     def _write_nansum(self, o: Operands) -> str:
         return self._reduced(self._fill("np.where(np.isnan({x}), 0, {x})", o), "sum", o)

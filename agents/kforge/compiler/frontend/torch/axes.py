@@ -253,6 +253,9 @@ def _parts(program: Program) -> Iterator[Expression]:
             for axis, pair in enumerate(zip(source, index, strict=False)):
                 if axis != node.args[1] % len(source) and all(isinstance(each, torch.SymInt) for each in pair):
                     yield from [sympy.Eq(*(x.node.expr for x in pair))] * (pair[0].node.hint == pair[1].node.hint)
+        if is_aten(node) and operator_of(node) == "pixel_unshuffle":
+            image, factor = node.args
+            yield from (sympy.Eq(Mod(_expression(size), factor), 0) for size in image.meta["val"].shape[-2:])
         if is_aten(node) and operator_of(node) in ("chunk", "split"):
             operands = operands_of(node)
             size = operands["x"].meta["val"].shape[operands["dim"]]

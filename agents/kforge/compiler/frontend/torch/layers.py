@@ -7,15 +7,16 @@ import torch
 from kforge.compiler.frontend.torch.as_numpy import Operands, over
 from kforge.compiler.frontend.torch.assorted import FORMULAS, AssortedCode
 from kforge.compiler.frontend.torch.capture import Node
+from kforge.compiler.frontend.torch.cells import CellCode
 from kforge.compiler.frontend.torch.channel_norms import ChannelNormCode
 from kforge.compiler.frontend.torch.losses import REDUCED, LossCode
+from kforge.compiler.frontend.torch.resampling import ResamplingCode
 from kforge.compiler.frontend.torch.scans import ScanCode
-from kforge.compiler.frontend.torch.windows import WindowCode
 from kforge.compiler.frontend.torch.writes import WriteCode
 
 
-class LayerCode(WindowCode, ChannelNormCode, AssortedCode, LossCode, ScanCode, WriteCode):
-    formulas = WindowCode.formulas | FORMULAS
+class LayerCode(ResamplingCode, ChannelNormCode, AssortedCode, CellCode, LossCode, ScanCode, WriteCode):
+    formulas = ResamplingCode.formulas | FORMULAS
 
     def _write_softmax(self, o: Operands) -> str:
         """Where it may be attention's, the rows' totals get names, so that a pair can save them."""

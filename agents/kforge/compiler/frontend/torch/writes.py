@@ -9,6 +9,7 @@ from kforge.compiler.frontend.torch.errors import Unreadable
 
 _IN_ORDER = {*"view _unsafe_view reshape flatten unflatten squeeze unsqueeze view_as reshape_as".split()}
 _IN_ORDER |= {*"to type_as contiguous alias detach dropout feature_dropout lift_fresh".split()}
+_PARTS = {"slice", "select", "narrow"}
 _OWN_INVERSES = {*"t numpy_T mT transpose swapaxes swapdims".split()}
 
 
@@ -57,10 +58,9 @@ class WriteCode(NumpyCode):
         """The tensor that owns the memory, and the name of its values once `view` has these."""
         while parent := self._parent(view):
             name, shape = operator_of(view).removesuffix("_"), self.axes.shape(view)
-            if name in ("slice", "select", "narrow"):
+            if name in _PARTS and shape != self.axes.shape(parent):
                 self._texts[parent] = whole = self.let("updated", f"{self._current(parent)}.copy()")
-                part = str(super()._step(view))
-                self._assign(f"{whole}[:]" if part == whole else part, values)
+                self._assign(str(super()._step(view)), values)
                 values = whole
             elif name in _OWN_INVERSES:
                 self._texts[parent] = values
@@ -68,7 +68,7 @@ class WriteCode(NumpyCode):
             elif name == "permute":
                 order = [axis % len(shape) for axis in operands_of(view)["dims"]]
                 values = self.let("updated", f"{values}.transpose({sorted(range(len(order)), key=order.__getitem__)})")
-            elif name in _IN_ORDER:
+            elif name in _IN_ORDER | _PARTS:
                 if (sizes := self.axes.shape(parent)) != shape:
                     values = self.let("updated", f"{values}.reshape({', '.join(sizes) or '()'})")
             elif not targets_of(view):
