@@ -246,6 +246,13 @@ def test_integers_that_are_only_compared_may_have_any_value(drop_in):
     torch.testing.assert_close(torch.compile(module, backend="eager", fullgraph=True)(x, ids), original(x, ids))
 
 
+def test_an_original_with_a_compiled_part_is_compared_as_it_is_written(drop_in):
+    original = modules.Unpadded()
+    original.forward = torch.compile(original.forward, backend=lambda *_: 1 / 0)
+    module, x = drop_in("Unpadded", "x=4x8", "ids=4:int64").sharing(original), torch.randn(2, 8)
+    torch.testing.assert_close(module(x, torch.tensor([3, 4])), x)
+
+
 WINDOW = ("q=2x16x8", "k=2x16x8")
 
 

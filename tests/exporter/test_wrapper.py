@@ -17,6 +17,7 @@ import pytest
 
 from exports import host_cupy, run_of
 from host_nvcc import HostMachine
+from kforge.exporter.package.sizes import solve
 from kforge.workflows import export as workflow
 from kforge_toolchain.device import emulated
 from kforge_toolchain.task import is_valid, load_task
@@ -91,6 +92,11 @@ def test_it_infers_sizes_makes_outputs_and_updates_in_place(made):
     mine = made.cupy.empty((3,), np.int64)
     assert made.run(table, ids, grad, marks=mine)[2] is mine
     assert mine.tolist() == [1, 2, 3]
+
+
+def test_an_equation_that_many_sizes_meet_settles_none():
+    assert solve({"dimensions": ["N"], "tensors": {}, "equations": ["N - 2 * (N // 2)"]}, {}, {}) == {}
+    assert solve({"dimensions": ["N"], "tensors": {}, "equations": ["2 * N - 6"]}, {}, {}) == {"N": 3}
 
 
 def test_bad_calls_are_refused_before_any_launch(made):

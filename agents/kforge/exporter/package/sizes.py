@@ -79,6 +79,7 @@ def _solve(formula: str, value: int, name: str, known: Mapping[str, int]) -> int
         while high < MAX_SIZE and gap(high) * first > 0:
             high = min(2 * high, MAX_SIZE)
         size = bisect.bisect_left(range(high), True, lo=1, key=lambda size: gap(size) * first <= 0)
-        return size if gap(size) == 0 != gap(size + 1) else None
+        # `N == 2 * (N // 2)` holds again and again.
+        return size if gap(size) == 0 and gap(size + 1) and gap(2 * size) else None
     except FormulaError:
         return None

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import random
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -19,7 +20,9 @@ class Differs(Exception):
 
 @contextlib.contextmanager
 def in_float64(device: Any) -> Iterator[None]:
-    with torch.inference_mode(False), torch.enable_grad(), defaults(str(device)), Wide(), _Epsilon():
+    """Compiled parts run as they are written. There are none before the compiler is loaded, which takes seconds."""
+    eager = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
+    with eager, torch.inference_mode(False), torch.enable_grad(), defaults(str(device)), Wide(), _Epsilon():
         yield
 
 
