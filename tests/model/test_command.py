@@ -111,6 +111,8 @@ def test_a_search_that_waits_for_a_reply_holds_up_nothing_else(here):
         (["net.py:module"], "gives a Net; it must give (module, inputs)"),
         (["net.py:(module, 3)"], "give a tuple of arguments or a dict of keywords"),
         (["net.py:broken"], "its step fails with"),
+        (["net.py:(torch.nn.Linear(8, 8), torch.ones(3, 7))"], "its step fails with RuntimeError: a and b must"),
+        (["net.py:(m := torch.nn.Linear(8, 8), m.compile() or torch.ones(8))"], "own `.compile()`"),
         (["net.py:(torch.relu, (torch.ones(2),))"], "for the call alone, give --forward"),
         (["net.py:broken", "--autocast", "int8"], "--autocast takes bfloat16 or float16"),
         (["net.py:broken", "--baseline", "x.cu"], "--baseline is for a task"),

@@ -368,6 +368,8 @@ def test_on_the_cpu_the_named_back_end_is_inductor(tmp_path, monkeypatch, capsys
         ({"minutes": -1}, "`minutes` must be a number of 0 or more"),
         ({"extra_memory": "10%"}, "`extra_memory` must be a number"),
         ({"max_rounds": -1}, "--max-rounds must be 0 or more"),
+        ({"max_rounds": "3"}, "`max_rounds` is '3'. Input should be a valid integer"),
+        ({"agent": ["a", "b"]}, "`agent` is .* valid string"),
         ({"mode": "fastest"}, "fastest"),
     ],
 )

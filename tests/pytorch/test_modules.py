@@ -258,6 +258,7 @@ def test_a_wrong_formula_is_caught_against_the_module(read, monkeypatch):
         ("Of(lambda _, x: x * torch.no_grad()(torch.exp)(x))", ["x=8"], "torch.no_grad may change its gradient"),
         ("Of(lambda _, x: Clipped.apply(x))", ["x=64x8"], "the autograd.Function `Clipped` may change"),
         ("Of(remembering, last=0)", ["x=4x8"], "`y` differs from the module's"),
+        ("nn.Embedding(8, 4, sparse=True)", ["x=4:int64"], "asks for a sparse gradient"),
         ("nn.Embedding(8, 4).requires_grad_(False)", ["x=4:int64"], "leave --backward out"),
         ("nn.Sequential(*(nn.Linear(2, 2) for _ in range(32)))", ["x=2"], "it has 65 tensors"),
         ("Of(lambda _, x: (-x * x).sqrt())", ["x=8"], "gives NaN on random inputs"),
@@ -287,6 +288,22 @@ def test_the_command_prints_one_document_and_overwrites_nothing(tmp_path, monkey
     first, second = (CliRunner().invoke(app, [*words, "--out", "net.yaml"]) for _ in range(2))
     assert (first.exit_code, second.exit_code) == (0, 2)
     assert json.loads(first.stdout)["task"] == str(tmp_path / "net.yaml")
+
+
+def test_a_script_with_options_compiled_parts_and_names_beyond_ascii(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", ["kforge", "init"])
+    lines = [
+        "import argparse, torch",
+        "argparse.ArgumentParser().parse_args()",
+        "gate = torch.compile(lambda x: x.sigmoid(), backend=lambda *_: 1 / 0)",
+        "class Net(torch.nn.Module):",
+        "    def forward(self, größe, x): return gate(größe) * x",
+    ]
+    (tmp_path / "net.py").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
+    words = ["init", "--from", "net.py:Net", "--input", "größe=4x8", "--input", "x=4x8", "--out", "net.yaml"]
+    assert CliRunner().invoke(app, words).exit_code == 0
+    assert "np.exp(" in (tmp_path / "net.yaml").read_text()
 
 
 def test_a_pair_without_a_module_gets_a_starter_and_a_stub_for_each_half(tmp_path, monkeypatch):

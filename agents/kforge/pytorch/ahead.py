@@ -2,17 +2,18 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch._dynamo.exc import BackendCompilerFailed
+from torch._dynamo.exc import BackendCompilerFailed, TorchRuntimeError
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kforge.compiler.frontend.torch.errors import blaming
 from kforge.compiler.frontend.torch.source import run_file
-from kforge.pytorch.backend import Compilers, compiled, name_of
+from kforge.exporter.package.pytorch.habits import quiet
+from kforge.pytorch.backend import Compilers, compiled, name_of, refuse_compiled
 from kforge.pytorch.operators import value_of
 from kforge.pytorch.outline import hint
 from kforge.pytorch.session import Session
@@ -43,8 +44,10 @@ def optimize_model(
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
     machine = session.machine(device)
     assert machine
+    text = read_source(file)
     with naming(file):
-        module, args, kwargs = _example(file, expression, device)
+        module, args, kwargs = _example(file, text, expression, device)
+    refuse_compiled(module)
     session.name = name_of(module)
     say(
         f"Device: {machine.device.name}"
@@ -52,15 +55,12 @@ def optimize_model(
         else "No GPU: building and checking on the CPU. Nothing will be timed."
     )
     compilers = Compilers.of({}) if on_gpu else Compilers({}, _sketch, _sketch)
-    fast = torch.compile(module, backend=functools.partial(compiled, session, compilers))
     casting = torch.autocast(device.type, _AUTOCAST[autocast.lower()]) if autocast else contextlib.nullcontext()
     try:
         with blaming(f"{file}: its step", file), torch.set_grad_enabled(not forward):
-            try:
-                with casting:
-                    result = fast(*args, **kwargs)
-            except BackendCompilerFailed as error:
-                raise error.inner_exception from None
+            fast = torch.compile(module, backend=functools.partial(compiled, session, compilers))
+            with casting, _own_errors():
+                result = fast(*args, **kwargs)
             if not forward:
                 _backward(result, on_gpu)
     except KforgeError as error:
@@ -68,7 +68,24 @@ def optimize_model(
         raise
     with (run := session.begun(machine)).opened() as writer:
         writer.log(ending(writer))
+    if not run.result.regions:
+        say("No region was found: Dynamo's graphs have no GEMM or reduction that kforge takes, in 16 or 32 bits.")
     return run.result
+
+
+@contextlib.contextmanager
+def _own_errors() -> Iterator[None]:
+    """Dynamo wraps those of a back end and of an operator, and logs a traceback for the latter."""
+    try:
+        with quiet():
+            yield
+    except BackendCompilerFailed as error:
+        raise error.inner_exception from None
+    except TorchRuntimeError as error:
+        cause: BaseException = error
+        while "FakeTensor(" in str(cause) and (earlier := cause.__cause__ or cause.__context__):
+            cause = earlier
+        raise cause from None
 
 
 def _sketch(module: Any, inputs: Any) -> Callable[..., Any]:
@@ -87,9 +104,9 @@ def _sketch(module: Any, inputs: Any) -> Callable[..., Any]:
     return lambda *_: [*map(blank, values)]
 
 
-def _example(file: Path, expression: str, device: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+def _example(file: Path, text: str, expression: str, device: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
     """Made on the device by default, and moved there in any case."""
-    names = run_file(file, read_source(file), beside=True)
+    names = run_file(file, text, beside=True)
     if expression.isidentifier() and expression not in names:
         own = [name for name in names if not name.startswith("_")]
         raise InputError(f"it has no {expression!r}; {suggest(expression, own) if own else 'it defines nothing'}")

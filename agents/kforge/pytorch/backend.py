@@ -18,6 +18,7 @@ from kforge.pytorch.session import KEYWORDS, Session
 from kforge.pytorch.steps import obstacle_in
 from kforge.pytorch.tuning import Tuning
 from kforge.roles.conversation import INTERRUPTED
+from kforge_toolchain.errors import InputError
 
 _sessions: dict[str, Session] = {}
 
@@ -38,10 +39,16 @@ class Compilers(NamedTuple):
 
 def wrapped(module: Any, keywords: dict[str, Any], dynamic: bool | None, fullgraph: bool, mode: str | None) -> Any:
     """It begins a new budget. The back end is the same for all, so like layers share their compiled code."""
+    refuse_compiled(module)
     session = _sessions[_key(keywords)] = Session.of(keywords)
     session.name = name_of(module)
     options = keywords | inductor.settings(mode, {})
     return torch.compile(module, backend=backend, dynamic=dynamic, fullgraph=fullgraph, options=options)
+
+
+def refuse_compiled(module: Any) -> None:
+    if getattr(module, "_compiled_call_impl", None):
+        raise InputError("the module's own `.compile()` keeps its graph from kforge; take that call out")
 
 
 def name_of(module: Any) -> str:

@@ -7,7 +7,9 @@ import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, get_type_hints
+
+from pydantic import TypeAdapter, ValidationError
 
 from kforge.bench.table import aligned, one_line
 from kforge.pytorch import ranks
@@ -26,7 +28,7 @@ from kforge_toolchain.text import suggest
 
 MINUTES = 10.0
 
-_SEARCH, _PLACE = ({each.name for each in dataclasses.fields(kind)} for kind in (Options, Where))
+_SEARCH, _PLACE = map(get_type_hints, (Options, Where))
 KEYWORDS = {"minutes", "extra_memory", "runs_dir", *_SEARCH, *_PLACE}
 
 
@@ -68,7 +70,12 @@ class Session:
         """From those of `kforge.compile`. `max_minutes` is another name for `minutes`."""
         for name in keywords.keys() - KEYWORDS:
             raise InputError(f"kforge.compile has no keyword {name!r}; {suggest(name, sorted(KEYWORDS))}")
-        search, place = ({name: keywords[name] for name in names & keywords.keys()} for names in (_SEARCH, _PLACE))
+        search, place = ({name: keywords[name] for name in keywords.keys() & names} for names in (_SEARCH, _PLACE))
+        for name, value in (search | place).items():
+            try:
+                TypeAdapter((_SEARCH | _PLACE)[name]).validate_python(value, strict=True)
+            except ValidationError as error:
+                raise InputError(f"`{name}` is {value!r}. {error.errors()[0]['msg']}") from None
         limits = [each for each in (search.pop("max_minutes", None), keywords.get("minutes")) if each is not None]
         if not isinstance(runs_dir := keywords.get("runs_dir", "runs"), str | os.PathLike):
             raise InputError(f"`runs_dir` must be a path, not {runs_dir!r}")

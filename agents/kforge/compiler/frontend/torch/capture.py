@@ -9,7 +9,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import DynamicOutputShapeException, FakeTensorMode
 from torch.export import Dim
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -112,6 +112,8 @@ def capture(example: Example, freedom: Freedom) -> Program:
             exported = torch.export.export(_Pure(example), (fakes,), dynamic_shapes=(free,), strict=False)
         except GuardOnDataDependentSymNode as error:
             raise InputError(_by_value(example, error)) from None
+        except DynamicOutputShapeException as error:
+            raise InputError(f"the size of what {error.func} gives depends on the values in a tensor") from None
     nodes, signature = list(exported.graph.nodes), exported.graph_signature
     by_name = {node.name: node for node in nodes}
     inputs = {by_name[name]: each for name, each in zip(signature.user_inputs, tensors, strict=True)}

@@ -1,5 +1,6 @@
 """From an example to a task file. Each step takes the first of its options that agrees with the module."""
 
+import contextlib
 import math
 import re
 import tempfile
@@ -7,6 +8,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
+
+import torch
 
 from kforge.compiler.frontend.numpy.tracer import trace
 from kforge.compiler.frontend.torch.angles import with_exact_angles
@@ -47,6 +50,7 @@ class Converted:
     notes: tuple[str, ...]
 
 
+@torch.compiler.set_stance("force_eager")  # type: ignore[untyped-decorator]  # a module may have compiled parts
 def convert(example: Example, stem: str, backward: bool = False, least_width: int = 1) -> Converted:
     """The task `stem.yaml`. It allows no dimension of a parameter under `least_width`, unless the module's own is."""
     graphs, notes = _Graphs(), list[str]()
@@ -60,7 +64,7 @@ def convert(example: Example, stem: str, backward: bool = False, least_width: in
         if backward and not draft.gradients:
             raise InputError("it reads no argument of floats and no parameter that learns; leave --backward out")
         if backward:
-            refuse_hidden_gradients(example)
+            refuse_hidden_gradients(example, draft.program)
         try:
             draft = reader.in_numpy(draft)
         except InputError as error:
@@ -123,13 +127,23 @@ class _Reader:
         return replace(draft, constraints=tuple(self._verifier(draft).needed(axes.doubts)))
 
     def in_numpy(self, draft: Draft) -> Draft:
-        """With the constraints under which it can be traced, as `T >= 2` for the mean of `x[:, 1:]`."""
+        """Where it cannot be traced with the parameters' sizes free, as when a sum of them is split, they are fixed."""
+        draft, can_trace = self._constrained(draft)
+        if not can_trace and draft.held_dimensions:
+            with contextlib.suppress(Unreadable):
+                fixed = replace(self.in_pytorch(Freedom.ARGUMENTS), backward=draft.backward)
+                fixed, can_trace = self._constrained(fixed)
+                draft = fixed if can_trace else draft
+        return _with_numpy(self.checked(draft, Verifier.forward, *[Verifier.backward] * draft.backward), rounds=True)
+
+    def _constrained(self, draft: Draft) -> tuple[Draft, bool]:
+        """With the constraints that a trace needs, as `T >= 2` for the mean of `x[:, 1:]`, and whether they suffice."""
         draft = _with_numpy(draft)
         while (error := self.untraceable(draft)) and (lacking := error.constraint):
             if lacking in draft.constraints or not evaluate(lacking, draft.axes.sizes):
                 break
             draft = replace(draft, constraints=(*draft.constraints, lacking))
-        return _with_numpy(self.checked(draft, Verifier.forward, *[Verifier.backward] * draft.backward), rounds=True)
+        return draft, error is None
 
     def untraceable(self, draft: Draft) -> Untraceable | None:
         try:

@@ -7,6 +7,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from kforge.compiler.frontend.torch.capture import Program, is_aten, operands_of
 from kforge.compiler.frontend.torch.effects import fake_tensors
 from kforge.compiler.frontend.torch.errors import blaming
 from kforge.compiler.frontend.torch.example import Example
@@ -14,7 +15,10 @@ from kforge_toolchain.dialect.wide import Tensor
 from kforge_toolchain.errors import InputError
 
 
-def refuse_hidden_gradients(example: Example) -> None:
+def refuse_hidden_gradients(example: Example, program: Program) -> None:
+    for given in map(operands_of, filter(is_aten, program.steps)):
+        if given.get("sparse") or given.get("sparse_grad"):
+            raise InputError("it asks for a sparse gradient, and a task's tensors are dense; take that option out")
     with blaming("its `forward`", example.path), fake_tensors(example) as tensors, torch.enable_grad():
         for each in example.tensors:
             tensors[each.name] = tensors[each.name].requires_grad_(each.learns).clone()

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -64,7 +65,7 @@ def run_file(path: Path, text: str, beside: bool) -> dict[str, Any]:
         sys.path += [str(folder), str(root), str(Path.cwd())]
     sys.modules[file.__name__] = file  # a dataclass looks its module up
     torch.manual_seed(_SEED)
-    with blaming("it", path):
+    with blaming("it", path), mock.patch.object(sys, "argv", [str(path)]):  # or its argparse would read kforge's
         exec(compile(text, str(path), "exec"), vars(file))
     return vars(file)
 
