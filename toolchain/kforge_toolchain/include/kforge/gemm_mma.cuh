@@ -16,6 +16,7 @@ template <class Operands, int BM, int BN, int BK, int STAGES, bool LEFT_SUMS = f
 struct MmaGemm {
   using T = typename Operands::Left;
   using Arguments = PointerArguments<Operands>;
+  using Job = typename Operands::Job;
   static constexpr int SIDES = Operands::SIDES, WIDTH = BN / SIDES;  // an output tile's columns
   static constexpr int WARPS_N = BM == 16 ? 4 : WIDTH <= Operands::WARP_COLUMNS ? 1 : 2, WARPS_M = 4 / WARPS_N;
   static constexpr int THREADS = 128;
@@ -33,20 +34,40 @@ struct MmaGemm {
   static constexpr int RING_BYTES = STAGES * sizeof(Stage), SCRATCH_BYTES = 4 * Output::SCRATCH_FLOATS * sizeof(float);
 
   template <class Kernel, class Context>
-  static Product launch(Queue& queue, Kernel kernel, const Context& context, LeftOperand<Operands> left,
-                        RightOperand<Operands> right, const Extent& extent, Division division, const Staging& = {}) {
+  static Job launch(Queue& queue, Kernel kernel, const Context& context, LeftOperand<Operands> left,
+                    RightOperand<Operands> right, const Extent& extent, Division division, const Staging& = {}) {
     if (SIDES == 2) division.splits = 1;
-    const Product job = Product::divide<BM, WIDTH, BK, LEFT_SUMS>(queue, pad_k_to_steps<BK>(extent, left), division);
-    queue.launch(kernel, job.tiles(), THREADS, greatest(RING_BYTES, SCRATCH_BYTES), context,
-                 Arguments{left, right, job});
+    Job job;
+    unsigned blocks;
+    if constexpr (Operands::STREAM_K) {
+      job = Job::template divide<BM, BN, BK>(queue, extent, division, Operands::STREAM_K);
+      blocks = job.whole + job.shares;
+    } else {
+      job = Product::divide<BM, WIDTH, BK, LEFT_SUMS>(queue, pad_k_to_steps<BK>(extent, left), division);
+      blocks = job.tiles();
+    }
+    queue.launch(kernel, blocks, THREADS, greatest(RING_BYTES, SCRATCH_BYTES), context, Arguments{left, right, job});
     return job;
   }
 
   template <class Epilogue>
   static KFORGE_DEVICE void run(const Arguments& arguments, const Epilogue& epilogue) {
+    if constexpr (Operands::STREAM_K) {  // a whole tile, or a share's one or two pieces
+      unsigned unit = blockIdx.x;
+#pragma unroll 1
+      do run_unit(arguments, unit, epilogue);
+      while (unit >= arguments.job.whole && arguments.job.has(unit += arguments.job.grid));
+    } else {
+      run_unit(arguments, blockIdx.x, epilogue);
+    }
+  }
+
+ private:
+  template <class Epilogue>
+  static KFORGE_DEVICE void run_unit(const Arguments& arguments, unsigned unit, const Epilogue& epilogue) {
     extern __shared__ __align__(128) unsigned char mma_shared[];
-    const Product& job = arguments.job;
-    const Tile tile = job.template tile<BM, WIDTH>(blockIdx.x);
+    const Job& job = arguments.job;
+    const Tile tile = job.template tile<BM, WIDTH>(unit);
     const int warp = threadIdx.x / 32, row = warp / WARPS_N * WM, column = warp % WARPS_N * WN;
 
     // Mainloop
@@ -77,6 +98,9 @@ struct MmaGemm {
         }
       }
     });
+
+    if constexpr (Operands::STREAM_K)
+      if (tile.split >= 0) return job.template store_piece<BM, BN, WM, WN>(acc, tile, row, column);
 
     // Epilogue. Its scratch reuses the stages' memory
     if (LEFT_SUMS && column == 0) {

@@ -74,6 +74,7 @@ template <class Operands_, int BM, int BN, int STAGES, bool LEFT_SUMS = false, c
 struct WgmmaGemm {
   using Operands = Operands_;
   using T = typename Operands::Left;
+  using Job = typename Operands::Job;
   static constexpr int SIDES = Operands::SIDES, WIDTH = BN / SIDES;  // an output tile's columns
   static constexpr int TERMS = Operands::TERMS;
   static constexpr bool BATCHED = Operands::BATCHED, IN_TF32 = std::is_same_v<T, float>;
@@ -87,6 +88,7 @@ struct WgmmaGemm {
   static_assert(!Operands::PROMOTED || (BM <= 128 && BN <= 192), "a promoted sum takes twice as many");
   static_assert(STAGES >= 2, "a stage is released one step late");
   static_assert(!BATCHED || (SIDES * TERMS == 1 && !LEFT_SUMS && Schedule::SPLIT_K), "these take only one batch");
+  static_assert(!Operands::STREAM_K || (Schedule::PERSISTENT && !LEFT_SUMS), "a block goes on to its share's pieces");
 
   struct Stage {
     SwizzledRows<BM> left;
@@ -111,7 +113,7 @@ struct WgmmaGemm {
   struct OneBatch {
     CUtensorMap left[TERMS], right[TERMS][SIDES];
     typename Schedule::Arguments schedule;
-    Product job;
+    Job job;
     int first_steps[TERMS];
   };
   struct Batches : OneBatch { Divisor left_inner, right_inner; };
@@ -119,17 +121,21 @@ struct WgmmaGemm {
   using Matrices = std::conditional_t<BATCHED, OneOperand<Operands, T>, Pitched>;
 
   template <class Kernel, class Context>
-  static Product launch(Queue& queue, Kernel kernel, const Context& context,
-                        const LeftOperand<Operands, T, Matrices>& left, const RightOperand<Operands, T, Matrices>& right,
-                        const Extent& extent, Division division, const Staging& staging = {}) {
+  static Job launch(Queue& queue, Kernel kernel, const Context& context,
+                    const LeftOperand<Operands, T, Matrices>& left, const RightOperand<Operands, T, Matrices>& right,
+                    const Extent& extent, Division division, const Staging& staging = {}) {
     // Cluster split-K is not persistent, and st.async needs a cluster of at least two
     division.cluster.k_splits = Schedule::PERSISTENT ? 1 : greatest(division.cluster.k_splits, 2);
     if (!Schedule::SPLIT_K || SIDES == 2) division.splits = 1;
-    Product job = Product::divide<BM, WIDTH, BK, LEFT_SUMS>(queue, pad_k_to_steps<BK>(extent, left), division);
+    Job job;
+    if constexpr (Operands::STREAM_K) job = Job::template divide<BM, BN, BK>(queue, extent, division, Operands::STREAM_K);
+    else job = Product::divide<BM, WIDTH, BK, LEFT_SUMS>(queue, pad_k_to_steps<BK>(extent, left), division);
     const auto schedule = Schedule::arguments(queue, job, staging);
     if (!queue.live()) return job;
     Grid grid = {job.tiles(), THREADS, SHARED_BYTES, job.cluster.size()};
-    if (Schedule::PERSISTENT) {  // the fewest blocks that still finish in the fewest waves
+    if constexpr (Operands::STREAM_K) {
+      grid.blocks = job.grid * grid.cluster;
+    } else if (Schedule::PERSISTENT) {  // the fewest blocks that still finish in the fewest waves
       const int64_t waves = ceil_div(grid.blocks, queue.resident(kernel, grid, BLOCKS));
       grid.blocks = ceil_div(grid.blocks / grid.cluster, waves) * grid.cluster;
     }
@@ -203,7 +209,12 @@ struct WgmmaGemm {
     return Operands::RIGHT_K ? Pitched(matrix + start * k_size) : Pitched(matrix + start, columns);
   }
 
-  static KFORGE_DEVICE Tile tile_of(const Product& job, unsigned unit) {
+  static KFORGE_DEVICE bool has(const Job& job, unsigned unit) {
+    if constexpr (Operands::STREAM_K) return job.has(unit);
+    else return unit < job.order.units;
+  }
+
+  static KFORGE_DEVICE Tile tile_of(const Job& job, unsigned unit) {
     Tile tile =
         job.template tile<BM, WIDTH, BATCHED, Schedule::SPLIT_K>(unit, ClusterCoord::of(cluster_rank(), job.cluster));
     int row = tile.row, column = tile.column;
@@ -236,7 +247,7 @@ struct WgmmaGemm {
   }
 
   static KFORGE_DEVICE void produce(const Arguments& arguments, Shared& shared, bool is_load_warp) {
-    const Product& job = arguments.job;
+    const Job& job = arguments.job;
     const Cluster& cluster = job.cluster;
     const ClusterCoord coord = ClusterCoord::of(cluster_rank(), cluster);
     const LeftLoader left = LeftLoader::of(cluster.columns, coord.column, cluster_rank(), cluster.rows);
@@ -289,7 +300,7 @@ struct WgmmaGemm {
           shared.empty[ring.stage].wait(ring.parity ^ 1);
           load(shared.stages[ring.stage], shared.full[ring.stage], step);
         }
-        if (!Schedule::PERSISTENT || (unit += cluster_count()) >= job.order.units) break;
+        if (!Schedule::PERSISTENT || !has(job, unit += cluster_count())) break;
         tile = tile_of(job, unit);
       }
 
@@ -304,7 +315,7 @@ struct WgmmaGemm {
 
   template <class Epilogue>
   static KFORGE_DEVICE void consume(const Arguments& arguments, Shared& shared, int warp, const Epilogue& epilogue) {
-    const Product& job = arguments.job;
+    const Job& job = arguments.job;
     const unsigned lane = threadIdx.x % 32, multicast_size = job.cluster.multicast_size();
     const auto release = [&](int stage) {
       if (lane < multicast_size) shared.empty[stage].arrive_remote((cluster_rank() & -multicast_size) + lane);
@@ -318,6 +329,7 @@ struct WgmmaGemm {
     unsigned unit = cluster_index();
     do {
       const Tile tile = tile_of(job, unit);
+      const bool is_piece = Operands::STREAM_K && tile.split >= 0;  // which has no epilogue
 
       // Mainloop. One step's wgmmas stay in flight while the next are issued, so a stage is released one step late
       float left_sums[4] = {};
@@ -331,7 +343,7 @@ struct WgmmaGemm {
           const auto right = [&](int k) {
             return advance_descriptor<Operands::RIGHT_K>(rights, ring.stage * sizeof(Stage), k);
           };
-          schedule.before_step(step, job, tile, epilogue);
+          if (!is_piece) schedule.before_step(step, job, tile, epilogue);
           shared.full[ring.stage].wait(ring.parity);
           if (LEFT_SUMS && step >= tile.sum_first && step < tile.sum_last) {
             wgmma_fence();
@@ -378,8 +390,10 @@ struct WgmmaGemm {
         fence_registers(left_sums);
         job.store_left_sums(tile, warp * 16, left_sums);
       }
-      schedule.run(acc, job, tile, epilogue, shared.stages);
-    } while (Schedule::PERSISTENT && (unit += cluster_count()) < job.order.units);
+      if constexpr (Operands::STREAM_K)
+        if (is_piece) job.template store_piece<BM, BN, 16, BN>(acc, tile, warp * 16, 0);
+      if (!is_piece) schedule.run(acc, job, tile, epilogue, shared.stages);
+    } while (Schedule::PERSISTENT && has(job, unit += cluster_count()));
     schedule.consumer_tail();
   }
 };

@@ -17,6 +17,8 @@ namespace kforge {
 // An operand's contiguous axis: K, or its M or N.
 enum class Major { K, MN };
 
+struct Product;
+
 template <class LeftType, Major LEFT_MAJOR, class RightType, Major RIGHT_MAJOR>
 struct Operands {
   using Left = LeftType;
@@ -26,6 +28,8 @@ struct Operands {
   static constexpr bool STRIDED = false, BATCHED = false;
   static constexpr bool PROMOTED = false;  // whether WgmmaGemm must keep a sum as accurate as float32's own
   static constexpr int WARP_COLUMNS = 32;  // MmaGemm gives a warp all the columns of a tile that is no wider
+  static constexpr int STREAM_K = 0;       // see gemm/stream_k.cuh
+  using Job = Product;
 };
 
 // A dual GEMM, as in a gated MLP: one left operand times two right ones, its sides. Each side has half of a tile's BN
@@ -287,7 +291,7 @@ template <class Operands>
 struct PointerArguments {
   LeftOperand<Operands> left;
   RightOperand<Operands> right;
-  Product job;
+  typename Operands::Job job;
 };
 
 }  // namespace kforge

@@ -45,7 +45,8 @@ class Tile(NamedTuple):
 class GemmConfig(Config):
     """`splits` is an upper bound on split-K. With `left_sums`, the main loop also sums the left operand over K.
 
-    With `split_tail`, only the rows of the last wave are split. No move leads there, but the tuner may.
+    With `split_tail`, only the rows of the last wave are split. With `stream_k` blocks on each multiprocessor, they
+    all share that wave's steps. No move leads to either, but the tuner may.
     """
 
     engine: Engine
@@ -54,6 +55,7 @@ class GemmConfig(Config):
     splits: int = 1
     left_sums: bool = False
     split_tail: bool = False
+    stream_k: int = 0
 
     @property
     def family(self) -> Hashable:
@@ -69,7 +71,7 @@ class GemmConfig(Config):
         return {move for move, is_held in held.items() if is_held}
 
     def leads_to(self, move: Move, other: Self) -> bool:
-        if other.split_tail:
+        if other.split_tail or other.stream_k:
             return False
         if move is Move.WARPGROUP_MMA:
             return (
@@ -88,7 +90,9 @@ class GemmConfig(Config):
         }.get(move, False)
 
     def describe(self) -> list[str]:
-        return [f"{self.engine} on {'x'.join(map(str, self.tile))} tiles", f"{self.stages} stages"]
+        return [f"{self.engine} on {'x'.join(map(str, self.tile))} tiles", f"{self.stages} stages"] + [
+            "stream-K"
+        ] * bool(self.stream_k)
 
 
 class PortableConfig(GemmConfig):
@@ -99,7 +103,7 @@ class PortableConfig(GemmConfig):
 
     @property
     def code(self) -> Hashable:
-        return self.engine, self.tile, self.stages, self.rounded
+        return self.engine, self.tile, self.stages, self.rounded, self.stream_k
 
 
 class WgmmaConfig(GemmConfig):
@@ -121,7 +125,7 @@ class WgmmaConfig(GemmConfig):
 
     @property
     def code(self) -> Hashable:
-        return self.engine, self.tile, self.stages, self.epilogue, self.padded, self.unaligned
+        return self.engine, self.tile, self.stages, self.epilogue, self.padded, self.unaligned, self.stream_k
 
     def describe(self) -> list[str]:
         m, n, k = self.cluster

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from kforge.compiler.ir import Edge, Kind, Node, Size
 from kforge.compiler.ir.sizes import ONE, ZERO, count
 from kforge.compiler.kernels import epilogue, expressions, transposed
-from kforge.compiler.kernels.gemm import float32_wgmma, library, model, skinny_model, split_tail, wgmma_model
+from kforge.compiler.kernels.gemm import float32_wgmma, library, model, skinny_model, split_tail, stream_k, wgmma_model
 from kforge.compiler.kernels.gemm.config import (
     Engine,
     EpilogueSchedule,
@@ -170,6 +170,8 @@ class Gemm(Kernel[GemmConfig]):
         if type(self) is Gemm and self.batches == ONE and self.left_k_major:
             found += split_tail.configs(tuple(found), self._problem(sizes), self.device)
         is_whole = type(self) is Gemm and self.batches == ONE and not self._is_strided
+        if is_whole:
+            found += stream_k.configs(tuple(found), self._problem(sizes), self.device)
         if is_whole and self.portable in (Engine.TF32X3, Engine.TF32) and self._fits_tma(sizes):
             in_tf32 = self.portable is Engine.TF32 and not self._may_shrink(Engine.TF32)
             form = Float32.IN_TF32 if in_tf32 else Float32.SLICED
@@ -185,7 +187,8 @@ class Gemm(Kernel[GemmConfig]):
     def cost(self, config: GemmConfig, sizes: Sizes) -> float:
         if config.split_tail:
             return sum(self._time(*each) for each in split_tail.launches(config, self._problem(sizes), self.device))
-        return self._time(config, self._problem(sizes))
+        time = self._time(config, self._problem(sizes))
+        return stream_k.microseconds(config, time, self._problem(sizes), self.device) if config.stream_k else time
 
     def _time(self, config: GemmConfig, problem: Problem) -> float:
         if isinstance(config, WgmmaConfig) and config.float32:
@@ -239,6 +242,7 @@ class Gemm(Kernel[GemmConfig]):
             tma=self._tma_tensors() if tma else None,
             splits=any(config.splits > 1 and not config.split_tail for config in configs),
             has_tail=any(config.split_tail for config in configs),
+            streams=any(config.stream_k for config in configs),
             reduction=self.finishes[0].name if has_sums else None,
         )
 
@@ -307,11 +311,11 @@ class Gemm(Kernel[GemmConfig]):
 
     @property
     def functions(self) -> set[str]:
-        return super().functions | {f"finish_tail_{self.name}"}
+        return super().functions | {f"finish_tail_{self.name}", f"finish_pieces_{self.name}"}
 
     def takes_scratch(self, config: GemmConfig) -> bool:
         copies = isinstance(config, WgmmaConfig) and (config.padded or config.float32 is not None)
-        return config.splits > 1 or config.left_sums or copies
+        return config.splits > 1 or config.left_sums or copies or bool(config.stream_k)
 
     def conditions(self, config: GemmConfig) -> list[str]:
         short_enough = [f"{expressions.size(self.k)} <= {4 * _LONGEST_IN_TF32}"] * (not isinstance(self.k.head, int))

@@ -38,6 +38,7 @@ def idea(configs: Collection[GemmConfig]) -> str:
 
 def headers(config: GemmConfig) -> set[str]:
     found = {_ENGINES[config.engine][1], *["gemm/split_tail.cuh"] * config.split_tail}
+    found |= {"gemm/stream_k.cuh"} if config.stream_k else set()
     if isinstance(config, WgmmaConfig):
         found |= {_EPILOGUE_HEADERS[config.epilogue], *["padded.cuh"] * config.padded}
         found |= {_FLOAT32_HEADERS[config.float32]} if config.float32 else set()
@@ -80,10 +81,13 @@ def wgmma_call(name: str, config: WgmmaConfig, epilogue: str) -> str:
 def _run(name: str, config: GemmConfig, gemm: str) -> str:
     if config.split_tail:
         return f"run_with_tail_{name}<{gemm}, {', '.join(map(str, config.tile))}>"
+    if config.stream_k:
+        return f"run_streamed_{name}<{gemm}, {config.tile.m}, {config.tile.n}>"
     return f"run_{name}<{gemm}>"
 
 
 def _gemm(operands: str, config: GemmConfig, own: list[object]) -> str:
+    operands = f"kforge::StreamK<{operands}, {config.stream_k}>" if config.stream_k else operands
     parameters = ", ".join(map(str, [operands, config.tile.m, config.tile.n, *own]))
     return f"kforge::{_ENGINES[config.engine][0]}<{parameters}>".replace(" \n", "\n")
 

@@ -111,8 +111,10 @@ def shared_bytes(engine: Engine, tile: Tile, stages: int) -> int:
     return stages * stage * 2
 
 
-def _occupancy(engine: Engine, area: int, shared: int, device: Device) -> int:
+def occupancy(config: GemmConfig, device: Device) -> int:
     """Blocks on one multiprocessor."""
+    engine, area = config.engine, config.tile.m * config.tile.n
+    shared = shared_bytes(engine, config.tile, config.stages)
     fit = (device.shared_bytes_per_block + 1024) // (shared + 1024)
     if engine is Engine.MMA:
         return min(fit, 2 if area > 8192 else 3 if area > 4096 else 5)
@@ -155,7 +157,7 @@ def microseconds(config: GemmConfig, problem: Problem, device: Device) -> float:
     paced = slowest(step + traits.wait_us, (traits.latency_us + step) / (config.stages - 1))
     paced += (tile.m * problem.odd[0] + tile.n * problem.odd[1]) * tile.k / _ODD_ELEMENTS_PER_US
     chain = traits.start_us + steps * paced + drain
-    resident = min(blocks, _occupancy(engine, area, shared, device))
+    resident = min(blocks, occupancy(config, device))
     sharing = (resident - 1) * traits.crowding * (steps * step + drain)
     compute = max(blocks * steps * step, math.ceil(blocks / resident) * (chain + sharing))
 

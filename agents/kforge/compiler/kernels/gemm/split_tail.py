@@ -33,7 +33,9 @@ def launches(config: GemmConfig, problem: Problem, device: Device) -> list[tuple
 
 
 def without_tail(config: GemmConfig) -> GemmConfig:
-    return config.model_copy(update={"splits": 1, "split_tail": False}) if config.split_tail else config
+    """Neither this nor stream-K."""
+    plain = {"splits": 1, "split_tail": False, "stream_k": 0}
+    return config.model_copy(update=plain) if config.split_tail or config.stream_k else config
 
 
 def _divided(config: GemmConfig, problem: Problem, device: Device) -> tuple[int, int, int]:

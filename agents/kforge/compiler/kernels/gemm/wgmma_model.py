@@ -123,6 +123,12 @@ def shared_bytes(config: WgmmaConfig, results: int, sides: int = 1) -> int:
     return config.stages * _stage_bytes(config) + _finish_bytes(config, results, sides, staged) + 1024
 
 
+def occupancy(config: WgmmaConfig, problem: Problem) -> int:
+    """Blocks on one multiprocessor."""
+    is_small = config.tile.m * config.tile.n <= 64 * 128
+    return 2 if is_small and shared_bytes(config, problem.results, problem.sides) <= _HALF_BYTES + 1024 else 1
+
+
 def microseconds(config: WgmmaConfig, problem: Problem, device: Device) -> float:
     (m, n, _), (down, across, along_k) = config.tile, config.cluster
     flops_per_us, bytes_per_us = rates(Engine.WGMMA, device)
@@ -134,8 +140,7 @@ def microseconds(config: WgmmaConfig, problem: Problem, device: Device) -> float
     # The busiest multiprocessor
     slots = device.multiprocessors if size <= 2 else int(device.multiprocessors * _CLUSTERED_SHARE) // size * size
     turns = math.ceil(blocks / slots)
-    is_small = area <= 64 * 128 and shared_bytes(config, problem.results, problem.sides) <= _HALF_BYTES + 1024
-    together = min(turns, 2 if is_small else 1)
+    together = min(turns, occupancy(config, problem))
     multiply = 2 * area * _BOX / (_PEAK * flops_per_us / device.multiprocessors)
     loads = _stage_bytes(config) / _INGEST_BYTES_PER_US, _LATENCY_US / (config.stages - 1) / together
     each = slowest(multiply, *loads, _ISSUE_US, sharpness=_SHARPNESS) * (_MULTICAST_COST if down * across > 1 else 1)
