@@ -1,5 +1,6 @@
 """`kforge export`."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -43,7 +44,7 @@ def export(
             return
         others = "a portable kernel, untimed, for others from sm_80 on" if result.portable else "no portable kernel"
         terminal.say(f"  GPUs       {', '.join(result.archs)}, and {others}")
-        terminal.say(f"  install    pip install {Path(out).absolute()}")
+        terminal.say(f"  install    pip install {shlex.quote(str(Path(out).absolute()))}")
         if layer:
             terminal.say(f"  kernels    LocalLayerRepository(Path({str(out)!r}), layer_name={result.module!r})")
         if f"{result.name}/pytorch/__init__.py" in result.files:
