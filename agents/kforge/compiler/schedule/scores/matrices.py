@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from kforge.compiler.ir import Graph, Kind, Node, Size
-from kforge.compiler.ir.graph import readers_of
+from kforge.compiler.ir.graph import in_order, readers_of
 from kforge.compiler.ir.sizes import count
 from kforge.compiler.schedule.aliases import count_batch_axes
 from kforge.compiler.schedule.scores.sweeps import Reader, Sweep
@@ -108,7 +108,8 @@ def _is_head(task: Task, gemm: Node, loop: int) -> bool:
 def _attends(task: Task, matrix: Matrix) -> bool:
     """A GEMM, elementwise work and a GEMM are also an MLP or a classifier, which have better kernels.
 
-    So it takes a softmax with batches, or with values of its own to weigh; or else batches of long matrices.
+    So it takes a softmax with batches, or with values of its own to weigh; or else batches of matrices that are long, or
+    whose elements depend on both their positions, as under a causal mask.
     """
     gemms = [each for each in matrix.readers if each.kind is Kind.CONTRACT]
     if not gemms or all(each.op == "copy" for each in matrix.nodes if each.kind is Kind.MAP):
@@ -122,7 +123,8 @@ def _attends(task: Task, matrix: Matrix) -> bool:
         heads.append(gemm.loops[min(own)])
     has_batches = all(map(count_batch_axes, matrix.products))
     if not any(map(_is_shifted_exp, matrix.nodes)):
-        return has_batches and any(_is_long(matrix, heads, sizes) for sizes in task.shapes.values())
+        is_long = any(_is_long(matrix, heads, sizes) for sizes in task.shapes.values())
+        return has_batches and (is_long or _has_positions(matrix))
     operands = {edge.node for each in matrix.products + gemms for edge in each.operands} - matrix.nodes
     return has_batches or len(operands) > 2
 
@@ -136,6 +138,13 @@ def _is_long(matrix: Matrix, heads: Sequence[Size], sizes: Sizes) -> bool:
         for own, other in itertools.permutations(gemm.operands)
     )
     return width <= WIDEST_HEAD // 2 and min(sides) >= _MLP_RATIO * width
+
+
+def _has_positions(matrix: Matrix) -> bool:
+    """Whether it takes in a value that is made of two positions, and of no data."""
+    inner = in_order(matrix.nodes, lambda each: each.operands if each.kind is Kind.MAP else ())
+    pairs = (each for each in inner if len(each.shape) == 2 and not each.is_data)
+    return any(x.kind is Kind.IOTA for each in pairs for x in in_order([each]))
 
 
 def _is_shifted_exp(each: Node) -> bool:
