@@ -87,6 +87,38 @@ def test_heads_are_read_from_a_fused_projection_and_merged_as_they_are_stored():
     assert kinds(task) == ["product", "attention", "product"] and len(stored_shapes(task)) == 2
 
 
+BIASED = {
+    "split": "q, k, v = (a.reshape(B, T, H, D).swapaxes(1, 2) for a in np.split(x @ u.T + b, 3, -1))",
+    "scaled": "q, k, v = (x @ u.T + b).reshape(B, T, 3, H, D).transpose(2, 0, 3, 1, 4)\nq = q * D**-0.5",
+}
+
+
+def with_biased_projection(form):
+    lines = [BIASED[form], f"s = {PRODUCT} / 64", SOFTMAX, "y = (w @ v).swapaxes(1, 2).reshape(B, T, H * D)"]
+    return attention(lines, "x[B,T,S] u[3*H*D,S] b[3*H*D]", "y[B,T,H*D]")
+
+
+@pytest.mark.parametrize("form", BIASED)
+def test_a_projections_bias_is_added_in_its_epilogue_and_no_head_is_copied(form):
+    task = with_biased_projection(form)
+    assert kinds(task) == ["product", "attention"] and len(stored_shapes(task)) == 1
+
+
+@pytest.mark.device
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("form", BIASED)
+def test_heads_of_a_projection_with_a_bias_agree_with_numpy(form):
+    passes = passes_of(with_biased_projection(form))
+    assert_agrees(passes.forward, RAGGED)
+    assert_agrees(passes.backward, RAGGED)
+
+
+@pytest.mark.parametrize(("mask", "found"), [("i >= j", True), ("j < 100", False)])
+def test_without_a_softmax_two_positions_tell_short_attention_from_an_mlp(mask, found):
+    task = attention([POSITIONS, f"w = np.where({mask}, 1 / (1 + np.exp(-{PRODUCT})), 0)", "y = w @ v"], D=256)
+    assert ("attention" in kinds(task)) == found
+
+
 @pytest.mark.device
 def test_a_transposed_result_is_stored_in_place_and_not_computed_again():
     lines = ["s = np.einsum('bthd,bshd->bhts', q, k) / 4", SOFTMAX, "y = (w @ v.swapaxes(1, 2)).swapaxes(1, 2)"]

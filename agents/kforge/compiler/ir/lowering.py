@@ -5,7 +5,7 @@ that are data get their guards.
 """
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import reduce
 
 from kforge.compiler.ir import gathers, views
@@ -24,7 +24,8 @@ _NO_INDEX = constant(Size.of(-(2**62)))  # out of any range, where an integer is
 def lowered(roots: Iterable[Node]) -> dict[Node, Node]:
     """For the roots and all that they read, a node of the same shape and values."""
     nodes, new = in_order(roots), dict[Node, Node]()
-    operands, epilogues = _gemm_operands(nodes), set[Node]()
+    operands = _read_only_by(nodes, lambda each: each.kind is Kind.CONTRACT, _moves)
+    heads, epilogues = _read_only_by(nodes, _is_batched_gemm, lambda each: _moves(each) or _scales(each)), set[Node]()
     stored = {edge.node for each in nodes if each.kind is Kind.CONTRACT for edge in each.operands}
     statistics = {each.shape for each in nodes if each.kind is Kind.REDUCE}
     for old in nodes:
@@ -32,7 +33,8 @@ def lowered(roots: Iterable[Node]) -> dict[Node, Node]:
         if each.source:
             # A GEMM can read it as it lies. Sunk below maps that are computed anyway, it would need a kernel.
             is_free = old.source in stored or (old.op == "reshape" and each.source in epilogues)
-            stays = old in operands and is_free and bool(strides_of(each))
+            is_head = old in heads and each.source in epilogues  # such as of a QKV projection with its bias
+            stays = ((old in operands and is_free) or is_head) and bool(strides_of(each))
             each = _own(_Reader(each.shape, sinks=not stays).node(each))
         elif each.op == "copy" and each.operands and each.operands[0].node.kind is Kind.VIEW and not each.value:
             at = [loops(each.shape)[axis] for axis in each.operands[0].axes]
@@ -79,16 +81,25 @@ def strides_of(each: Node) -> tuple[Size, Shape] | None:
     return (written(start), tuple(map(written, strides))) if is_affine else None
 
 
-def _gemm_operands(nodes: Sequence[Node]) -> set[Node]:
-    """What only GEMMs read, directly or through views and copies."""
+def _read_only_by(nodes: Sequence[Node], ends: Callable[[Node], bool], passes: Callable[[Node], bool]) -> set[Node]:
+    """What only the `ends` read, directly or through nodes that pass it on."""
     readers, found = readers_of(nodes), set[Node]()
     for each in reversed(nodes):
-        moves = (
-            x.kind is Kind.CONTRACT or (x in found and (x.kind is Kind.VIEW or x.op == "copy")) for x in readers[each]
-        )
-        if readers[each] and all(moves):
+        if readers[each] and all(ends(x) or (x in found and passes(x)) for x in readers[each]):
             found.add(each)
     return found
+
+
+def _moves(each: Node) -> bool:
+    return each.kind is Kind.VIEW or each.op == "copy"
+
+
+def _scales(each: Node) -> bool:
+    return each.kind is Kind.MAP and each.op in ("multiply", "divide") and not all(x.axes for x in each.operands)
+
+
+def _is_batched_gemm(each: Node) -> bool:
+    return each.kind is Kind.CONTRACT and all(0 in edge.axes for edge in each.operands)
 
 
 def _in_stages(each: Node, statistics: Collection[Shape]) -> Node:

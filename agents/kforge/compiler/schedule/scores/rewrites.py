@@ -53,13 +53,15 @@ def _product(gemm: Node, reader: Reader) -> Node:
 def _operand(edge: Edge, gemm: Node, along: int, reader: Reader) -> tuple[Edge, _Factors]:
     """Without a scale, if the rest is in memory; or a transposed copy, if the head is not the innermost axis."""
     view = View(edge.node, gemm.loops, edge.axes)
-    if edge.node.kind is Kind.MAP and edge.node.op in ("multiply", "divide"):
-        parts = operands(view)
-        for values, scale in (parts, parts[::-1])[: 1 + (edge.node.op == "multiply")]:
-            plain = Edge(values.node, values.axes)
+    scaled = operands(view)[0] if edge.node.op == "copy" else view
+    if scaled.node.kind is Kind.MAP and scaled.node.op in ("multiply", "divide"):
+        parts = operands(scaled)
+        for values, scale in (parts, parts[::-1])[: 1 + (scaled.node.op == "multiply")]:
             is_stored = values.node.kind in (Kind.INPUT, Kind.VIEW) and reader.has_own_type(values.node)
-            if is_stored and plain.axes == edge.axes and not scale.axes and reader.has_whole_rows(plain, gemm, along):
-                return plain, [(edge.node.op, scale)]
+            if is_stored and values.axes == scaled.axes and not scale.axes:
+                plain = edge._replace(node=values.node if scaled is view else views.copy(values, edge.axes).node)
+                if reader.has_whole_rows(plain, gemm, along):
+                    return plain, [(scaled.node.op, scale)]
     if reader.has_whole_rows(edge, gemm, along):
         return edge, []
     order = [*(axis for axis in edge.axes if axis != along), along]

@@ -155,10 +155,12 @@ class Reader:
         width = each.shape[loops.index(_WIDTH)]
         at = [loop(axis, width if axis == _WIDTH else sizes[axis]) for axis in loops]
         options = [(each, flat(at, each.shape))]
-        if (each.kind is Kind.VIEW or (each.kind is Kind.MAP and each.op == "copy")) and not each.operands[0].mask:
-            inner = each.operands[0]
-            indices = [index.at(dict(enumerate(at))) for index in inner.indices] or [at[axis] for axis in inner.axes]
-            options.insert(0, (inner.node, flat(indices, inner.node.shape)))
+        while (each.kind is Kind.VIEW or (each.kind is Kind.MAP and each.op == "copy")) and not each.operands[0].mask:
+            inner, is_view = each.operands[0], each.kind is Kind.VIEW
+            at = [index.at(dict(enumerate(at))) for index in inner.indices] or [at[axis] for axis in inner.axes]
+            options.insert(0, (each := inner.node, flat(at, each.shape)))
+            if is_view or each.kind is not Kind.VIEW:  # only a transposed view takes a second step
+                break
         for source, offset in options:
             step, start = offset.linear_in(Loop(_WIDTH, width.expr))
             if step == ONE.expr and _WIDTH not in start.loops and source not in self._of_other_type:
