@@ -108,8 +108,8 @@ def _is_head(task: Task, gemm: Node, loop: int) -> bool:
 def _attends(task: Task, matrix: Matrix) -> bool:
     """A GEMM, elementwise work and a GEMM are also an MLP or a classifier, which have better kernels.
 
-    So it takes a softmax with batches, or with values of its own to weigh; or else batches of matrices that are long, or
-    whose elements depend on both their positions, as under a causal mask.
+    So it takes a softmax with batches, or with values of its own to weigh; or else batches of matrices that are long,
+    or whose elements depend on both their positions, as under a causal mask.
     """
     gemms = [each for each in matrix.readers if each.kind is Kind.CONTRACT]
     if not gemms or all(each.op == "copy" for each in matrix.nodes if each.kind is Kind.MAP):
