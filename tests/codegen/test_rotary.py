@@ -46,6 +46,13 @@ CASES = {
         "y[B,T,H,D]",
         f"{HEADS}{HALVES}y = q * c[at][:, :, None] + np.concatenate([-b, a], -1) * s[at][:, :, None]",
     ),
+    "repeated": (
+        32,
+        f"{WHOLE} k[B,2*H,T,D]",
+        "o[B,2*H,T,D]",
+        f"{HEADS}{TURNED}\ny = np.repeat(y.swapaxes(1, 2), 2, axis=1)\nz = k @ y.swapaxes(2, 3) / 64\n"
+        "e = np.exp(z - z.max(-1, keepdims=True))\no = e / e.sum(-1, keepdims=True) @ k",
+    ),
     "attended": (
         64,
         f"{WHOLE} k[B,H,T,D]",
