@@ -46,7 +46,8 @@ class Program:
     def __init__(self, task: Task, graph: Graph, has_mma: bool = True) -> None:
         graph = slices.narrowed(task, graph)
         graph, scores = with_scores(task, graph) if has_mma else (graph, Scores(set(), {}))
-        graph = heads.as_projected(graph, scores.sources)
+        if (projected := heads.as_projected(graph, scores.sources)) is not graph:
+            graph, scores = projected, matrices.find(task, projected) if scores.nodes else scores
         graph, loop = chunks.chunked(task, graph)
         self.chunks = None if loop and loop.logits in scores.nodes else loop
         graph = graph if self.chunks else axes.chosen(task, graph, {each.shape for each in scores.nodes})
