@@ -170,6 +170,40 @@ def test_positions_bound_a_mask_and_data_takes_a_table(mask, inputs, bounds, has
     assert ("HAS_TABLE = true" in text) == has_table
 
 
+def with_added(mask, inputs, softmax=ZEROS_IF_EMPTY):
+    return attention([f"s = {PRODUCT} / 4 + {mask}", softmax, "y = w @ v"], f"{HEADS} {inputs}", T=256, S=256)
+
+
+@pytest.mark.parametrize(
+    ("task", "has_table"),
+    [
+        (with_added("m", "m[T,S]"), True),
+        (with_added("m[:, None, None]", "m[B,S]"), True),
+        (with_added("m", "m[H,T,S]"), False),
+        (with_added("m", "m[T,S]", "w = np.tanh(s)"), False),
+    ],
+    ids=["causal", "padding", "a bias for each head", "weights that stay"],
+)
+def test_a_mask_of_floats_takes_a_table_if_heads_share_it(task, has_table):
+    assert ("HAS_TABLE = true" in text_of(task, DEVICE)) == has_table
+
+
+@pytest.mark.parametrize("direction", ["forward", slow("backward")])
+def test_tiles_where_a_mask_of_floats_is_minus_infinity_are_not_read(direction):
+    task = with_added("m[:, None]", "m[B,T,S]")
+    task = task if direction == "forward" else passes_of(task).backward
+    sizes = {"B": 2, "H": 2, "T": 150, "S": 400, "D": 32}
+    inputs, (i, j) = draw(task, sizes), np.ogrid[:150, :400]
+    inputs["m"][0, (j > i + 100) | (i < 3)] = inputs["m"][1, (j < 128) | (j >= 256) | (j == i)] = -np.inf
+    inputs |= {"total": np.abs(inputs["total"]) + 99} if "total" in inputs else {}
+    expected = truth(task, sizes, inputs)
+    if direction == "forward":
+        inputs["v"][:, :, 256:] = inputs["v"][1, :, :128] = np.nan
+    (outputs,) = run(task, text_of(task, DEVICE), [(sizes, inputs)])
+    for name, values in outputs.items():
+        np.testing.assert_allclose(values.astype(float), expected[name], atol=0.02 * np.abs(expected[name]).max())
+
+
 @pytest.mark.parametrize("weights", ["w = np.tanh(np.where(i >= j, s, -np.inf))", "w = np.where(i >= j, s, 1)"])
 def test_a_mask_that_leaves_weights_skips_nothing(weights):
     task = attention([POSITIONS, f"s = {PRODUCT}", weights, "y = w @ v"], T=256, S=256)
@@ -252,6 +286,22 @@ def test_a_learned_bias_gets_its_gradient_with_no_scores_in_memory(bias):
     backward = passes_of(attention([*GROUPED[:2], "s = s + bias", *GROUPED[2:]], f"{inputs} {bias}", outputs)).backward
     assert not any("T S" in shape for shape in stored_shapes(backward))
     assert_agrees(backward, [*RAGGED, RAGGED[1] | {"B": 3, "T": 7, "D": 5}])
+
+
+def with_whole_bias(dtype="bfloat16", bias="bias[B,H,T,S]"):
+    lines = [POSITIONS, f"s = np.where(i + 40 >= j, {PRODUCT} / 4 + bias, -np.inf)", SOFTMAX, "y = w @ v"]
+    return passes_of(attention(lines, f"{HEADS} {bias}", dtype=dtype)).backward
+
+
+def test_the_gradient_of_a_bias_that_nothing_shares_is_the_only_matrix_in_memory():
+    assert stored_shapes(with_whole_bias()) == ["B H T"]
+
+
+@pytest.mark.device
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("dtype", "of_bias"), [("bfloat16", ""), ("float16", ":float32"), ("float32", "")])
+def test_a_bias_that_nothing_shares_gets_its_gradient(dtype, of_bias):
+    assert_agrees(with_whole_bias(dtype, f"bias[B,H,T,S]{of_bias}"), [*RAGGED, RAGGED[1] | {"T": 7, "D": 5}])
 
 
 @pytest.mark.device

@@ -15,7 +15,7 @@ class Frame:
 
     def __init__(self, scores: Scores, anchors: Collection[Node]) -> None:
         self.sweeps = sweeps = [scores.sweeps[each] for each in anchors]
-        self.results = [each for each in sweeps if each.values or each.summed]
+        self.results = [each for each in sweeps if each.values or each.is_matrix]
         self.sums = [each for each in sweeps if each not in self.results and each.anchor.op == "sum"]
         self.peak = next((each for each in sweeps if each.anchor.op == "max"), None)
         self.exponentials = {
@@ -27,6 +27,7 @@ class Frame:
 
         first = sweeps[0]
         self.sizes, self.position, self.summed = first.outer + first.columns, first.position, first.summed
+        self.is_matrix = first.is_matrix
         self.batch = range(max(each.batch_axes for each in sweeps))
         self.rows = range(len(self.batch), len(first.outer))
         self.groups = [axis for axis in range(len(first.outer), len(self.sizes)) if axis != self.position]

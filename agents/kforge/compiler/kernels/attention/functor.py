@@ -10,7 +10,7 @@ from kforge.compiler.ir.sizes import written
 from kforge.compiler.kernels import expressions
 from kforge.compiler.kernels.attention import softmax
 from kforge.compiler.kernels.attention.frame import Frame
-from kforge.compiler.kernels.attention.masks import masks
+from kforge.compiler.kernels.attention.masks import added_masks, masks
 from kforge.compiler.kernels.attention.printer import Printer, Scope, part_of, reciprocal
 from kforge.compiler.kernels.expressions import Code
 from kforge.compiler.schedule.program import Program
@@ -58,13 +58,20 @@ class Functor:
         for place, needed in masks(terms, empty, printer.matrix, self.program.cuts).items():
             if len(places([place])) <= _LONGEST_BOUND and (bound := printer.interval(place, self.bound_scope)):
                 self.bounds.append(bound if needed else f"logical_not({bound})")
-            elif not frame.summed and set(place.loops).isdisjoint([*frame.rows[:-1], *frame.groups]):
+            elif not frame.is_matrix and set(place.loops).isdisjoint([*frame.rows[:-1], *frame.groups]):
                 self.keeps.append("!" * (not needed) + self.keep_scope.named(place))
                 loops.update(place.loops)
             else:
                 continue
             taken[place] = needed
         self.first.masks = taken
+
+        # Floats that differ from head to head are a bias, and a table would only read them once more
+        heads = [*frame.rows[:-1], *frame.groups] or frame.batch[-1:]
+        for place in added_masks(terms, empty, printer.matrix, self.program.cuts):
+            if heads and not frame.is_matrix and set(place.loops).isdisjoint(heads):
+                self.keeps.append(f"{self.keep_scope.named(place)} != -INFINITY")
+                loops.update(place.loops)
         self.bound = reduce(lambda a, b: f"logical_and({a}, {b})", self.bounds or ["point(1)"])
 
         # The table has a part for each of the batches that differ in their masks

@@ -94,7 +94,7 @@ class Attention(Kernel[AttentionConfig]):
             widths=tuple(each.width.at(sizes) for each in frame.streams),
             products=len(frame.products),
             results=frame.weighed,
-            summed=frame.count(frame.summed).at(sizes) if frame.summed else 0,
+            summed=frame.count(frame.summed).at(sizes) if frame.is_matrix else 0,
             element_bytes=self.program.task.dtype.size,
             row_bytes=self._functor.printer.row.size,
             column_bytes=self._functor.printer.column.size,
@@ -173,7 +173,7 @@ class Attention(Kernel[AttentionConfig]):
     def call(self, config: AttentionConfig) -> str:
         tries, each = [], config if isinstance(config, MmaAttentionConfig) else None
         while each:
-            tiled = self._type("AcrossBatches" if self._frame.summed else each.KERNEL, each.parameters)
+            tiled = self._type("AcrossBatches" if self._frame.is_matrix else each.KERNEL, each.parameters)
             tries.append(f"!run_{self.name}<{tiled}>(p, queue, {each.grid})")
             each = each.wider
         return f"if ({' && '.join(tries)}) " * bool(tries) + f"run_{self.name}(p, queue);"
@@ -182,7 +182,7 @@ class Attention(Kernel[AttentionConfig]):
         return f"kforge::attention::{kernel}<Sweep_{self.name}, {', '.join(str(x).lower() for x in parameters)}>"
 
     def headers(self, config: AttentionConfig) -> set[str]:
-        if self._frame.summed:
+        if self._frame.is_matrix:
             return {"attention/across.cuh"}
         return {"attention/plain.cuh", "attention/wgmma.cuh" if config.moves else "attention/flash.cuh"}
 

@@ -26,7 +26,20 @@ def masks(terms: Sequence[Place], empty: float, matrix: Collection[Node], cuts: 
     return found
 
 
-def _folded(inner: Sequence[Place], given: Mapping[Place, bool]) -> dict[Place, _Known]:
+def added_masks(terms: Sequence[Place], empty: float, matrix: Collection[Node], cuts: Collection[Node]) -> list[Place]:
+    """Floats in memory that are added to the scores, and leave all the terms `empty` where they are -inf."""
+    inner = places(terms, cuts)
+    added = (x for each in inner if each.node in matrix and each.node.op == "add" for x in each.operands)
+    loaded = (x for x in dict.fromkeys(added) if x.node not in matrix and x.loops and _is_loaded(x.node, cuts))
+    return [x for x in loaded if all(_folded(inner, {x: -math.inf})[term] == empty for term in terms)]
+
+
+def _is_loaded(each: Node, cuts: Collection[Node]) -> bool:
+    is_moved = each.kind is Kind.VIEW or each.op in PASSING
+    return each.kind is Kind.INPUT or (each not in cuts and is_moved and _is_loaded(each.operands[0].node, cuts))
+
+
+def _folded(inner: Sequence[Place], given: Mapping[Place, float]) -> dict[Place, _Known]:
     """The values that follow from the given ones. Any other is taken to be finite."""
     known: dict[Place, _Known] = {}
     for place in inner:

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from kforge.compiler.ir import Graph, Kind, Node, Size
-from kforge.compiler.ir.graph import in_order, readers_of
+from kforge.compiler.ir import Edge, Graph, Kind, Node, Number, Size
+from kforge.compiler.ir.graph import in_order, node, readers_of
 from kforge.compiler.ir.sizes import count
 from kforge.compiler.schedule.aliases import count_batch_axes
 from kforge.compiler.schedule.scores.sweeps import Reader, Sweep
@@ -69,6 +69,21 @@ def find(task: Task, graph: Graph) -> Scores:
             found.nodes.update(matrix.nodes)
             found.sweeps.update(sweeps)
     return found
+
+
+def with_gradients_as_sums(task: Task, graph: Graph) -> Graph:
+    """The gradient of a bias that no batches share is one of the scores' own nodes. As a sum over no axis, it is a
+    reader like that of a shared bias, and the only matrix in memory.
+    """
+    matrices = _matrices(task, graph, readers_of(graph.nodes))
+    inside = {each for matrix in matrices if len(matrix.products) > 1 for each in matrix.nodes}
+    sums = {
+        name: node(Kind.REDUCE, "sum", each.number, each.shape, [Edge(each, tuple(range(len(each.shape))))])
+        for name, each in graph.outputs.items()
+        if each in inside and each.number is Number.FLOAT
+    }
+    outputs, names = {**graph.outputs, **sums}, {**graph.names, **{each: name for name, each in sums.items()}}
+    return Graph(in_order(outputs.values()), outputs, names) if sums else graph
 
 
 def candidates(task: Task, graph: Graph) -> Iterator[Matrix]:

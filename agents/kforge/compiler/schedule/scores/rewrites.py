@@ -20,11 +20,14 @@ _Factors = list[tuple[str, View]]
 
 def with_scores(task: Task, graph: Graph) -> tuple[Graph, Scores]:
     """A graph with no attention is left as it is."""
-    found = list(matrices.candidates(task, graph))
-    if found:
-        changed = _rewritten(graph, found, matrices.reader_of(task, graph))
-        if (scores := matrices.find(task, changed)).nodes:
-            return changed, scores
+    summed = matrices.with_gradients_as_sums(task, graph)
+    for own in [summed] * (summed is not graph) + [graph]:
+        if found := list(matrices.candidates(task, own)):
+            changed = _rewritten(own, found, matrices.reader_of(task, own))
+            scores = matrices.find(task, changed)
+            copies = (each for each in changed.outputs.values() if each.kind is Kind.REDUCE and not each.over)
+            if scores.nodes and all(each in scores.sweeps for each in copies):  # which no other kind of kernel takes
+                return changed, scores
     return graph, Scores(set(), {})
 
 
@@ -78,7 +81,7 @@ def _in_stages(each: Node) -> Node:
     """A sum over rows and batches, as the gradient of a bias for each key is, goes over the rows first."""
     (edge,) = each.operands
     over = range(len(each.shape), len(each.loops))
-    if len(over) == 1 or edge.axes[-1] in over or edge.axes[-2] not in over:
+    if len(over) <= 1 or edge.axes[-1] in over or edge.axes[-2] not in over:
         return each
     by_rows = views.at_once("sum", View(edge.node, each.loops, edge.axes), edge.axes[-2:-1])
     total = views.at_once("sum", by_rows, over)

@@ -48,8 +48,8 @@ class Product(NamedTuple):
 class Sweep:
     """Its loops are the `outer` ones, which are batches and then rows, and then the `columns`.
 
-    `term` is what a reduction takes in, or what a GEMM multiplies with its `values`. A sum of whole matrices, as the
-    gradient of a bias, keeps its rows and columns: it adds up the outer loops that are `summed`.
+    `term` is what a reduction takes in, or what a GEMM multiplies with its `values`. A bias's gradient `is_matrix`,
+    and keeps its rows and columns: it adds up the outer loops that are `summed`, if any.
     """
 
     anchor: Node
@@ -59,7 +59,8 @@ class Sweep:
     term: Place
     products: tuple[Product, ...]
     values: Operand | None
-    summed: tuple[int, ...] = ()
+    summed: tuple[int, ...]
+    is_matrix: bool
 
     @property
     def streams(self) -> list[Operand]:
@@ -80,8 +81,8 @@ class Sweep:
     def is_like(self, other: "Sweep") -> bool:
         """Whether one kernel can compute both, with no more products than one of them has."""
         own, others = set(self.products), set(other.products)
-        is_alike = (self.outer, self.columns) == (other.outer, other.columns) and not (self.summed or other.summed)
-        return is_alike and (own <= others or others <= own)
+        is_alike = (self.outer, self.columns) == (other.outer, other.columns)
+        return is_alike and not (self.is_matrix or other.is_matrix) and (own <= others or others <= own)
 
 
 def places(roots: Sequence[Place], ends: Collection[Node] = ()) -> list[Place]:
@@ -124,7 +125,7 @@ class Reader:
         term = Place(first.node, tuple(own[axis] for axis in first.axes))
         kept = [axis for axis, at in enumerate(first.axes) if at < len(outer)]
         summed, rank = tuple[int, ...](), len(sizes)
-        if anchor.op == "sum" and not is_gemm and kept[-2:] == [rank - 2, rank - 1]:
+        if is_matrix := anchor.op == "sum" and not is_gemm and kept[-2:] == [rank - 2, rank - 1]:
             if [first.axes[axis] for axis in kept] != list(range(len(kept))):
                 return None
             summed = tuple(axis for axis in range(rank) if axis not in kept)
@@ -135,7 +136,7 @@ class Reader:
         if not len(found) == len(products) <= MOST_PRODUCTS or (is_gemm and not values):
             return None
         position = max(range(len(outer), len(sizes)), key=lambda axis: (sizes[axis].at(self._timed), axis))
-        sweep = Sweep(anchor, outer, sizes[len(outer) :], position, term, tuple(products), values, summed)
+        sweep = Sweep(anchor, outer, sizes[len(outer) :], position, term, tuple(products), values, summed, is_matrix)
         at = loop(sweep.position, sizes[sweep.position])
         is_even = all(sweep.position not in (x.start - sweep.pitch(x) * at).loops for x in sweep.streams)
         is_even = is_even and not any(sweep.pitch(each).loops for each in sweep.streams)
