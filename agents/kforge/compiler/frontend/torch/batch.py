@@ -4,8 +4,12 @@ import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from fractions import Fraction
+from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from kforge.compiler.frontend.torch.axes import Axes
 from kforge.compiler.frontend.torch.capture import Program
@@ -17,6 +21,9 @@ from kforge.compiler.frontend.torch.reduced import LARGE, reduced
 from kforge_toolchain.dialect.wide import Tensor
 
 Shape = tuple[int, ...]
+
+_BITS = 32  # of the count of rows, where all axes are long
+_PARTS = ("slice", "select", "split", "split_with_sizes")
 
 
 def with_batch(example: Example, traced: Callable[[Example], Program]) -> Example:
@@ -34,7 +41,8 @@ def with_batch(example: Example, traced: Callable[[Example], Program]) -> Exampl
         return example
     for shapes in [*(_smaller(flat, traced) if is_large else ()), {each.name: each.shape for each in example.tensors}]:
         with contextlib.suppress(Exception, SystemExit), torch.no_grad():  # it may refuse a rank or a size in any way
-            return replace(flat, batched=True) if _is_alike(example, tried, shapes) else example
+            is_batched = _is_alike(example, tried, shapes) and _ignores_lengths(example, lead)
+            return replace(flat, batched=True) if is_batched else example
     return example
 
 
@@ -51,11 +59,47 @@ def _keeps_leading_axes(example: Example, leads: Sequence[Shape]) -> bool:
     """At the real sizes, where a slice may cut what it leaves whole at small ones."""
     with contextlib.suppress(Exception, SystemExit), torch.no_grad(), fake_tensors(example) as tensors:
         for lead in leads:
-            rows = {each.name: torch.empty(*lead, each.shape[-1], dtype=each.dtype) for each in example.arguments}
-            if any(result.shape[: len(lead)] != lead for result in example.run(tensors | rows)):
+            if any(result.shape[: len(lead)] != lead for result in example.run(tensors | _rows(example, lead))):
                 return False
         return True
     return False
+
+
+def _rows(example: Example, lead: Shape) -> dict[str, Tensor]:
+    return {each.name: torch.empty(*lead, each.shape[-1], dtype=each.dtype) for each in example.arguments}
+
+
+def _ignores_lengths(example: Example, lead: Shape) -> bool:
+    """Whether it does the same on long axes as on the short ones that were tried. `x[:, 1024:]` shows only on those."""
+
+    def work(sizes: Shape) -> list[object]:
+        with fake_tensors(example) as tensors:
+            given = tensors | _rows(example, sizes)
+            with _Work() as seen:
+                example.run(given)
+        return seen.steps
+
+    rank = max(len(lead), 2)
+    own, long = tuple(max(size, 2) for size in (2, *lead)[-rank:]), (1 << _BITS // rank,) * rank
+    return work((2,) * rank) == work(own) == work(long)
+
+
+class _Work(TorchDispatchMode):  # type: ignore[misc]
+    """The operators that compute, with their numbers but no sizes, and the share of a tensor that each slice takes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.steps: list[object] = []
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        result, name = op(*args, **(kwargs or {})), op.overloadpacket.__name__
+        if name in _PARTS:
+            shares = (Fraction(each.numel(), args[0].numel() or 1) for each in tree_leaves(result))
+            self.steps += [share for share in shares if share != 1]
+        elif op.namespace == "aten" and not op.is_view:
+            has_numbers = name == "arange" or torch.Tag.pointwise in op.tags
+            self.steps.append((name, [repr(each) for each in args if has_numbers and isinstance(each, int | float)]))
+        return result
 
 
 def _is_alike(example: Example, leads: Sequence[Shape], shapes: Mapping[str, Shape]) -> bool:
