@@ -122,3 +122,12 @@ class ClampsHalves(nn.Module):
 class Unpadded(nn.Module):
     def forward(self, x, ids):
         return x * (ids != 0)[:, None]
+
+
+class Rounded(nn.Module):
+    def __init__(self, dtype=torch.bfloat16):
+        super().__init__()
+        self.narrow = dtype
+
+    def forward(self, x):
+        return 2 * x.to(self.narrow).float()

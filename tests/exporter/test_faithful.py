@@ -253,6 +253,14 @@ def test_an_original_with_a_compiled_part_is_compared_as_it_is_written(drop_in):
     torch.testing.assert_close(module(x, torch.tensor([3, 4])), x)
 
 
+def test_a_module_that_rounds_is_shared_only_with_one_that_rounds_alike(drop_in):
+    kind = drop_in("Rounded", "x=4x8")
+    assert_alike(trained(5, 8), kind.sharing(modules.Rounded()), modules.Rounded())
+    for dtype in (torch.float16, torch.float32):
+        with pytest.raises(ValueError, match="does not round to the same types"):
+            kind.sharing(modules.Rounded(dtype))
+
+
 WINDOW = ("q=2x16x8", "k=2x16x8")
 
 

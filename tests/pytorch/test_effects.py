@@ -87,6 +87,8 @@ def test_results_that_only_lie_side_by_side_are_no_obstacle(read_function):
         ("(h := x * 2, torch.no_grad()(h[:, :2].clamp_)(max=1e4))[0]", "torch.no_grad may change"),
         ("x * (random.random() < 2)", "draws random numbers from `random`"),
         ("x.float().add_(1) * 2", "overwrites `x` through a cast"),
+        ("x.to(torch.float8_e4m3fn).float() * 2", "rounds to float8_e4m3fn"),
+        ("x.half().view(torch.bfloat16) * 2", "takes a tensor's bits for another type"),
         ("x.half().float().sort(0).values", "rounds values to float16 and back"),
     ],
 )
@@ -129,9 +131,24 @@ def test_leading_axes_are_no_batch_where_some_rank_or_size_differs(expression, r
     assert read_function(expression, "x=4x8")[0].module.batch is None
 
 
-@pytest.mark.parametrize("cast", ["half", "bfloat16"])
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "torch.cat([x[:, :16], 2 * x[:, 16:]], 1)",
+        "x * 2 if x.shape[1] > 16 else x * 3",
+        "x * (torch.arange(x.shape[1]) < 16).reshape(-1, *[1] * (x.ndim - 2))",
+    ],
+)
+def test_leading_axes_are_no_batch_where_only_late_positions_differ(expression, read_function):
+    task, module = read_function(expression, "x=2x20x8")
+    assert task.module.batch is None
+    x = torch.randn(2, 20, 8, dtype=torch.float64)
+    np.testing.assert_allclose(evaluate(task, task.shapes["main"], {"x": x.numpy()}, np)["y"], module(x))
+
+
+@pytest.mark.parametrize("cast", ["half().float()", "bfloat16().float()", "bfloat16()", "half().t().float().t()"])
 def test_a_cast_that_is_there_to_round_rounds(cast, read_function):
-    task, module = read_function(f"x - x.{cast}().float()", "x=4x8")
+    task, module = read_function(f"x - x.{cast}", "x=4x8")
     x = 1e5 * torch.randn(4, 8) ** 3
     with np.errstate(all="ignore"):
         np.testing.assert_array_equal(evaluate(task, task.shapes["main"], {"x": x.numpy()}, np)["y"], module(x))

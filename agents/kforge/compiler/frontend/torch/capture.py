@@ -206,6 +206,12 @@ def _vet(node: Node, inputs: dict[Node, Given], updated: Collection[str]) -> Non
         return
     if not is_aten(node):
         raise InputError(f"it calls the operator {node.target}, which is not PyTorch's own and has no float64 truth")
+    made = node.meta.get("val")
+    if torch.is_tensor(made) and made.is_floating_point() and made.itemsize == 1:
+        narrow = str(made.dtype).removeprefix("torch.")
+        raise InputError(f"{subject} rounds to {narrow}, which no reference can say; leave that step to PyTorch")
+    if node.target is torch.ops.aten.view.dtype:
+        raise InputError(f"{subject} takes a tensor's bits for another type, which a reference in float64 cannot do")
     operands = operands_of(node)
     switches = [operands.get(each, True) for each in ("train", "training", "p", "dropout_p", "dropout")]
     if torch.Tag.nondeterministic_seeded in node.target.tags and all(switches):

@@ -43,13 +43,26 @@ def compared(x: Node, sign: str, other: Any, named: Callable[[Any], str], text: 
 
 
 def round_trip(node: Node, program: Program) -> str | None:
-    """The type of a cast that is there only to round: no input has that type, and the next cast leaves it."""
+    """The type of a cast that is there only to round: no input has that type, and the next step leaves it."""
     if not _is_cast(node) or (dtype := node.meta["val"].dtype) not in _NARROW_FLOATS:
         return None
     if node.args[0].meta["val"].dtype == dtype or any(each.dtype == dtype for each in program.inputs.values()):
         return None
-    leaves = any(_is_cast(user) and user.args[0] is node and user.meta["val"].dtype != dtype for user in node.users)
-    return str(dtype).removeprefix("torch.") if leaves else None
+    return str(dtype).removeprefix("torch.") if _is_left(node) else None
+
+
+def _is_left(node: Node) -> bool:
+    """Whether its type is, past any views: by a cast, or beside a wider operand as in `x - x.bfloat16()`."""
+    for user in filter(is_aten, node.users):
+        made, is_first = user.meta.get("val"), user.args[0] is node
+        if not torch.is_tensor(made) or (_is_cast(user) and not is_first):
+            continue
+        if made.dtype == node.meta["val"].dtype:
+            if user.target.is_view and _is_left(user):
+                return True
+        elif _is_cast(user) or (made.is_floating_point() and torch.Tag.pointwise in user.target.tags):
+            return True
+    return False
 
 
 def for_gemm(node: Node, program: Program) -> str | None:

@@ -141,6 +141,10 @@ class Comparison:
             shown |= self._once(sizes, draw, modes)
         if not shown:
             raise Differs("gives no finite values on random inputs, so the two cannot be compared")
+        if self._truth.rounds and not (
+            (own := self._trace(sizes, modes)) and own.casts == self._tasks_trace(sizes).casts
+        ):
+            raise Differs("does not round to the same types as the module that was read")
         batch = self._export.interface["batch"]
         for folded in (False, True) if batch and batch["many"] else (False,):
             growth = Growth(samples, functools.partial(self._trace, modes=modes, folded=folded), self._tasks_trace)

@@ -16,6 +16,7 @@ from .habits import memory, quiet
 from .launcher import Tensor
 
 _MOST_STEPS = 5000  # a loop over a very large size would not end
+_CAST = "to "
 
 
 class Trace(NamedTuple):
@@ -30,6 +31,10 @@ class Trace(NamedTuple):
     largest: int
     constant: int
     types: tuple[Any, ...]
+
+    @property
+    def casts(self) -> list[str]:
+        return [name for name, _ in self.steps if name.startswith(_CAST)]
 
 
 def trace(run: Callable[["Recorder"], Sequence[Tensor]]) -> Trace | None:
@@ -94,7 +99,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
                     self._constant = max(self._constant, tensor.numel())
                     with torch._subclasses.fake_tensor.unset_fake_temporarily():
                         numbers += numbers_of(tensor)
-            self._note(str(op), tuple(reads), numbers, made)
+            name = f"{_CAST}{made[0].dtype}" if op is torch.ops.aten._to_copy.default else str(op)
+            self._note(name, tuple(reads), numbers, made)
             self._largest = max(self._largest, *(0 if op.is_view else each.numel() for each in made))
         return result
 

@@ -1,6 +1,7 @@
 """What a task computes, in float64 and on PyTorch's tensors."""
 
 import math
+import re
 from collections.abc import Mapping
 
 import numpy as np
@@ -14,15 +15,21 @@ from .launcher import Tensor
 from .samples import Draw, Samples
 
 WITH_CONSTANTS = 1e-6  # a tolerance: a task has a float32 constant by its shortest digits
+_ROUNDING = re.compile(r"""\.astype\((np\.|")?b?float16"?\)""")
 
 
 class Truth:
-    """The kernels were checked against the reference. The `peer`, which has gradients, serves if it is the same."""
+    """The kernels were checked against the reference. The `peer`, which has gradients, serves if it is the same.
+
+    In float64 a module's casts do nothing, so those of a reference that `rounds` are left out too.
+    """
 
     def __init__(self, export: Export, samples: Samples) -> None:
         self._export, self._module = export, export.interface["module"]
+        self._reference, count = _ROUNDING.subn("", self._module["reference"] or "")
+        self.rounds = count > 0
         self.peer: str | None = self._module["peer"]
-        if self.peer and self._module["reference"]:
+        if self.peer and self._reference:
             if (sizes := tuple(samples.small.values())) not in export.faithful_peer:
                 export.faithful_peer[sizes] = all(self._is_faithful(samples, draw) for draw in (Draw(), Draw(1e-3)))
             self.peer = self.peer if export.faithful_peer[sizes] else None
@@ -48,7 +55,7 @@ class Truth:
             wide = {name: x.long() if _is_integer(x) else x for name, x in inputs.items()}
             names = scope(np, host_erf, numbers, {name: x.numpy(force=True).copy() for name, x in wide.items()})
             with np.errstate(all="ignore"):
-                exec(self._module["reference"], names)
+                exec(self._reference, names)
             names = {name: torch.as_tensor(np.array(names[name])) for name in outputs}
         return {name: names[name].reshape(extent(forward.spec, name, sizes)) for name in outputs}
 
