@@ -80,10 +80,13 @@ class RotaryGemm(JoinedGemm):
         if config.splits > 1 or config.tile.n % (2 * self._pairs.distance):
             return False
         if isinstance(config, WgmmaConfig):
-            if config.epilogue is EpilogueSchedule.DIRECT and self._plain and self._body.loads[2:]:
-                return config.tile.n <= 128  # a wider one spills
-            return config.epilogue is not EpilogueSchedule.CLUSTER_SPLIT_K
+            return config.epilogue is not EpilogueSchedule.CLUSTER_SPLIT_K and not self._would_spill(config)
         return config.tile.m >= 64
+
+    def _would_spill(self, config: WgmmaConfig) -> bool:
+        """As ptxas has it: with tables at positions that are data, or with many tables and a second result."""
+        is_heavy = self._pairs.looks_up or bool(self._plain and self._body.loads[2:])
+        return is_heavy and config.tile.m * config.tile.n > 128 * 128
 
     def cost(self, config: GemmConfig, sizes: Sizes) -> float:
         picks = sum(line.count("kforge::widen(") for line in self._body.lines)

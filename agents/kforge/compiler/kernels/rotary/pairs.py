@@ -40,6 +40,7 @@ class Pairs:
         views = [place for place in places if place[0].source in gemm.members]
         if not all(each.kind is Kind.VIEW and _is_by_rows(each.operands[0].node, gemm) for each, _ in views):
             raise NoPairs
+        self.looks_up = any(each.kind is Kind.GATHER for each, _ in places)
         self.rows = self._rows(gemm, places, views)
         self.heads = tuple(axis for axis in range(self.lane) if axis not in self.rows)
         if count(reader.shape[axis] for axis in (*self.heads, self.lane)) != gemm.shape[-1] or self.width % 8:
