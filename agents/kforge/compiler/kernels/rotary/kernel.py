@@ -85,8 +85,9 @@ class RotaryGemm(JoinedGemm):
 
     def _would_spill(self, config: WgmmaConfig) -> bool:
         """As ptxas has it: with tables at positions that are data, or with many tables and a second result."""
-        is_heavy = self._pairs.looks_up or bool(self._plain and self._body.loads[2:])
-        return is_heavy and config.tile.m * config.tile.n > 128 * 128
+        if config.epilogue is EpilogueSchedule.DIRECT and self._plain and self._body.loads[2:]:
+            return True
+        return self._pairs.looks_up and config.tile.m * config.tile.n > 128 * 128
 
     def cost(self, config: GemmConfig, sizes: Sizes) -> float:
         picks = sum(line.count("kforge::widen(") for line in self._body.lines)
