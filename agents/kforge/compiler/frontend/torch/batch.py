@@ -77,7 +77,7 @@ def _ignores_lengths(example: Example, lead: Shape) -> bool:
             given = tensors | _rows(example, sizes)
             with _Work() as seen:
                 example.run(given)
-        return seen.steps
+        return list(seen.steps)
 
     rank = max(len(lead), 2)
     own, long = tuple(max(size, 2) for size in (2, *lead)[-rank:]), (1 << _BITS // rank,) * rank
