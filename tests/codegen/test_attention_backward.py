@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from codegen.attentions import POSITIONS, PRODUCT, SOFTMAX, attention, masked, passes_of, random_attention
+from codegen.attentions import HEADS, POSITIONS, PRODUCT, SOFTMAX, attention, masked, passes_of, random_attention
 from codegen.choices import assert_all_right, options, source_of
 from codegen.test_attention import GROUPED, GROUPED_HEADS, slow
 from codegen.test_attention_wgmma import with_stand_in
@@ -70,8 +70,13 @@ def test_a_deterministic_task_is_never_offered_it():
     assert planner.apply(planner.first(), Move.FUSE_PRODUCTS) is None
 
 
-def test_queries_that_batches_share_keep_their_own_kernel():
-    task = attention([f"s = {PRODUCT} / 4", SOFTMAX, "y = w @ v"], "q[H,T,D] k[B,H,S,D] v[B,H,S,D]")
+@pytest.mark.parametrize(
+    ("scale", "inputs"),
+    [("0.25", "q[H,T,D] k[B,H,S,D] v[B,H,S,D]"), ("gains[..., None]", f"{HEADS} gains[B,H,T]")],
+    ids=["shared queries", "a sum along the rows"],
+)
+def test_where_dq_keeps_its_own_kernel(scale, inputs):
+    task = attention([f"s = {PRODUCT} * {scale}", SOFTMAX, "y = w @ v"], inputs)
     planner = Planner(passes_of(task).backward, emulated())
     assert planner.apply(planner.first(), Move.FUSE_PRODUCTS) is None
 
@@ -101,8 +106,17 @@ def test_grouped_keys(arch, dtype, tmp_path):
 @pytest.mark.parametrize("seed", range(24))
 def test_random_scores_and_masks_agree_with_numpy(seed, tmp_path):
     task, _ = random_attention(seed)
+    if "gains" in task.reference:
+        pytest.skip("dQ keeps its own kernel")
     sizes = task.shapes["main"] | {"B": 2, "H": 1, "T": 530, "S": 523}
     assert_right(passes_of(task.model_copy(update={"shapes": {"main": sizes}})).backward, tmp_path, 1)
+
+
+@pytest.mark.device
+@pytest.mark.exhaustive
+def test_an_epilogue_of_dq_may_read_dk_and_dv(tmp_path):
+    task = attention(["s = x @ x.swapaxes(-1, -2) / 16", SOFTMAX, "y = w @ x"], "x[B,H,T,D]", B=1, H=2, T=150, D=64)
+    assert_right(passes_of(task).backward, tmp_path, 1)
 
 
 @pytest.mark.device
