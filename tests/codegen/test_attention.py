@@ -119,6 +119,32 @@ def test_without_a_softmax_two_positions_tell_short_attention_from_an_mlp(mask, 
     assert ("attention" in kinds(task)) == found
 
 
+QUERIES_BY_POSITION = {
+    "one key head": ("bthd,bsd->bhts", "bhts,bsd->bthd", "q[B,T,H,D] k[B,S,D] v[B,S,D]", "y[B,T,H,D]"),
+    "grouped": ("bthgd,bshd->bhgts", "bhgts,bshd->bthgd", "q[B,T,H,G,D] k[B,S,H,D] v[B,S,H,D]", "y[B,T,H,G,D]"),
+}
+
+
+def by_position(form):
+    first, second, *tensors = QUERIES_BY_POSITION[form]
+    lines = [f"s = np.einsum('{first}', q, k) / 4", SOFTMAX, f"y = np.einsum('{second}', w, v)"]
+    return passes_of(attention(lines, *tensors))
+
+
+@pytest.mark.parametrize("form", QUERIES_BY_POSITION)
+def test_shared_keys_take_two_sweeps_back_wherever_the_heads_lie(form):
+    assert kinds(by_position(form).backward) == ["rows", "attention", "attention"]
+
+
+@pytest.mark.device
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("form", QUERIES_BY_POSITION)
+def test_shared_keys_agree_with_numpy_wherever_the_heads_lie(form):
+    passes = by_position(form)
+    assert_agrees(passes.forward, RAGGED)
+    assert_agrees(passes.backward, RAGGED)
+
+
 @pytest.mark.device
 def test_a_transposed_result_is_stored_in_place_and_not_computed_again():
     lines = ["s = np.einsum('bthd,bshd->bhts', q, k) / 4", SOFTMAX, "y = (w @ v.swapaxes(1, 2)).swapaxes(1, 2)"]

@@ -203,7 +203,7 @@ class _Deriver:
         for name, view in self._variables.items():
             each, is_free = view.node, self._pair.writes(name) or not (name in self._taken or name_problem(name))
             is_extreme = each.kind is Kind.REDUCE and each.op in ("max", "min") and each not in self._steady
-            in_any_order = self._pair.writes(name) and each in self._attentions.anchors
+            in_any_order = (self._pair.writes(name) or each.kind is Kind.REDUCE) and each in self._attentions.anchors
             axes = tuple(sorted(view.axes)) if in_any_order else view.axes
             is_dense = axes == views.long_axes(view.shape) and each.shape and each.number is Number.FLOAT
             if is_free and is_dense and each.operands and not is_extreme and (each not in found or name in self._taken):

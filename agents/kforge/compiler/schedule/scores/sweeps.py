@@ -120,8 +120,10 @@ class Reader:
         if not (is_gemm or (anchor.kind is Kind.REDUCE and anchor.op in ("sum", "max"))):
             return None
         outer = anchor.shape[: len(anchor.shape) - is_gemm]
-        sizes = outer + anchor.over
-        own = (*range(len(outer)), *[_WIDTH] * is_gemm, *range(len(outer), len(sizes)))
+        # The columns come in one order for dK and dV, however their weights lie, so that they can share a kernel
+        over = sorted(range(len(anchor.over)), key=lambda at: (anchor.over[at].at(self._timed), str(anchor.over[at])))
+        sizes = outer + tuple(anchor.over[axis] for axis in over)
+        own = (*range(len(outer)), *[_WIDTH] * is_gemm, *(len(outer) + over.index(axis) for axis in range(len(over))))
         term = Place(first.node, tuple(own[axis] for axis in first.axes))
         kept = [axis for axis, at in enumerate(first.axes) if at < len(outer)]
         summed, rank = tuple[int, ...](), len(sizes)
