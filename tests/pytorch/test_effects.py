@@ -87,6 +87,7 @@ def test_results_that_only_lie_side_by_side_are_no_obstacle(read_function):
         ("(h := x * 2, torch.no_grad()(h[:, :2].clamp_)(max=1e4))[0]", "torch.no_grad may change"),
         ("x * (random.random() < 2)", "draws random numbers from `random`"),
         ("x.float().add_(1) * 2", "overwrites `x` through a cast"),
+        ("x.t_() * 2", "changes the axes of `x` in place"),
         ("x.to(torch.float8_e4m3fn).float() * 2", "rounds to float8_e4m3fn"),
         ("x.half().view(torch.bfloat16) * 2", "takes a tensor's bits for another type"),
         ("x.half().float().sort(0).values", "rounds values to float16 and back"),
@@ -118,6 +119,7 @@ def test_a_size_that_a_number_may_come_from_cannot_be_edited(read_function, tmp_
     [
         ("x * 2 if x.shape[0] % 2 else x * 3", {"B": 6}),
         ("x * 2 if x.shape[0] != x.shape[1] else x.T * 1", {"B": 8}),
+        ("x.squeeze()[..., :-1] * 2", {"B": 1}),
         ("x * 2 if x.shape[0] < 2**24 else x * 3", {"B": 2**24}),
     ],
 )

@@ -39,6 +39,8 @@ def with_updates(example: Example) -> Example:
     """With the names of what `forward` overwrites. It refuses one that draws from Python or NumPy."""
     before = _generators()
     updated = _updated(example, strided=False)
+    if name := updated and _reshaped(example):
+        raise InputError(f"its `forward` changes the axes of `{name}` in place; take a view of it instead")
     if _generators() != before:
         raise InputError(
             "its `forward` draws random numbers from `random` or `np.random`, so no kernel can be checked against it; "
@@ -58,6 +60,13 @@ def _updated(example: Example, strided: bool) -> tuple[str, ...] | None:
         changed = {name for name, x in tensors.items() if x._version or id(x) in statistics.updated}
         return tuple(each.name for each in (*example.arguments, *kept) if each.name in changed)
     return None
+
+
+def _reshaped(example: Example) -> str | None:
+    with fake_tensors(example) as tensors:
+        before = {name: (x.shape, x.stride()) for name, x in tensors.items()}
+        example.run(tensors)
+        return next((name for name, x in tensors.items() if (x.shape, x.stride()) != before[name]), None)
 
 
 class _Statistics(TorchDispatchMode):  # type: ignore[misc]

@@ -92,7 +92,7 @@ class Verifier:
             try:
                 with warnings.catch_warnings(action="ignore"):  # as of a variance of one value
                     self._compare(sizes, Data(2))
-            except Unreadable:
+            except InputError:  # also where the reference fails
                 yield condition
 
     def backward(self) -> None:
