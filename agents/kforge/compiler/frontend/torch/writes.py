@@ -10,6 +10,7 @@ from kforge.compiler.frontend.torch.errors import Unreadable
 _IN_ORDER = {*"view _unsafe_view reshape flatten unflatten squeeze unsqueeze view_as reshape_as".split()}
 _IN_ORDER |= {*"to type_as contiguous alias detach dropout feature_dropout lift_fresh".split()}
 _PARTS = {"slice", "select", "narrow"}
+_SPLITS = {"chunk", "split", "split_with_sizes", "unbind"}
 _OWN_INVERSES = {*"t numpy_T mT transpose swapaxes swapdims".split()}
 
 
@@ -58,9 +59,12 @@ class WriteCode(NumpyCode):
         """The tensor that owns the memory, and the name of its values once `view` has these."""
         while parent := self._parent(view):
             name, shape = operator_of(view).removesuffix("_"), self.axes.shape(view)
-            if name in _PARTS and shape != self.axes.shape(parent):
+            is_piece = name == "getitem" and operator_of(parent) in _SPLITS
+            if is_piece or (name in _PARTS and shape != self.axes.shape(parent)):
+                parent = parent.args[0] if is_piece else parent
                 self._texts[parent] = whole = self.let("updated", f"{self._current(parent)}.copy()")
-                self._assign(str(super()._step(view)), values)
+                self._renew(view, {parent})
+                self._assign(str(self._texts[view]), values)
                 values = whole
             elif name in _OWN_INVERSES:
                 self._texts[parent] = values
@@ -72,8 +76,7 @@ class WriteCode(NumpyCode):
                 if (sizes := self.axes.shape(parent)) != shape:
                     values = self.let("updated", f"{values}.reshape({', '.join(sizes) or '()'})")
             elif not targets_of(view):
-                kind = operator_of(view.args[0]) if name == "getitem" else operator_of(view)
-                raise Unreadable(f"it writes to a tensor through `{kind}`, which is not covered")
+                raise Unreadable(f"it writes to a tensor through `{name}`, which is not covered")
             view = parent
         return view, values
 
