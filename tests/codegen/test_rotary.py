@@ -5,6 +5,7 @@ import pytest
 from codegen.choices import assert_all_right, options, sort_of, source_of
 from ir.references import make_task
 from kforge.codegen import Move, Plan, Planner, Schedule
+from kforge.codegen.designs import Designs
 from kforge.compiler.kernels.gemm.config import Engine, EpilogueSchedule
 from kforge_toolchain.build.library import build_library
 from kforge_toolchain.device import emulated
@@ -86,6 +87,38 @@ def test_the_tuner_times_it_against_its_parts(name):
     by_tma = (Engine.WGMMA, EpilogueSchedule.TMA_STORE) in {sort_of(each) for each in rivals if not each.parts}
     assert by_tma == (name != "heads_first")
     assert not step.parts
+
+
+def projections(**sizes):
+    """Of queries, and of grouped keys and values, on Hopper."""
+    reference = "def rotated(q):\n    return q * c[:, None] + np.roll(q, 64, -1) * s[:, None]\n"
+    reference += "q, k = (rotated((x @ w.T).reshape(T, -1, 128)) for w in (wq, wk))\nv = x @ wv.T"
+    inputs = "x[T,K] wq[4096,K] wk[1024,K] wv[1024,K] c[T,128] s[T,128]"
+    task = make_task(inputs, "q[T,32,128] k[T,8,128] v[T,1024]", reference, "bfloat16", {"main": sizes})
+    return Planner(task, emulated().model_copy(update={"name": "H100"}))
+
+
+def joined(planner, schedule):
+    launches = (each for step in schedule.steps for each in step.launches)
+    return tuple(type(planner.selector[each].kernel).__name__ for each in launches if each.fuses)
+
+
+def test_the_first_round_times_it_against_a_dual_gemm_and_without_it():
+    planner = projections(T=8192, K=4096)
+    found = {joined(planner, each) for each in Designs(planner).by_shape["main"]}
+    assert found == {("RotaryGemm", "RotaryGemm"), ("RotaryGemm", "DualGemm"), ("DualGemm",)}
+
+
+def test_keys_that_are_rotated_apart_still_share_a_dual_gemm():
+    planner = projections(T=128, K=4096)
+    assert joined(planner, planner.first().shapes["main"]) == ("DualGemm",)
+
+
+def test_it_keeps_no_gemm_from_wgmma():
+    """Only a plain GEMM pads its operands for TMA."""
+    favourite, *_ = Designs(projections(T=4096, K=1004)).by_shape["main"]
+    gemms = (each for step in favourite.steps for each in step.launches if each.kind == "product")
+    assert {each.config.engine for each in gemms} == {Engine.WGMMA}
 
 
 @pytest.mark.parametrize(

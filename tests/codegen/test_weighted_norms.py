@@ -5,6 +5,7 @@ import pytest
 from codegen.choices import assert_all_right, options, sort_of, source_of
 from ir.references import make_task
 from kforge.codegen import Move, Planner, Schedule
+from kforge.codegen.designs import Designs
 from kforge.compiler.kernels.gemm.config import Engine, EpilogueSchedule
 from kforge_toolchain.build.library import build_library
 from kforge_toolchain.device import emulated
@@ -47,6 +48,12 @@ def test_two_kernels_are_timed_against_three(name):
     (gemm, rows), *_ = (each.parts for each in rivals if each.parts)
     assert first.fuses == (gemm.name, rows.name)
     assert len(planner.selector[gemm].kernel.region.writes) == 1  # as without the rewrite
+
+
+def test_the_first_round_also_times_the_row_kernel():
+    planner = Planner(planner_of(*CASES["one_plus"], LARGE).task, emulated().model_copy(update={"name": "H100"}))
+    kinds = [[step.kind for step in each.steps] for each in Designs(planner).by_shape["main"]]
+    assert kinds == [["product", "product"], ["product", "rows", "product"]]
 
 
 @pytest.mark.parametrize(

@@ -49,6 +49,10 @@ class Designs:
         for each in (plain, *fused[:1]):
             yield self._orderings(planner.contender(each, shape), shape)[0]
         yield self.engines.shapes[shape]
+        for plan in planner.other_firsts(shape) if planner.device.is_gpu else ():
+            for move in (Move.WARPGROUP_MMA, Move.FUSE_REDUCTIONS):
+                plan = planner.apply(plan, move, {shape: ()}) or plan
+            yield self._orderings(plan.shapes[shape], shape)[0]
 
     def _orderings(self, schedule: Schedule, shape: str) -> list[Schedule]:
         """On one stream and on several, the likelier first."""

@@ -38,6 +38,13 @@ class Planner:
         fused = {shape: self.selector.with_first_fusions(each.steps, shape) for shape, each in self._unfused.items()}
         return self.plan({shape: Schedule(steps=tuple(each), chained=self._can_chain) for shape, each in fused.items()})
 
+    def other_firsts(self, shape: str) -> Iterator[Plan]:
+        """The first plan with each other choice of optional fusions at one shape."""
+        shapes = self.first().shapes
+        for steps in dict.fromkeys(map(tuple, self.selector.other_first_covers(self._unfused[shape].steps, shape))):
+            if steps != shapes[shape].steps:
+                yield self.plan(shapes | {shape: Schedule(steps=steps, chained=self._can_chain)})
+
     @cached_property
     def _unfused(self) -> dict[str, Schedule]:
         shapes: dict[str, Schedule] = {}

@@ -57,6 +57,11 @@ class Kernel(ABC, Generic[C]):
         """Offers to fuse regions of `program.cover`. With ANY_SIZE, the cover changes as soon as one is taken."""
         return iter(())
 
+    @property
+    def is_optional(self) -> bool:
+        """Of a reversible fusion in the first plan: whether the first round also times the plan without it."""
+        return False
+
     # ---- Planning
 
     @abstractmethod

@@ -121,7 +121,10 @@ class Ranking:
         if move in new.config.moves and self.cost(new, sizes) > self.cost(step, sizes):
             new = step
         if not step.parts:
-            return new
+            if not (self.kernel.is_optional and move is Move.WARPGROUP_MMA):
+                return new
+            parts = (part.moved(part.first(sizes), move, sizes, ()) for part in self._parts.values())
+            return self._cheaper(new, self.unfused(parts), sizes)  # they have forms on wgmma that it lacks
         unfused = self.unfused(self._parts[part.name].moved(part, move, sizes, ()) for part in step.parts)
         return unfused if new == step else self._cheaper(new, unfused, sizes)
 

@@ -174,8 +174,25 @@ class Selector:
     # ---- Covers of a timed shape
 
     def with_first_fusions(self, steps: Sequence[Step], shape: str) -> list[Step]:
-        kinds = (kind for kind in self.kinds if not (kind.ANY_SIZE or kind.MOVE))
-        return self._fused(steps, [each for kind in kinds for each in self.rankings(kind)], shape, {})
+        return self._fused(steps, self._in_turn(self._first_fusions(), shape), shape, {})
+
+    def other_first_covers(self, steps: Sequence[Step], shape: str) -> Iterator[list[Step]]:
+        """With the optional fusions taken first, taken last, and left out."""
+        rankings = self._first_fusions()
+        if (required := [each for each in rankings if not each.kernel.is_optional]) != rankings:
+            yield from (self._fused(steps, each, shape, {}) for each in (rankings, required + rankings, required))
+
+    def _first_fusions(self) -> list[Ranking]:
+        return [each for kind in self.kinds if not (kind.ANY_SIZE or kind.MOVE) for each in self.rankings(kind)]
+
+    def _in_turn(self, rankings: Iterable[Ranking], shape: str) -> list[Ranking]:
+        """An optional fusion that would only run as its parts comes last, so that it keeps them from no other."""
+
+        def is_undone(ranking: Ranking) -> bool:
+            step = ranking.kernel.is_optional and ranking.taken(self.program.task.shapes[shape], None)
+            return isinstance(step, Step) and bool(step.parts)
+
+        return sorted(rankings, key=is_undone)
 
     def covers(self, steps: Sequence[Step], shape: str, move: Move) -> Iterator[list[Step]]:
         """What a move may make of the steps, the most promising first.
@@ -191,6 +208,7 @@ class Selector:
                 plain = [each.taken(sizes, earlier.get(name)) for name, each in self.plain.items()]
                 rankings = [by_fusion[each.fusion] for each in chosen]
                 rankings += [x for each in others if each.MOVE in (None, move, *held) for x in self.rankings(each)]
+                rankings = self._in_turn(rankings, shape)
                 yield self._fused([step for step in plain if isinstance(step, Step)], rankings, shape, earlier)
         yield self._fused(steps, [x for each in others if each.MOVE is move for x in self.rankings(each)], shape, {})
 

@@ -58,6 +58,10 @@ class RotaryGemm(JoinedGemm):
                 parts, forwarded = [gemm, reader], {(reader, each) for each in gemm.members}
                 yield _Rotary(merged(parts, gemm, f"{gemm.name}_with_{reader.name}"), parts, forwarded, pairs=pairs)
 
+    @property
+    def is_optional(self) -> bool:
+        return True
+
     @cached_property
     def _body(self) -> PairsBody:
         reader = self.fusion.parts[1]

@@ -55,6 +55,10 @@ class GemmWithStatistics(JoinedGemm):
                 yield _offer(program, [gemm, *sorted([rows, *picks], key=program.cover.regions.index)])
 
     @property
+    def is_optional(self) -> bool:
+        return any(each.value in self.program.weighted for each in self.stored)
+
+    @property
     def stored(self) -> Sequence[Stored]:
         return [each for each in super().stored if each.value.shape == self.region.shape]
 
