@@ -121,8 +121,8 @@ def _module() -> Schema:
         "updated": ("For each argument that forward overwrites, the output with its new values.", state),
         "aliases": ("For each result that is an argument or an earlier result, that tensor.", state),
         "clamped": (
-            "For each argument of integers that is only compared with numbers, the ends that values beyond act as.",
-            {"type": "object", "additionalProperties": {"type": "array", "items": {"type": "integer"}}},
+            "For each argument of integers that is only compared, the ends that values beyond act as.",
+            {"type": "object", "additionalProperties": {"type": "array", "items": _FORMULA}},
         ),
         "signature": (
             "For each parameter of forward: an input, a tuple of them, or the literal that it was read with.",

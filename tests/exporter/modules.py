@@ -131,3 +131,8 @@ class Rounded(nn.Module):
 
     def forward(self, x):
         return 2 * x.to(self.narrow).float()
+
+
+class Masked(nn.Module):
+    def forward(self, x, lengths):
+        return x * (torch.arange(x.shape[1]) < lengths[:, None])

@@ -246,6 +246,15 @@ def test_integers_that_are_only_compared_may_have_any_value(drop_in):
     torch.testing.assert_close(torch.compile(module, backend="eager", fullgraph=True)(x, ids), original(x, ids))
 
 
+def test_a_length_may_pass_the_end_of_what_it_masks(drop_in):
+    module = drop_in("Masked", "x=4x8", "lengths=4:int64").sharing(original := modules.Masked())
+    fast, lengths = torch.compile(module, backend="eager", fullgraph=True), torch.tensor([0, 3, 9, 2**40, -1])
+    for x in (torch.randn(5, size) for size in (8, 12, 5)):
+        torch.testing.assert_close((module(x, lengths), fast(x, lengths)), (original(x, lengths),) * 2)
+    with pytest.raises(ValueError, match="x has the shape"):
+        module(x[0], lengths)
+
+
 def test_an_original_with_a_compiled_part_is_compared_as_it_is_written(drop_in):
     original = modules.Unpadded()
     original.forward = torch.compile(original.forward, backend=lambda *_: 1 / 0)

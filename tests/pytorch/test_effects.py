@@ -148,6 +148,10 @@ def test_leading_axes_are_no_batch_where_only_late_positions_differ(expression, 
     np.testing.assert_allclose(evaluate(task, task.shapes["main"], {"x": x.numpy()}, np)["y"], module(x))
 
 
+def test_a_cast_of_a_mask_rounds_nothing(read_function):
+    assert read_function("(x * k.half()).sort().values", "x=4x8", "k=4x8:bool")[0].dialect == "pytorch"
+
+
 @pytest.mark.parametrize("cast", ["half().float()", "bfloat16().float()", "bfloat16()", "half().t().float().t()"])
 def test_a_cast_that_is_there_to_round_rounds(cast, read_function):
     task, module = read_function(f"x - x.{cast}", "x=4x8")

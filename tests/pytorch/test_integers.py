@@ -65,11 +65,19 @@ def test_narrow_integers_overflow_as_in_pytorch(expression, read_function):
 @pytest.mark.parametrize(
     ("expression", "given", "ends"),
     [
-        ("x * (n != -100)", "int64", (-101, -99)),
-        ("x * ((n > 2) | (n == 0))", "uint8", (0, 3)),
+        ("x * (n != -100)", "int64", ("-101", "-99")),
+        ("x * ((n > 2) | (n == 0))", "uint8", ("0", "3")),
         ("x * (n + 1 == 0)", "uint8", None),
         ("x * (n.to(torch.int8) == 0)", "int64", None),
         ("x * (n != 0)", "int64:0..9", None),
+        ("x * (n == -1)", "uint8", None),
+        ("x * ((m := n.clone(), m[:2].add_(100))[0] > 105)", "int64", None),
+        ("x * (torch.arange(8)[:, None] < n + 1)", "int32", ("-2147483648", "7")),
+        ("x * (n > torch.arange(8)[:, None])", "int64", ("0", "8")),
+        ("x * (n >= torch.arange(8)[:, None])", "int32", ("-2147483648", "8")),
+        ("x * (torch.arange(8)[:, None] < n) * (n < 20)", "int64", None),
+        ("x * (torch.arange(8)[:, None] < n) / n.clamp(min=1)", "int64", None),
+        ("x * (torch.arange(8)[:, None] == n)", "int64", None),
     ],
 )
 def test_an_argument_is_clamped_only_where_that_changes_nothing(expression, given, ends, read_function):

@@ -42,7 +42,7 @@ class Module(Frozen):
     `updated` maps each argument or buffer that `forward` overwrites to the output that holds its new values. As a
     result, that output stands for the argument itself.
     `aliases` maps each result that is the very tensor of an argument or of an earlier result to that.
-    `clamped` has the arguments of integers whose values beyond these two ends act as the ends do.
+    `clamped` has the arguments of integers whose values beyond these two ends, which are formulas, act as the ends do.
     `fixed` has the dimensions that the constructor may have worked numbers out from, with the size that it was given.
     `unused` has the other keys of the `state_dict`.
     `obstacle` says why no drop-in can stand for the module.
@@ -64,7 +64,7 @@ class Module(Frozen):
     frozen: tuple[str, ...] = _optional(())
     updated: dict[str, str] = _optional({})
     aliases: dict[str, str] = _optional({})
-    clamped: dict[str, tuple[int, int]] = _optional({})
+    clamped: dict[str, tuple[str, str]] = _optional({})
     fixed: dict[str, int] = _optional({})
     unused: dict[str, Unused] = _optional({})
     obstacle: str | None = _optional(None)

@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Sequence
 
 from kforge_toolchain.task import patterns
+from kforge_toolchain.task.dims import names_in
 from kforge_toolchain.task.document import Value, quote
+from kforge_toolchain.task.fields import read_formulas
 from kforge_toolchain.task.model import Task
 from kforge_toolchain.task.module import ALWAYS, Mode, Module, Unused, Widened
 from kforge_toolchain.text import suggest
@@ -140,15 +142,15 @@ def _aliases(entries: dict[str, Value], arguments: Sequence[str], results: Seque
     return found
 
 
-def _clamped(entries: dict[str, Value], task: Task, arguments: Sequence[str]) -> dict[str, tuple[int, int]]:
-    spans = {each.name: each.dtype.span for each in task.inputs if each.range and each.name in arguments}
-    found = {}
+def _clamped(entries: dict[str, Value], task: Task, arguments: Sequence[str]) -> dict[str, tuple[str, str]]:
+    ranged = [each.name for each in task.inputs if each.range and each.name in arguments]
+    axes, found = {axis for each in task.inputs for axis in each.shape}, {}
     for name, place in entries.items():
-        least, most = spans[_key(name, place, list(spans), "argument with a `range`")]
-        ends = [each.number() for each in place.entries("[-1, 1]")]
-        if len(ends) != 2 or not (all(each.is_integer() for each in ends) and least <= ends[0] <= ends[1] < most):
-            place.fail(f"{place.what} needs the least and the greatest value, as whole numbers; write it like [-1, 1]")
-        found[name] = int(ends[0]), int(ends[1])
+        _key(name, place, ranged, "argument with a `range`")
+        ends = [formula for _, formula in read_formulas(place.entries("[0, T]"), task.shapes)]
+        if len(ends) != 2 or not all(axes.issuperset(names_in(each)) for each in ends):
+            place.fail(f"{place.what} needs its least and greatest value, from numbers and inputs' axes, like [0, T]")
+        found[name] = ends[0], ends[1]
     return found
 
 

@@ -13,6 +13,7 @@ from kforge.compiler.frontend.torch.draft import Draft
 from kforge.compiler.frontend.torch.example import Example, Given
 from kforge.compiler.frontend.torch.ranges import range_of
 from kforge.compiler.frontend.torch.source import parameters_of
+from kforge_toolchain.task.dims import names_in
 from kforge_toolchain.task.module import Module, Unused, Widened
 
 # Operands that no constructor works out from a size.
@@ -97,13 +98,15 @@ def _aliases(results: Sequence[str], returned: Sequence[str | int], updated: Map
     return {name: source for name, source in sources.items() if source != name and name not in updated.values()}
 
 
-def _clamped(draft: Draft) -> dict[str, tuple[int, int]]:
+def _clamped(draft: Draft) -> dict[str, tuple[str, str]]:
+    """A drop-in reads the sizes in an end off the axes of its tensors."""
+    axes = {axis for node in draft.program.inputs for axis in draft.axes.shape(node)}
     spans = {
         each.name: range_of(node, each, draft.axes, draft.domain.shortest)
         for node, each in draft.program.inputs.items()
         if each.role == "argument" and not each.dtype.is_floating_point and each.dtype != torch.bool
     }
-    return {name: (int(span.low), int(span.high) - 1) for name, span in spans.items() if span.saturates}
+    return {name: x.clamped for name, x in spans.items() if x.clamped and axes.issuperset(names_in(x.clamped[1]))}
 
 
 def _unused(values: Any) -> Unused:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from kforge.compiler.frontend.torch.axes import Axes
-from kforge.compiler.frontend.torch.capture import Node, is_aten, operands_of, operator_of
+from kforge.compiler.frontend.torch.capture import Node, is_aten, operands_of, operator_of, targets_of
 from kforge.compiler.frontend.torch.example import Given
 from kforge_toolchain.errors import InputError
 from kforge_toolchain.task.dims import evaluate, names_in, tidy
@@ -30,12 +30,12 @@ _MOST_CODES = 16  # a draw from a wider range would seldom meet the values that 
 
 @dataclass(frozen=True)
 class Range:
-    """From `low` up to `high`, which is left out. Both are formulas. It `saturates` if others act as its ends."""
+    """From `low` up to `high`, which is left out. Values beyond the `clamped` ends act as those. All are formulas."""
 
     low: str
     high: str
     ignored: int | None = None
-    saturates: bool = False
+    clamped: tuple[str, str] | None = None
 
 
 @dataclass(frozen=True)
@@ -52,11 +52,13 @@ class _Lookup:
 class _Uses:
     """`lengths` are the ends of the ranges that it is held against, and `codes` the numbers that it meets.
 
-    It `wraps` where a step or a cast may overflow.
+    `floors` has, for each test of its order with positions, the value under which all give the same answer.
+    It `wraps` where a step or a cast may overflow, or where a write hides a step from its other readers.
     """
 
     lookups: list[_Lookup] = field(default_factory=list)
     lengths: list[str] = field(default_factory=list)
+    floors: list[int] = field(default_factory=list)
     codes: set[int] = field(default_factory=set)
     equalled: set[int] = field(default_factory=set)
     others: bool = False
@@ -75,16 +77,18 @@ def range_of(node: Node, given: Given, axes: Axes, shortest: int) -> Range:
     lookups = [each for each in uses.lookups if not each.replaced or ignored is not None]
     if given.span:
         return Range(str(given.span[0]), str(given.span[1]), ignored)
-    saturates = False
+    clamped = None
     if lookups:
         low, high = _extreme("max", (x.low for x in lookups)), _extreme("min", (x.high for x in lookups))
     elif uses.lengths and not given.keeps_values:
         low, high, ignored = str(shortest), _extreme("max", uses.lengths), 0 if shortest else None
+        clamped = _ends_of_length(uses, high, least)
     elif (sample := given.sample) is not None:
         low, high = str(int(sample.min())), str(int(sample.max()) + 1)
     elif not (uses.others or uses.lookups) and max(codes := uses.codes or {0}) - min(codes) < _MOST_CODES:
         low, high = str(min(codes) - 1), str(max(codes) + 2)
-        saturates = not (uses.wraps or uses.lengths)
+        if not uses.lengths and least <= min(codes) <= max(codes) < most:  # PyTorch wraps a number into the type
+            clamped = str(max(min(codes) - 1, least)), str(min(max(codes) + 1, most - 1))
     else:
         example = f"{given.name}={'x'.join(map(str, given.shape))}:{given.stored}:0..9"
         raise InputError(
@@ -95,7 +99,17 @@ def range_of(node: Node, given: Given, axes: Axes, shortest: int) -> Range:
         low = _extreme("max", (low, str(least)))
     if evaluate(high, axes.sizes) > most:
         high = _extreme("min", (high, str(most)))
-    return Range(low, high, ignored, saturates)
+    return Range(low, high, ignored, None if uses.wraps else clamped)
+
+
+def _ends_of_length(uses: _Uses, high: str, least: int) -> tuple[str, str] | None:
+    """A length past the last position masks nothing more. But a mean that divides by it goes on changing."""
+    if uses.others or uses.lookups or len(uses.floors) < len(uses.lengths):
+        return None
+    if uses.codes - {0} or (uses.codes and min(uses.floors) < 0):  # `n > 0` holds at the end, as it does beyond
+        return None
+    is_flat = min(uses.floors) >= 0 and not uses.codes
+    return str(0 if is_flat else least), _shifted(high, -1)
 
 
 def _ignored(uses: _Uses, axes: Axes) -> int | None:
@@ -143,7 +157,7 @@ def _may_wrap(user: Node, node: Node) -> bool:
     if not (torch.is_tensor(before) and torch.is_tensor(after)) or after.dtype == torch.bool:
         return False
     is_step = operator_of(user).removesuffix("_") in ("add", "sub")
-    return bool(after.itemsize < max(before.itemsize, 4 * is_step))
+    return bool(targets_of(user) or after.itemsize < max(before.itemsize, 4 * is_step))
 
 
 def _lookup(name: str, user: Node, node: Node, axes: Axes) -> tuple[str, bool, int | None] | None:
@@ -168,6 +182,10 @@ def _compare(name: str, user: Node, node: Node, axes: Axes, uses: _Uses, offset:
         uses.equalled |= {other - offset} if name in _EQUALITIES else set()
     elif count := _positions(other, axes):
         uses.lengths.append(_shifted(count, (name in _ORDERS) - offset))
+        uses.wraps |= other.meta["val"].itemsize < 4
+        if name in _ORDERS:
+            is_strict = (name in ("gt", "le")) == (user.args[0] is node)  # as `positions < n` and its opposite are
+            uses.floors.append(is_strict - 1 - offset)
     else:
         uses.others = True
 

@@ -46,7 +46,8 @@ def round_trip(node: Node, program: Program) -> str | None:
     """The type of a cast that is there only to round: no input has that type, and the next step leaves it."""
     if not _is_cast(node) or (dtype := node.meta["val"].dtype) not in _NARROW_FLOATS:
         return None
-    if node.args[0].meta["val"].dtype == dtype or any(each.dtype == dtype for each in program.inputs.values()):
+    is_exact = node.args[0].meta["val"].dtype in (dtype, torch.bool, torch.int8, torch.uint8)
+    if is_exact or any(each.dtype == dtype for each in program.inputs.values()):
         return None
     return str(dtype).removeprefix("torch.") if _is_left(node) else None
 

@@ -1,16 +1,17 @@
 """A call of a drop-in's kernels, with all that the original module does beside giving values."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from ..dims import names_in, tidy
 from . import gpu
 from .custom_op import packed, unpacked
 from .export import Export
 from .habits import Form, Habit, as_constant, form_of, in_order
-from .launcher import Tensor
+from .launcher import Launcher, Tensor
 from .route import is_direct
 
 _is_compiling, _is_contiguous = torch.compiler.is_compiling, torch.Tensor.is_contiguous
@@ -35,16 +36,18 @@ class Call:
         in_turn = self._results == tuple(range(len(inputs), len(inputs) + len(outputs)))
         self._is_plain = in_turn and not self._updates and not self._widened
         self._clamped = tuple(
-            (inputs.index(name), forward.dtypes[name], *ends) for name, ends in module["clamped"].items()
+            (inputs.index(name), forward.dtypes[name], *(_end(each, forward) for each in ends))
+            for name, ends in module["clamped"].items()
         )
+        self._ranks = tuple(map(forward.layout.rank, inputs))
         self._usual = dict[Any, Habit]()
         self._find_habit = as_constant(lambda forms, device: tuple(self._needed_habit(forms, device)))
 
     def results(self, tensors: Sequence[Tensor], sizes: Mapping[str, int]) -> Any:
         """`tensors` are the kernel's inputs, and `sizes` the dimensions that they leave open."""
         for place, dtype, least, greatest in self._clamped:  # the kernels take only the range that was checked
-            if isinstance(given := tensors[place], torch.Tensor) and given.dtype == dtype:
-                tensors = [*tensors[:place], given.clamp(least, greatest), *tensors[place + 1 :]]
+            if self._has_ranks(tensors) and (given := tensors[place]).dtype == dtype:  # or else `run` names the fault
+                tensors = [*tensors[:place], given.clamp(least(tensors), greatest(tensors)), *tensors[place + 1 :]]
         try:
             is_usual = not _is_compiling() and all(map(_is_contiguous, tensors))
         except TypeError:  # `run` names the one that is no tensor
@@ -58,6 +61,10 @@ class Call:
         if habit is _PLAIN and self._is_plain:
             return self._export.run(*tensors, **sizes)
         return self._as_original(tensors, habit, sizes)
+
+    def _has_ranks(self, tensors: Sequence[Tensor]) -> bool:
+        pairs = zip(tensors, self._ranks, strict=True)
+        return all(isinstance(each, torch.Tensor) and each.ndim >= rank for each, rank in pairs)
 
     def _habit(self, tensors: Sequence[Tensor]) -> Habit:
         if not all(isinstance(each, torch.Tensor) for each in tensors):
@@ -114,6 +121,15 @@ class Call:
             if tensors[place].dtype == dtypes[names[place]]:  # or else autocast copies it
                 taken[place] = tensors[place].clone(memory_format=torch.contiguous_format)
         return taken
+
+
+def _end(formula: str, forward: Launcher) -> Callable[[Sequence[Tensor]], Any]:
+    """Its value at the inputs' sizes, as a function that Dynamo can trace. `tidy` lets only arithmetic through."""
+    shapes = [forward.spec["tensors"][name]["shape"] for name in forward.inputs]
+    places = {axis: (place, at) for place, shape in enumerate(shapes) for at, axis in enumerate(shape)}
+    read = [places[name] for name in names_in(formula)]
+    value = eval(f"lambda {', '.join(names_in(formula))}: {tidy(formula)}")
+    return lambda tensors: value(*[tensors[place].shape[at] for place, at in read])
 
 
 def _overlap(first: Tensor, second: Tensor) -> bool:
