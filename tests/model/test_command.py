@@ -101,6 +101,12 @@ def test_a_search_that_waits_for_a_reply_holds_up_nothing_else(here):
     assert resumed.status == "finished"
 
 
+def test_a_model_with_no_region_is_told_so(here):
+    done = quick_kforge("optimize", "net.py:(torch.nn.ReLU(), torch.ones(3, 8))", "--forward", "--json")
+    assert (done.returncode, done.document["regions"]) == (0, [])
+    assert "No region was found" in done.stderr
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -113,6 +119,8 @@ def test_a_search_that_waits_for_a_reply_holds_up_nothing_else(here):
         (["net.py:broken"], "its step fails with"),
         (["net.py:(torch.nn.Linear(8, 8), torch.ones(3, 7))"], "its step fails with RuntimeError: a and b must"),
         (["net.py:(m := torch.nn.Linear(8, 8), m.compile() or torch.ones(8))"], "own `.compile()`"),
+        (["net.py:(torch.jit.script(torch.nn.Linear(8, 8)), torch.ones(8))"], "gives TorchScript"),
+        (["net.py:(torch.jit.trace(torch.nn.Linear(8, 8), x := torch.ones(8)), x)"], "gives TorchScript"),
         (["net.py:(torch.relu, (torch.ones(2),))"], "for the call alone, give --forward"),
         (["net.py:broken", "--autocast", "int8"], "--autocast takes bfloat16 or float16"),
         (["net.py:broken", "--baseline", "x.cu"], "--baseline is for a task"),

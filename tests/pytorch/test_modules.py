@@ -258,6 +258,7 @@ def test_a_wrong_formula_is_caught_against_the_module(read, monkeypatch):
         ("Of(lambda _, x: x * torch.no_grad()(torch.exp)(x))", ["x=8"], "torch.no_grad may change its gradient"),
         ("Of(lambda _, x: Clipped.apply(x))", ["x=64x8"], "the autograd.Function `Clipped` may change"),
         ("Of(remembering, last=0)", ["x=4x8"], "`y` differs from the module's"),
+        ("Of(lambda _, x, y: F.ctc_loss(x, y, [6, 6], [3, 3]))", ["x=6x2x5", "y=2x3:int64"], "sizes in `ctc_loss`"),
         ("nn.Embedding(8, 4, sparse=True)", ["x=4:int64"], "asks for a sparse gradient"),
         ("nn.Embedding(8, 4).requires_grad_(False)", ["x=4:int64"], "leave --backward out"),
         ("nn.Sequential(*(nn.Linear(2, 2) for _ in range(32)))", ["x=2"], "it has 65 tensors"),

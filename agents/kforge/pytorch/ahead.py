@@ -48,6 +48,8 @@ def optimize_model(
     with naming(file):
         module, args, kwargs = _example(file, text, expression, device)
     refuse_compiled(module)
+    if isinstance(module, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+        raise InputError(f"`{expression}` gives TorchScript, which Dynamo cannot read; give the module in Python")
     session.name = name_of(module)
     say(
         f"Device: {machine.device.name}"

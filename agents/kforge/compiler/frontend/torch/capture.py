@@ -113,7 +113,8 @@ def capture(example: Example, freedom: Freedom) -> Program:
         except GuardOnDataDependentSymNode as error:
             raise InputError(_by_value(example, error)) from None
         except DynamicOutputShapeException as error:
-            raise InputError(f"the size of what {error.func} gives depends on the values in a tensor") from None
+            name = error.func.overloadpacket.__name__.lstrip("_")
+            raise InputError(f"the sizes in `{name}` depend on a tensor's values; leave that step to PyTorch") from None
     nodes, signature = list(exported.graph.nodes), exported.graph_signature
     by_name = {node.name: node for node in nodes}
     inputs = {by_name[name]: each for name, each in zip(signature.user_inputs, tensors, strict=True)}

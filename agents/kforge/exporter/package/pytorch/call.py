@@ -36,8 +36,8 @@ class Call:
         in_turn = self._results == tuple(range(len(inputs), len(inputs) + len(outputs)))
         self._is_plain = in_turn and not self._updates and not self._widened
         self._clamped = tuple(
-            (inputs.index(name), forward.dtypes[name], *(_end(each, forward) for each in ends))
-            for name, ends in module["clamped"].items()
+            (inputs.index(name), forward.dtypes[name], _end(least, forward), _end(greatest, forward))
+            for name, (least, greatest) in module["clamped"].items()
         )
         self._ranks = tuple(map(forward.layout.rank, inputs))
         self._usual = dict[Any, Habit]()
