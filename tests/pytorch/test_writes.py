@@ -47,7 +47,7 @@ def test_a_write_through_another_view_stays_in_pytorch(read_function):
     assert task.dialect == "pytorch" and "through `diagonal`" in task.description
 
 
-@pytest.mark.parametrize("alias", ["y.data", "y.float()", "y.chunk(2, -1)[1]"])
+@pytest.mark.parametrize("alias", ["y.data", "y.float()", "y.chunk(2, -1)[1]", "F.dropout(y, 0.1, False)"])
 def test_a_write_to_an_alias_counts(alias, read_function):
     task, module = read_function("f(x)", "x=4x6", beside=function_of(f"{alias}.clamp_(max=1000); y + x.data"))
     x = 3000 * torch.randn(4, 6)

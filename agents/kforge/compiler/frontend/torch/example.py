@@ -21,6 +21,7 @@ Role = Literal["argument", "parameter", "buffer"]
 
 STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _COUNTS = (0, 1 << 40)  # of batches
+_DROPOUTS = tuple(getattr(torch.nn.functional, f"dropout{rank}") for rank in ("", "1d", "2d", "3d"))
 
 
 @dataclass(frozen=True)
@@ -211,13 +212,16 @@ def _attributes_to_buffers(module: Any) -> None:
 class _Plain(TorchFunctionMode):  # type: ignore[misc]
     """Frees a norm's sizes where its weight gives them, and RMSNorm's default `eps` from the type that it runs in.
 
-    `.data` becomes `detach`, since a trace would take it for a constant.
+    `.data` becomes `detach`, since a trace would take it for a constant. A dropout that is off gives its
+    very operand, as it does in PyTorch, where a trace would give a copy and so lose a write to it.
     """
 
     def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
         if function == torch.Tensor.data.__get__:
             return args[0].detach()
+        if function in _DROPOUTS and not (kwargs["training"] and kwargs["p"]):
+            return args[0]
         if function in (torch.nn.functional.layer_norm, torch.nn.functional.rms_norm):
             x, sizes, *rest = args
             if (weight := kwargs.get("weight")) is not None:
