@@ -246,6 +246,14 @@ def test_integers_that_are_only_compared_may_have_any_value(drop_in):
     torch.testing.assert_close(torch.compile(module, backend="eager", fullgraph=True)(x, ids), original(x, ids))
 
 
+@pytest.mark.parametrize("kept", [lambda ids: ids != 50256, lambda ids: ids < 7], ids=["a code", "a limit"])
+def test_an_original_that_differs_only_where_a_drop_in_clamps_is_refused(drop_in, kept):
+    original = modules.Unpadded()
+    original.forward = lambda x, ids: x * ((ids != 0) & kept(ids))[:, None]
+    with pytest.raises(ValueError, match="gives other values"):
+        drop_in("Unpadded", "x=4x8", "ids=4:int64").sharing(original)
+
+
 def test_a_length_may_pass_the_end_of_what_it_masks(drop_in):
     module = drop_in("Masked", "x=4x8", "lengths=4:int64").sharing(original := modules.Masked())
     fast, lengths = torch.compile(module, backend="eager", fullgraph=True), torch.tensor([0, 3, 9, 2**40, -1])

@@ -25,11 +25,15 @@ _MOST_BELOW = 64  # how far under a size one is looked for that the task allows
 
 @dataclass(frozen=True)
 class Draw:
-    """Factors on the usual size of `arguments` and `parameters`. With `unit`, arguments lie between 0 and 1."""
+    """Factors on the usual size of `arguments` and `parameters`. With `unit`, arguments lie between 0 and 1.
+
+    `beyond` is among the values of each argument that a drop-in would clamp it in.
+    """
 
     arguments: float = 1
     parameters: float = 1
     unit: bool = False
+    beyond: int | None = None
 
 
 class Samples:
@@ -98,10 +102,18 @@ class Samples:
             shape = extent(self._spec, name, sizes)
             if not self._dtypes[name].is_floating_point:
                 found[name] = self._integers(name, shape, sizes)
+                if draw.beyond is not None and self._is_clamped(name, draw.beyond, sizes):
+                    found[name].view(-1)[::2] = draw.beyond
                 continue
             values = self.normal(shape).sigmoid() if draw.unit else self.normal(shape) * self._module["scales"][name]
             found[name] = self._derived(name, values * draw.arguments).requires_grad_()
         return found
+
+    def beyond(self, sizes: Mapping[str, int], numbers: Iterable[float]) -> list[Draw]:
+        """For integers that a drop-in clamps: far ones, and those at and beside a module's own numbers."""
+        whole = {int(each) for each in (*numbers, *self.settings, 100, 1 << 30) if float(each).is_integer()}
+        near = sorted({sign * each + step for each in whole for sign in (1, -1) for step in (-1, 0, 1)})
+        return [Draw(beyond=x) for x in near if any(self._is_clamped(own, x, sizes) for own in self._module["clamped"])]
 
     def normal(self, shape: Iterable[int]) -> Tensor:
         return torch.randn(tuple(shape), generator=self._random, device=self._device, dtype=torch.float32).double()
@@ -132,6 +144,13 @@ class Samples:
         chosen = values.view(-1)[::2]
         chosen.copy_(torch.as_tensor(np.resize([*special, low, high - 1], len(chosen))))
         return values.to(self._dtypes[name])
+
+    def _is_clamped(self, name: str, value: int, sizes: Mapping[str, int]) -> bool:
+        if name not in self._module["clamped"]:
+            return False
+        least, greatest = (evaluate(end, sizes) for end in self._module["clamped"][name])
+        limits = torch.iinfo(self._dtypes[name])
+        return bool(limits.min <= value < least or greatest < value <= limits.max)
 
     def _sizes(self, free: Mapping[str, int]) -> dict[str, int]:
         return infer(self._spec, self._shapes, {**self._open, **free})

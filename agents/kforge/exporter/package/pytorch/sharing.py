@@ -137,13 +137,12 @@ class Comparison:
             sizes, shown = samples.long, False
         if samples.long != samples.small or not shown:
             shown |= self._once(samples.long, Draw(), modes, gradients=True)
-        for draw in _DRAWS:
+        own = self._trace(sizes, modes)
+        for draw in (*_DRAWS, *samples.beyond(sizes, own.numbers if own else ())):
             shown |= self._once(sizes, draw, modes)
         if not shown:
             raise Differs("gives no finite values on random inputs, so the two cannot be compared")
-        if self._truth.rounds and not (
-            (own := self._trace(sizes, modes)) and own.casts == self._tasks_trace(sizes).casts
-        ):
+        if self._truth.rounds and not (own and own.casts == self._tasks_trace(sizes).casts):
             raise Differs("does not round to the same types as the module that was read")
         batch = self._export.interface["batch"]
         for folded in (False, True) if batch and batch["many"] else (False,):
