@@ -178,3 +178,18 @@ def test_a_minimum_beside_a_softmax_is_never_saved(tmp_path):
     saved = [each.saved for each in choices(pair, tmp_path)]
     assert len(saved) > 1
     assert not any("low" in names for names in saved)
+
+
+@pytest.mark.parametrize("added", ["+ np.where(keep, 0, -3.3895313892515355e38)", "- (1.0 - keep) * 1e9"])
+def test_a_row_that_a_huge_added_mask_empties_has_a_gradient_that_is_checked(tmp_path, monkeypatch, added):
+    reference = f"""
+keep = np.arange(B)[:, None] > np.arange(H)
+s = np.tanh(x) * w {added}
+e = np.exp(s - s.max(axis=1, keepdims=True))
+y = e / e.sum(axis=1, keepdims=True)
+"""
+    given = {"x": np.zeros((1, 2)), "w": np.ones(2), "dy": np.array([[1.0, 0]])}
+    assert step(split_of(tmp_path, reference), {"B": 1, "H": 2}, given)["dx"].tolist() == [[0.25, -0.25]]
+    monkeypatch.setitem(OPERATORS, "tanh", replace(OPERATORS["tanh"], derivative=lambda d: 0))
+    with pytest.raises(Underivable, match="failed its check"):
+        split_of(tmp_path, reference)

@@ -1,5 +1,6 @@
 """Holds a backward reference against finite differences of the forward one. It knows nothing of how either was made."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from kforge_toolchain.task.trial import trial_shape
 _GAINS = (1, 8)  # large values reach the clamps and branches that the usual ones miss
 _STEPS = (1e-6, 1e-7, 1e-8, 1e-8)  # each with a new draw, as a step may cross a kink
 _TOLERANCE, _ROUNDING = 1e-5, 1e-15
+_HUGE, _MODERATE = 2.0**13, 32  # of a mask's fill
 
 
 def gradient_fault(pair: Task, passes: Passes, folder: Path) -> str | None:
@@ -72,7 +74,26 @@ class _Point:
         return np.concatenate([each.ravel() for each in weighted])
 
     def _run(self, task: Task, inputs: Arrays) -> Arrays:
-        return evaluate(task, self._sizes, {name: np.asarray(x) for name, x in inputs.items()}, np, unrounded)
+        return evaluate(task, self._sizes, {name: np.asarray(x) for name, x in inputs.items()}, np, _with_small_masks)
+
+
+def _with_small_masks(operation: Operation) -> Any:
+    """An added mask such as -1e9 swallows a small step in a row with no key, where a gradient passes, as in PyTorch.
+
+    So both passes get a smaller fill. A derivative's formula holds for either.
+    """
+    if operation.name in ("add", "sub", "subtract") and len(operation.operands) == 2:
+        masks = list(map(_is_mask, operation.operands))
+        if sum(masks) == 1 and not (masks[0] and operation.in_place):
+            pairs = zip(operation.operands, masks, strict=True)
+            operands = (np.where(np.isinf(x), x, np.sign(x) * _MODERATE) if is_mask else x for x, is_mask in pairs)
+            return replace(operation, operands=tuple(operands))()
+    return unrounded(operation)
+
+
+def _is_mask(values: Any) -> bool:
+    """Whether it has only zeros and huge values."""
+    return is_float(values) and values.ndim > 0 and bool(values.any() and ((values == 0) | (abs(values) > _HUGE)).all())
 
 
 def unrounded(operation: Operation) -> Any:
