@@ -148,3 +148,24 @@ def test_a_recurrence_is_one_operator_with_a_bound_and_a_cost(layer, gates, read
     assert weigh(case.setting).flops == 2 * 12 * 12 * gates * 16 * (8 + 3 * 16)
     cost = reference_cost(task, tmp_path, task.shapes["main"])
     assert cost.operations > 5000 and cost.elements >= 5000 * 6000 * 16
+
+
+def test_narrower_weights_do_not_multiply_the_rows_of_large_scores(read_function, monkeypatch):
+    from kforge.compiler.frontend.torch.example import Example
+
+    run, batches = Example.run_wide, []
+
+    def run_few(self, *calls):
+        batches.append(len(calls[0]["x"]))
+        return run(self, *calls) if batches[-1] < 10 else pytest.fail(f"a batch of {batches[-1]}")
+
+    monkeypatch.setattr(Example, "run_wide", run_few)
+    scores = "m.fc(x).sum(-1).view(-1, 1024, 1) * x.sum(-1).view(-1, 1, 1024)"
+    read_function(f"({scores}).sum(-1)", "x=2x1024x8", parts="fc=nn.Linear(8, 1 << 18)")
+    assert batches
+
+
+def test_a_batch_stays_fixed_where_a_larger_one_would_not_fit_in_memory(read_function, monkeypatch):
+    scores = "(x.view(-1, 512, 1) * x.view(-1, 1, 512)).softmax(-1).amax(-1)"
+    monkeypatch.setenv("KFORGE_MEMORY_GIB", "0.03")
+    assert read_function(scores, "x=2x512")[0].inputs[0].shape[0] == "2"

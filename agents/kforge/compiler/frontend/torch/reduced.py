@@ -9,13 +9,15 @@ from torch.utils._pytree import tree_leaves
 
 from kforge.compiler.frontend.torch.axes import Axes
 from kforge.compiler.frontend.torch.capture import Node, Program, is_aten, operands_of, operator_of
-from kforge_toolchain.task import DType, Task, fit_shape
-from kforge_toolchain.task.dims import evaluate
+from kforge_toolchain.task import DType, Sizes, Task, fit_shape
+from kforge_toolchain.task.dims import evaluate, names_in
 from kforge_toolchain.task.model import Tensor
 
 LARGE = 1 << 20  # elements. A trial with no more takes the real sizes.
 
 _WIDTH, _STEP = 64, 8
+_BATCH = 5  # the least that a dimension of the arguments alone is in the second trial
+_SOFTMAXES = {"softmax", "scaled_dot_product_attention"}
 _ARITHMETIC = ("add", "sub", "rsub", "mul", "div")
 # The operand whose axis a GEMM sums over, and that axis.
 _SUMMED = dict.fromkeys(("linear", "matmul", "mm", "bmm", "mv"), ("x", -1)) | {"addmm": ("mat1", -1)}
@@ -29,6 +31,12 @@ class Reduced:
     sizes: dict[str, int]
     shapes: dict[str, tuple[int, ...]]
     gains: dict[str, float]
+    values: frozenset[tuple[str, ...]]
+
+    def largest(self, dimension: str, sizes: Sizes) -> int:
+        """The elements of the largest of the computed `values` that have that dimension."""
+        own = (shape for shape in self.values if any(dimension in names_in(axis) for axis in shape))
+        return max((math.prod(evaluate(axis, sizes) for axis in shape) for shape in own), default=1)
 
 
 def reduced(program: Program, axes: Axes) -> Reduced | None:
@@ -50,21 +58,28 @@ def reduced(program: Program, axes: Axes) -> Reduced | None:
         for node, each in program.inputs.items()
         if each.role == "parameter" and (length := next(_sums(node, axes), None))
     }
-    return Reduced(sizes, shapes, gains)
+    return Reduced(sizes, shapes, gains, frozenset(_values(program, axes)))
 
 
 def trial_bytes(program: Program, axes: Axes) -> int:
-    """The least that a run in float64 takes: the fixed axes of its largest value, a few times over."""
+    """The least that a run in float64 takes: the fixed axes of its largest value, a few times over, in a batch."""
+    own = (axes.shape(node) for node, each in program.inputs.items() if each.role != "argument")
+    free = axes.sizes.keys() - {name for shape in own for axis in shape for name in names_in(axis)}
+    counts = (
+        math.prod(int(axis) for axis in shape if axis.isdigit()) * (_BATCH if free.intersection(shape) else 1)
+        for shape in _values(program, axes)
+    )
+    copies = 5 if _SOFTMAXES.intersection(map(operator_of, program.steps)) else 3
+    return copies * 8 * max(counts, default=0)
 
-    def shapes(node: Node) -> Iterator[list[str]]:
+
+def _values(program: Program, axes: Axes) -> Iterator[tuple[str, ...]]:
+    """The shape of each that a run computes."""
+    for node in program.steps:
         if isinstance(node.meta.get("val"), torch.Tensor):
-            yield axes.shape(node)
+            yield tuple(axes.shape(node))
         if operator_of(node) == "scaled_dot_product_attention":
-            yield [*axes.shape(node)[:-1], axes.shape(operands_of(node)["key"])[-2]]
-
-    every = (shape for node in program.steps for shape in shapes(node))
-    counts = (math.prod(int(axis) for axis in shape if axis.isdigit()) for shape in every)
-    return 3 * 8 * max(counts, default=0)
+            yield *axes.shape(node)[:-1], axes.shape(operands_of(node)["key"])[-2]
 
 
 def _outline(program: Program, axes: Axes) -> Task:

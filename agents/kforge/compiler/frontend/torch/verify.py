@@ -29,7 +29,7 @@ from kforge_toolchain.task.passes import Passes, differentiated, incoming
 _SMALL = (3, 5, 7, 4, 6)
 _LARGE = Data(1, gain=8, ignored=0.4)  # it reaches clamps and thresholds
 _MOST_GROWTH = 1000  # of the product of the sizes, for a trial at other ones
-_MOST_ROWS = 512
+_MOST_ROWS, _MOST_VALUES = 512, 1 << 22
 _PERIOD = 1_048_573  # of the values of a large tensor. It is a prime, so no two of its rows are alike.
 _TOLERANCE = 1e-9
 # A float32 constant is written by its shortest digits, and some of autograd's formulas hold one, as hardsigmoid's does.
@@ -60,6 +60,8 @@ class Verifier:
         self._more = self._fitted({name: self._sizes[name] + 2 for name in self._free})
         # Narrower rows are more, so that as many values have the chance to leave a function's domain.
         factor = max((real[name] // self._full[name] for name in held), default=1)
+        if smaller and self._free:  # a row may be large all the same, as attention's scores are at a fixed length
+            factor = min(factor, _MOST_VALUES // max(smaller.largest(self._free[0], self._sizes), 1))
         rows = {name: min(factor * self._sizes[name], _MOST_ROWS) for name in self._free[:1] if factor > 1}
         self._tall = self._fitted(self._sizes | rows)
 
