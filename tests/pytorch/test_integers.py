@@ -8,6 +8,7 @@ from kforge.compiler.frontend.passes import split_pair
 from kforge_toolchain.check.observe import evaluate
 from kforge_toolchain.device import emulated
 from kforge_toolchain.errors import InputError
+from kforge_toolchain.task import load_task
 
 torch = pytest.importorskip("torch", reason="needs PyTorch, which is the extra `torch`")
 
@@ -82,6 +83,14 @@ def test_narrow_integers_overflow_as_in_pytorch(expression, read_function):
 )
 def test_an_argument_is_clamped_only_where_that_changes_nothing(expression, given, ends, read_function):
     assert read_function(expression, "x=8", f"n=8:{given}")[0].module.clamped.get("n") == ends
+
+
+def test_an_argument_is_clamped_between_two_ends(read_function, tmp_path):
+    read_function("x * (n != 0)", "x=8", "n=8:int64")
+    path = tmp_path / "task.yaml"
+    path.write_text(path.read_text().replace('{n: ["-1", 1]}', "{n: [1]}"))
+    with pytest.raises(InputError, match="needs two ends"):
+        load_task(path)
 
 
 def test_a_loss_with_ignored_labels_reads_its_logits_once_in_each_half(read_function, tmp_path):

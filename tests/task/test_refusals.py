@@ -148,7 +148,8 @@ def test_no_edit_gives_a_traceback(tmp_path, edits):
     try:
         loaded = load_task(path)
     except InputError as error:
-        assert re.fullmatch(rf"{re.escape(str(path))}(:\d+: [^\n]+; [^\n]+|: this task file is not text)", str(error))
+        no_text = ": this task file is not text, or is in a rare encoding: save it as UTF-8"
+        assert re.fullmatch(rf"{re.escape(str(path))}(:\d+: [^\n]+; [^\n]+|{no_text})", str(error))
     else:
         assert Task.model_validate_json(loaded.task.model_dump_json()) == loaded.task
         assert all(is_valid(loaded.task, sizes) for sizes in loaded.task.shapes.values())

@@ -149,7 +149,7 @@ def _clamped(entries: dict[str, Value], task: Task, arguments: Sequence[str]) ->
         _key(name, place, ranged, "argument with a `range`")
         ends = [formula for _, formula in read_formulas(place.entries("[0, T]"), task.shapes)]
         if len(ends) != 2 or not all(axes.issuperset(names_in(each)) for each in ends):
-            place.fail(f"{place.what} needs its least and greatest value, from numbers and inputs' axes, like [0, T]")
+            place.fail(f"{place.what} needs two ends, of numbers and inputs' axes; write it like [0, T]")
         found[name] = ends[0], ends[1]
     return found
 
