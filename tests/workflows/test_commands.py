@@ -48,6 +48,7 @@ def test_a_shipped_task_runs_by_name_and_leaves_a_whole_folder():
     assert json.loads((run / "result.json").read_text()) == result | {"run": run.name}
     assert (run / "best.cu").read_text() == (run / "candidates/1.cu").read_text()
     assert "Nothing was timed" in (run / "transcript.md").read_text()
+    assert "repeat bit for bit in those; at larger sizes they may not" in (run / "transcript.md").read_text()
     assert events(run, "advised")[0]["advice"]["move"] == "tensor_cores"
     assert not any(str(run.parent) in path.read_text() for path in run.rglob("*") if path.is_file())
 

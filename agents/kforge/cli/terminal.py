@@ -25,6 +25,7 @@ from kforge.runs.text.describe import (
     aim_text,
     minutes,
     moves_text,
+    passed_line,
     rounds,
     stage_name,
     use_line,
@@ -166,8 +167,7 @@ class Terminal:
         if result.reason:
             self.say(f"In stage {result.stage}: {result.reason}")
         else:
-            repeats = "repeat" if result.repeats else "do not repeat"
-            self.say(f"It passed {result.launches} checked launches. Its results {repeats} bit for bit.")
+            self.say(passed_line(result.launches, bool(result.repeats), on_cpu=result.device == "cpu"))
         if result.times_us and result.floors_us:
             columns = {f"{name} µs": each.times_us for name, each in getattr(result, "halves", {}).items()}
             columns |= {"µs": result.times_us, "floor µs": result.floors_us}

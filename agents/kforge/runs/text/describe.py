@@ -23,6 +23,13 @@ def diagnosis_text(diagnosis: Diagnosis) -> str:
     return "\n\n".join(filter(None, parts))
 
 
+def passed_line(launches: int, repeats: bool, on_cpu: bool) -> str:
+    """A file may add by atomics only at the timed shapes, which a CPU seldom reaches."""
+    limit = " in those; at larger sizes they may not" * (repeats and on_cpu)
+    verb = "repeat" if repeats else "do not repeat"
+    return f"It passed {launches} checked launches. Its results {verb} bit for bit{limit}."
+
+
 def verdict_line(report: Report, rival: int | None = None) -> str:
     """The verdict and the times. A failure's reason is left to the caller, since it may be long."""
     if report.partial:

@@ -16,6 +16,7 @@ from kforge.runs.text.describe import (
     aim_text,
     minutes,
     moves_text,
+    passed_line,
     stage_name,
     summary,
     summary_rows,
@@ -250,9 +251,8 @@ def _verdict(event: ev.Evaluated | ev.Audited, history: History) -> Iterator[str
     if report.reason:
         yield fenced(excerpt(report.reason, 1200))
     if isinstance(event, ev.Audited) and report.verdict == "correct":
-        repeats = "repeat" if report.checked.repeats else "do not repeat"
         clock = " The GPU's clock stood at {} to {} MHz.".format(*report.clock_mhz) if report.clock_mhz else ""
-        yield f"It passed {report.checked.launches} checked launches. Its results {repeats} bit for bit.{clock}"
+        yield passed_line(report.checked.launches, report.checked.repeats, on_cpu=not report.times) + clock
 
 
 def _link(history: History, candidate: int) -> str:
