@@ -5,7 +5,7 @@ import pytest
 
 from kforge_toolchain.check.observe import evaluate
 from kforge_toolchain.errors import InputError
-from kforge_toolchain.task import is_valid, load_task
+from kforge_toolchain.task import is_valid, load_task, review_task
 
 torch = pytest.importorskip("torch", reason="needs PyTorch, which is the extra `torch`")
 
@@ -172,3 +172,10 @@ def test_a_number_is_rounded_to_the_type_that_it_is_compared_with(read_function)
     task, module = read_function(f"torch.cat([each * 1.0 for each in ({', '.join(tests)})])", "x=4:bfloat16")
     x = torch.tensor([0.1, 0.7, 0.0996, 0.703]).bfloat16()
     np.testing.assert_array_equal(evaluate(task, task.shapes["main"], {"x": x.double().numpy()}, np)["y"], module(x))
+
+
+def test_a_mask_of_floats_that_is_compared_with_zero_is_not_called_ignored(read_function, tmp_path):
+    beside = "class Masks(nn.Module):\n    def __init__(self):\n        super().__init__()\n"
+    beside += "        self.register_buffer('tri', torch.ones(8, 8).tril())\n"
+    read_function("x.masked_fill(m.masks.tri == 0, -3.0)", "x=4x8x8", parts="masks=Masks()", beside=beside)
+    assert review_task(load_task(tmp_path / "task.yaml")) == []

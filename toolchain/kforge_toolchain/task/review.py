@@ -20,7 +20,7 @@ def review_task(loaded: TaskFile) -> list[str]:
     if sizes is None:
         return []
     # Large values bring out a clamp or a threshold that the usual ones never reach.
-    draws = [Data(seed=0), Data(seed=1), Data(seed=2, gain=100)]
+    draws = [Data(seed=0, real=True), Data(seed=1), Data(seed=2, gain=100)]
     if elements(task, sizes) < 1 << 16:
         draws += [Data(seed) for seed in range(3, 12)]
     try:
