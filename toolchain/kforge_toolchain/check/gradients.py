@@ -1,5 +1,6 @@
 """Holds a backward reference against finite differences of the forward one. It knows nothing of how either was made."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,16 +20,23 @@ _STEPS = (1e-6, 1e-7, 1e-8, 1e-8)  # each with a new draw, as a step may cross a
 _TOLERANCE, _ROUNDING = 1e-5, 1e-15
 _HUGE, _MODERATE = 2.0**13, 32  # of a mask's fill
 
+_Observer = Callable[[Operation], Any]
+
 
 def gradient_fault(pair: Task, passes: Passes, folder: Path) -> str | None:
     """What is wrong with the first gradient that is, as seen along a random direction in float64."""
-    assert pair.backward
     if (sizes := trial_shape(pair)) is None:
         return "the task allows no shape that is small enough to check its gradients at"
+    fault = _fault(pair, passes, folder, sizes, unrounded)
+    return fault if fault and _fault(pair, passes, folder, sizes, _with_small_masks) else None
+
+
+def _fault(pair: Task, passes: Passes, folder: Path, sizes: Sizes, observer: _Observer) -> str | None:
+    assert pair.backward
     for gain in _GAINS:
         faults = dict.fromkeys(pair.backward.gradients, "")
         for seed, step in enumerate(_STEPS):
-            point = _Point(pair, passes, folder, sizes, Data(seed, gain=gain))
+            point = _Point(pair, passes, folder, sizes, Data(seed, gain=gain), observer)
             derivatives = {name: point.derivatives(name, step) for name in faults}
             faults = {
                 name: f"{gradient_name(name)} gives a slope of {claimed:.6g}, and finite differences of the forward "
@@ -46,7 +54,8 @@ def gradient_fault(pair: Task, passes: Passes, folder: Path) -> str | None:
 class _Point:
     """One draw of the inputs and of the outputs' gradients, and what the backward pass makes of them."""
 
-    def __init__(self, pair: Task, passes: Passes, folder: Path, sizes: Sizes, data: Data) -> None:
+    def __init__(self, pair: Task, passes: Passes, folder: Path, sizes: Sizes, data: Data, observer: _Observer) -> None:
+        self._observer = observer
         self._pair, self._sizes, self._rng = pair, sizes, np.random.default_rng(data.seed)
         self._inputs = {name: widen(values) for name, values in draw_inputs(pair, folder, sizes, data).items()}
         for values in filter(is_float, self._inputs.values()):
@@ -74,7 +83,7 @@ class _Point:
         return np.concatenate([each.ravel() for each in weighted])
 
     def _run(self, task: Task, inputs: Arrays) -> Arrays:
-        return evaluate(task, self._sizes, {name: np.asarray(x) for name, x in inputs.items()}, np, _with_small_masks)
+        return evaluate(task, self._sizes, {name: np.asarray(x) for name, x in inputs.items()}, np, self._observer)
 
 
 def _with_small_masks(operation: Operation) -> Any:
@@ -92,8 +101,11 @@ def _with_small_masks(operation: Operation) -> Any:
 
 
 def _is_mask(values: Any) -> bool:
-    """Whether it has only zeros and huge values."""
-    return is_float(values) and values.ndim > 0 and bool(values.any() and ((values == 0) | (abs(values) > _HUGE)).all())
+    """Whether its finite values are zero and one huge fill."""
+    if not is_float(values) or values.ndim == 0:
+        return False
+    levels = np.unique(abs(values[np.isfinite(values)]))
+    return len(levels) == 2 and levels[0] == 0 and bool(levels[1] > _HUGE)
 
 
 def unrounded(operation: Operation) -> Any:
