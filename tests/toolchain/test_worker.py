@@ -39,11 +39,17 @@ def test_the_worker_sees_no_secret(tmp_path, monkeypatch):
     assert b"hunter2" not in seen.read_bytes()
 
 
-def test_a_job_that_waits_when_its_pool_is_left_starts_no_new_worker(tmp_path):
+def slow_task(tmp_path):
+    """Its reference adds an x to the file, and then sleeps."""
     began = tmp_path / "began"
     slow = f"import os, time\nif os.path.exists({str(began)!r}):\n    open({str(began)!r}, 'a').write('x')\n"
     task = load_task(write_task(tmp_path, f"{slow}    time.sleep(20)\ny = 2 * x")).task
     began.touch()
+    return task, began
+
+
+def test_a_job_that_waits_when_its_pool_is_left_starts_no_new_worker(tmp_path):
+    task, began = slow_task(tmp_path)
     with ThreadPoolExecutor() as threads, LocalPool(emulated(), tmp_path) as pool:
         outcomes = [threads.submit(pool.run, Weigh(task=task)) for _ in range(2)]
         eventually(began.read_text)
@@ -52,10 +58,8 @@ def test_a_job_that_waits_when_its_pool_is_left_starts_no_new_worker(tmp_path):
 
 
 def test_a_worker_stopped_from_another_thread_closes_its_connection_once(tmp_path, monkeypatch):
-    began, closed, close = tmp_path / "began", [], Connection._close
-    slow = f"import os, time\nif os.path.exists({str(began)!r}):\n    open({str(began)!r}, 'a').write('x')\n"
-    task = load_task(write_task(tmp_path, f"{slow}    time.sleep(20)\ny = 2 * x")).task
-    began.touch()
+    task, began = slow_task(tmp_path)
+    closed, close = [], Connection._close
 
     def close_slowly(connection):
         closed.append(connection)
