@@ -13,6 +13,7 @@ from pathlib import Path
 from unittest import mock
 
 import psutil
+import pytest
 from markdown_it import MarkdownIt
 
 from kforge.cli import main
@@ -79,6 +80,13 @@ def examine(task_path, text, how="screen", nvcc=True):
     loaded = load_task(task_path)
     with (LocalPool if nvcc else PoolWithoutNvcc)(local_device(), loaded.folder) as pool:
         return getattr(Evaluator(pool, loaded.task), how)(text if isinstance(text, Source) else Source.of(text), seed=1)
+
+
+def hopper():
+    """The GPU. On any other, the test is skipped."""
+    if (device := local_device()).capability != 90:
+        pytest.skip("needs Hopper")
+    return device
 
 
 def command(*arguments):

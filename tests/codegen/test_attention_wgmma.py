@@ -12,7 +12,7 @@ from kforge.codegen import Planner
 from kforge.codegen.tuning import replaced
 from kforge_toolchain.build.library import build_library
 from kforge_toolchain.device import emulated
-from kforge_toolchain.pools.local import local_device
+from support import hopper
 
 _WAITS = {"commit_group": "stand_in::commit();", "wait_group": "stand_in::wait(PENDING);"}
 
@@ -36,8 +36,7 @@ def on_wgmma(planner, count, seed=0):
 
 
 def assert_right_on_wgmma(task, folder, count, seed=0):
-    if (device := local_device()).capability != 90:
-        pytest.skip("needs Hopper")
+    device = hopper()
     planner = Planner(task, device)
     assert_all_right(planner, list(on_wgmma(planner, count, seed)), device, folder, with_stand_in)
 

@@ -8,7 +8,6 @@ import pytest
 
 from codegen.choices import options
 from codegen.test_b2b_gemm import CASES, chains, fused, task_of
-from codegen.test_wgmma import needs_hopper
 from kforge.codegen import Move, Plan, Planner
 from kforge.codegen.tuning import Trial
 from kforge.compiler.kernels.b2b_gemm.wgmma_model import layout_of
@@ -18,7 +17,7 @@ from kforge_toolchain.evaluator import Evaluator
 from kforge_toolchain.outcomes import Swept
 from kforge_toolchain.pools.local import LocalPool, local_device
 from kforge_toolchain.source import Source
-from support import ROOT
+from support import ROOT, hopper
 
 HOPPER = emulated().model_copy(update={"name": "H100"})
 BACKWARD, THREE_BACKWARD = CASES["backward"][:4], CASES["three_layers_backward"][:4]
@@ -128,7 +127,7 @@ def random_network(seed):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", [*LAYOUTS, *range(6)])
 def test_each_config_meets_the_bound_and_the_sanitizers(name):
-    needs_hopper()
+    hopper()
     task = task_of(*(LAYOUTS[name][0] if name in LAYOUTS else random_network(name)))
     with LocalPool(local_device(), ROOT) as pool, ThreadPoolExecutor() as threads:
         evaluator, (planner, trial) = Evaluator(pool, task), pipelines(task, pool.device)
@@ -145,7 +144,7 @@ def test_each_config_meets_the_bound_and_the_sanitizers(name):
 @pytest.mark.gpu
 def test_weights_stay_in_their_registers_from_tile_to_tile():
     """Without RegisterWeights' last use of them, the ptxas of CUDA 13.0 overwrites those of two groupings."""
-    needs_hopper()
+    hopper()
     reference = """
         gate, up, dh = x @ wg.T, x @ wu.T, dy @ wd
         s = 1 / (1 + np.exp(-gate))

@@ -9,6 +9,7 @@ from kforge.compiler.kernels.gemm.config import Engine, EpilogueSchedule
 from kforge_toolchain.build.library import build_library
 from kforge_toolchain.device import emulated
 from kforge_toolchain.pools.local import local_device
+from support import hopper
 
 LARGE = {"M": 4096, "H": 4096, "K": 2048}
 GATED = "h = a / (1 + np.exp(-a)) * b"
@@ -156,9 +157,7 @@ def test_dual_gemms_on_wgmma_build_with_no_note_from_ptxas():
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", [name for name in CASES if name != "float32"])
 def test_dual_gemms_on_wgmma_meet_the_bound(name, tmp_path):
-    device = local_device()
-    if device.capability != 90:
-        pytest.skip("needs Hopper")
+    device = hopper()
     planner = planner_of(name, {"M": 3000, "H": 1672, "K": 584}, {"M": 136, "H": 40, "K": 72}, device=device)
     chosen = Schedule(
         steps=steps_of(planner_of(name, LARGE).apply(planner_of(name, LARGE).first(), Move.WARPGROUP_MMA))

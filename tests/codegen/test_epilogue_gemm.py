@@ -9,7 +9,7 @@ from ir.references import make_task
 from kforge.codegen import Move, Planner, Schedule
 from kforge.compiler.kernels.b2b_gemm.in_epilogue import EpilogueGemm
 from kforge_toolchain.device import emulated
-from kforge_toolchain.pools.local import local_device
+from support import hopper
 
 # Inputs, outputs, reference, type.
 CASES = {
@@ -81,9 +81,7 @@ def test_other_sizes_of_the_largest_dimension_must_still_fit():
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", CASES)
 def test_its_kernels_meet_the_bound(name, tmp_path):
-    device = local_device()
-    if device.capability != 90:
-        pytest.skip("needs Hopper")
+    device = hopper()
     planner = planner_of(CASES[name], [(40001, 184, 392, 31), (333, 136, 64, 1), (1000, 192, 8, 16)], device)
     (ranking,) = planner.selector.rankings(EpilogueGemm)
     steps = list(map(ranking.step, ranking.kernel.configs(next(iter(planner.task.shapes.values())))))

@@ -16,7 +16,7 @@ from kforge.compiler.kernels.gemm.config import Float32
 from kforge.compiler.kernels.gemm.float32_wgmma import form_of
 from kforge_toolchain.build.library import build_library
 from kforge_toolchain.device import emulated
-from kforge_toolchain.pools.local import local_device
+from support import hopper
 
 LARGE = {"M": 4096, "N": 4096, "K": 4096}
 PRODUCTS = {"y = a @ b.T": "a[M,K] b[N,K]", "y = a @ b": "a[M,K] b[K,N]", "y = a.T @ b": "a[K,M] b[K,N]"}
@@ -98,7 +98,6 @@ def test_the_largest_tile_spills_nothing(form, tile):
 @pytest.mark.parametrize("form", Float32)
 @pytest.mark.parametrize("reference", ["y = a @ b.T", "y = a.T @ b"])
 def test_tiles_clusters_and_splits_meet_the_bound(reference, form, tmp_path):
-    if (device := local_device()).capability != 90:
-        pytest.skip("needs Hopper")
+    device = hopper()
     planner = planner_of(reference, {"M": 1000, "N": 392, "K": 9000}, form, device)
     assert_all_right(planner, random.Random(0).sample(on_wgmma(planner), 6), device, tmp_path)

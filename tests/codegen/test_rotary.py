@@ -10,6 +10,7 @@ from kforge.compiler.kernels.gemm.config import Engine, EpilogueSchedule
 from kforge_toolchain.build.library import build_library
 from kforge_toolchain.device import emulated
 from kforge_toolchain.pools.local import local_device
+from support import hopper
 
 LARGE = {"B": 4, "T": 2048, "H": 16, "K": 2048}
 SMALL = [{"B": 2, "T": 37, "H": 3, "K": 40}, {"B": 1, "T": 130, "H": 1, "K": 19}]
@@ -191,8 +192,6 @@ def test_it_builds_for_wgmma_with_no_spill(name):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", CASES)
 def test_it_meets_the_bound_on_wgmma(name, tmp_path):
-    device = local_device()
-    if device.capability != 90:
-        pytest.skip("needs Hopper")
+    device = hopper()
     planner = planner_of(CASES[name], {"B": 3, "T": 1001, "H": 7, "K": 584}, {"B": 1, "T": 70, "H": 1, "K": 72})
     assert_all_right(planner, on_wgmma(planner), device, tmp_path)

@@ -8,7 +8,6 @@ import pytest
 from codegen import emulate
 from codegen.choices import options, with_config
 from codegen.test_b2b_gemm import CASES, fused, task_of
-from codegen.test_wgmma import needs_hopper
 from ir.evaluate import draw, evaluate, truth
 from ir.references import make_task
 from kforge.codegen import Move, Plan, Planner, Schedule
@@ -19,6 +18,7 @@ from kforge_toolchain.device import emulated
 from kforge_toolchain.pools.local import local_device
 from kforge_toolchain.source import Source
 from kforge_toolchain.task import Signature
+from support import hopper
 
 pytestmark = [pytest.mark.device, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 SPECIAL = (np.nan, np.inf, -np.inf)
@@ -126,7 +126,7 @@ BACKWARD = (*CASES["backward"][:2], CASES["backward"][2].replace("(dy @ w2) * (h
 @pytest.mark.parametrize("parts", [NETWORK, BACKWARD], ids=["forward", "backward"])
 def test_the_padding_of_fused_gemms_spreads_no_nan(parts, on_wgmma):
     if on_wgmma:
-        needs_hopper()
+        hopper()
     task, device = task_of(*parts, sizes={"B": 30001, "I": 24, "H": 40, "O": 8}), local_device()
     planner = Planner(task, device)
     (own,) = fused(planner).shapes["main"].steps
@@ -138,7 +138,7 @@ def test_the_padding_of_fused_gemms_spreads_no_nan(parts, on_wgmma):
 
 @pytest.mark.gpu
 def test_wgmma_tiles_spread_no_nan():
-    needs_hopper()
+    hopper()
     task, device = task_of(*NETWORK, sizes={"B": 1000, "I": 520, "H": 200, "O": 10}), local_device()
     planner = Planner(task, device)
     plan = planner.apply(planner.first(), Move.WARPGROUP_MMA)

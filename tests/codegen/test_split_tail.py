@@ -9,6 +9,7 @@ from kforge.compiler.kernels.gemm.config import Engine, EpilogueSchedule
 from kforge_toolchain.build.library import build_library
 from kforge_toolchain.device import emulated
 from kforge_toolchain.pools.local import local_device
+from support import hopper
 
 LAYER = "x[M,K] w[N,K] r[M,N] s[M]", "r[M,N]", "r = r + (x @ w.T) * s[:, None] + np.arange(M)[:, None] % 7", "bfloat16"
 
@@ -49,9 +50,7 @@ def test_it_meets_the_bound(tmp_path):
 
 @pytest.mark.gpu
 def test_it_meets_the_bound_on_wgmma(tmp_path):
-    device = local_device()
-    if device.capability != 90:
-        pytest.skip("needs Hopper")
+    device = hopper()
     planner = planner_of(device, (2176, 2048, 4096), (4500, 1000, 2056), (64, 64, 64))
     steps = [step for step in tails(planner) if step.config.engine is Engine.WGMMA]
     assert_all_right(

@@ -14,6 +14,7 @@ from kforge_toolchain.build.library import build_library
 from kforge_toolchain.device import emulated
 from kforge_toolchain.pools.local import local_device
 from kforge_toolchain.task import Signature
+from support import hopper
 
 LAYERS = {
     "in_place": ("x[M,K] w[N,K] r[M,N] s[M]", "r[M,N]", "r = r + (x @ w.T) * s[:, None] + np.arange(N) % 7"),
@@ -98,9 +99,7 @@ def test_it_builds_with_no_spill(layer, arch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("layer", LAYERS)
 def test_it_meets_the_bound_on_wgmma(layer, tmp_path):
-    device = local_device()
-    if device.capability != 90:
-        pytest.skip("needs Hopper")
+    device = hopper()
     planner = planner_of(layer, device, (2304, 2304, 8192), (4504, 1000, 2056), (264, 520, 9000), (64, 64, 64))
     steps = [step for step in streamed(planner) if step.config.engine is Engine.WGMMA]
     chosen = steps[:: len(steps) // 12 + 1]

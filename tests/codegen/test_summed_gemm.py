@@ -8,6 +8,7 @@ from kforge.codegen import Planner
 from kforge.compiler.kernels.gemm.config import Engine, EpilogueSchedule
 from kforge_toolchain.device import emulated
 from kforge_toolchain.pools.local import local_device
+from support import hopper
 
 # Inputs, outputs, reference, type.
 CASES = {
@@ -73,8 +74,6 @@ def test_portable_sums_meet_the_bound(name, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", [name for name in CASES if name != "float32"])
 def test_sums_on_wgmma_meet_the_bound(name, tmp_path):
-    device = local_device()
-    if device.capability != 90:
-        pytest.skip("needs Hopper")
+    device = hopper()
     planner = planner_of(name, [(1000, 392, 1096, 328), (3000, 3400, 200, 8)], device)
     assert_all_right(planner, sample(planner, [(Engine.WGMMA, each) for each in EpilogueSchedule], 3), device, tmp_path)

@@ -18,7 +18,7 @@ from kforge_toolchain.outcomes import Swept
 from kforge_toolchain.pools.local import LocalPool, local_device
 from kforge_toolchain.source import Source
 from kforge_toolchain.task import load_task
-from support import ROOT, examine, write_task
+from support import ROOT, examine, hopper, write_task
 
 WHOLE, ODD = {"M": 1000, "N": 392, "K": 1096}, {"M": 333, "N": 251, "K": 1001}
 SHAPES = {"few tiles": WHOLE, "many": {"M": 5000, "N": 3400, "K": 1160}}
@@ -83,18 +83,13 @@ def test_aligned_batches_are_left_to_the_tuner(k, is_offered):
         assert "K % 8 == 0" in " ".join(planner.selector[step].kernel.conditions(step.config)).replace("p.", "")
 
 
-def needs_hopper():
-    if local_device().capability != 90:
-        pytest.skip("needs Hopper")
-
-
 @pytest.mark.gpu
 def test_layouts_epilogues_and_clusters_meet_the_bound():
     def sweep(arguments):
         task, source, choices = sample(arguments, 4)
         return [Evaluator(pool, task).sweep(source, shape, choices) for shape in task.shapes]
 
-    needs_hopper()
+    hopper()
     with LocalPool(local_device(), ROOT) as pool, ThreadPoolExecutor() as threads:
         outcomes = [each for found in threads.map(sweep, TASKS) for each in found]
     assert [each for each in outcomes if not isinstance(each, Swept) or each.dropped] == []
@@ -112,7 +107,7 @@ def test_an_epilogue_composes_all_that_it_can(tmp_path):
         constraints="[N % 8 == 0, K % 8 == 0]",
     )
     if local_device().is_gpu:
-        needs_hopper()
+        hopper()
     report = examine(task, Source.read(Path(__file__).with_name("composed.cu")), "challenge")
     assert report.verdict == ("correct" if local_device().is_gpu else "unchecked"), report.reason
 

@@ -22,10 +22,9 @@ from kforge.workflows.export import export
 from kforge_toolchain.build.nvcc import find_nvcc
 from kforge_toolchain.device import CAPABILITIES, emulated
 from kforge_toolchain.errors import InputError
-from kforge_toolchain.pools.local import local_device
 from kforge_toolchain.source import Source
 from kforge_toolchain.task import load_task
-from support import ROOT, kforge, write_task
+from support import ROOT, hopper, kforge, write_task
 
 KERNEL = """#include <cstdio>
 extern "C" void launch(const float* x, float* y, int R, int C, void* workspace, cudaStream_t stream) {
@@ -232,8 +231,7 @@ def test_nvcc_builds_the_portable_kernel_for_the_card_that_is_named(tmp_path, sm
 @pytest.mark.gpu
 @pytest.mark.parametrize(("arch", "folder"), [("sm_80", ""), ("sm_75", "portable/")])
 def test_an_export_for_an_older_card_passes_its_test_on_hopper(tmp_path, arch, folder):
-    if local_device().capability != 90:
-        pytest.skip("needs Hopper")
+    hopper()
     planner = Planner(load_task(path := ROOT / "tasks/hgemm.yaml").task, emulated(arch))
     run = run_of(tmp_path / "run", path, planner.render(planner.first()), emulated(arch), "builtin")
     export(run, out=tmp_path / "out", name="task")

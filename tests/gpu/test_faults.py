@@ -8,8 +8,7 @@ from kforge.runs.folder import read_history, read_source
 from kforge_toolchain.check.sanitize import sanitize
 from kforge_toolchain.jobs import Sanitize
 from kforge_toolchain.outcomes import Rejected
-from kforge_toolchain.pools.local import local_device
-from support import ROOT, examine, kforge, pointwise, write_task
+from support import ROOT, examine, hopper, kforge, pointwise, write_task
 
 pytestmark = pytest.mark.gpu
 
@@ -71,9 +70,7 @@ def test_a_hazard_within_a_warp_is_rejected_though_the_outputs_are_right(task):
 
 @pytest.mark.parametrize("barrier", ["__syncthreads();", ""])
 def test_a_barrier_counts_after_a_named_one_that_only_some_warps_passed(barrier):
-    device, run = local_device(), ROOT / "runs/relayed/mlp_backward"
-    if device.capability != 90:
-        pytest.skip("needs Hopper")
+    device, run = hopper(), ROOT / "runs/relayed/mlp_backward"
     history = read_history(run)
     source, place = read_source(run, history.candidates[3]), "128, 16, lane);\n  "
     text = source.text.replace(f"{place}__syncthreads();", place + barrier)
