@@ -108,21 +108,40 @@ def test_verdicts_through_a_client_connection_are_those_of_a_local_run(cluster, 
 
 def test_a_client_server_that_dies_at_its_start_is_asked_for_again_and_spoils_no_later_connection(cluster, monkeypatch):
     start = Worker._server_init
+    symptoms = [
+        "RuntimeError: Starting Ray client server failed. See its log",
+        "psutil.ZombieProcess: PID still exists but it's a zombie (pid=1)",
+        "RuntimeError: Proxy failed to Connect to backend!",
+    ]
 
     def start_or_die(*arguments):
-        if next(deaths, False):
-            raise ConnectionAbortedError("RuntimeError: Starting Ray client server failed. See its log")
+        if symptom := next(deaths, None):
+            raise ConnectionAbortedError(f"Initialization failure from server:\nTraceback\n{symptom}")
         start(*arguments)
 
     monkeypatch.setattr(Worker, "_server_init", start_or_die)
-    deaths = itertools.repeat(True)
-    with pytest.raises(MachineError, match="client server failed"), connected(CLIENT):
+    deaths = itertools.cycle(symptoms)
+    with pytest.raises(MachineError, match=r"failed 4 times.*client server failed"), connected(CLIENT):
         pass
-    deaths = iter([True])
+    deaths = iter(symptoms[1:2])
     for address in (ADDRESS, CLIENT):
         with connected(address):
             assert ray.cluster_resources()["CPU"] == 2
     assert list(deaths) == []
+
+
+def test_each_try_to_connect_has_its_own_deadline(cluster, monkeypatch):
+    tries = []
+
+    def init(*arguments, **options):
+        tries.append(time.sleep(1))
+        raise ConnectionAbortedError("it has died")
+
+    monkeypatch.setattr(ray, "init", init)
+    monkeypatch.setenv("KFORGE_CLUSTER_SECONDS", "3.5")
+    with pytest.raises(MachineError, match="it has died"), connected(CLIENT):
+        pass
+    assert len(tries) == 4
 
 
 def test_one_lost_actor_is_forgiven_and_a_kernel_that_kills_two_is_rejected(cluster, tmp_path):

@@ -16,6 +16,7 @@ from kforge_toolchain.process import excerpt, number_setting
 _AUTO, _CLIENT = "auto", "ray://"
 _KNOCK_SECONDS = 10
 _TRIES = 4
+_PORTS = "ray:// takes the client port, 10001 by default. Without ray://, this machine must be one of its nodes"
 
 
 def patience() -> float:
@@ -62,38 +63,39 @@ def _knock(address: str) -> None:
         raise MachineError(f"the cluster at {address} cannot be reached: {told(error)}") from None
 
 
-def _init(address: str) -> None:
+def _connect(address: str) -> None:
     """The head forks a server for each ray:// driver, and a race in gRPC now and then kills it at its start.
 
-    See https://github.com/ray-project/ray/issues/63202.
+    See https://github.com/ray-project/ray/issues/63202. Ray's words for that vary, but it is the client's only
+    ConnectionAbortedError. It comes after up to a minute, so each try has its own deadline.
     """
-    for tries_left in reversed(range(_TRIES)):
+    seconds = patience()
+    for _ in range(_TRIES):
+        done = _init(address)
         try:
-            ray.init(address, log_to_driver=False, logging_level=logging.CRITICAL)
-            return
+            return done.result(seconds)
+        except ConnectionAbortedError as error:
+            cause = told(error)
         except Exception as error:
-            if address.startswith(_CLIENT):
-                ray.util.disconnect()  # or Ray stays in client mode, and the process cannot connect as a node
-            if not tries_left or "Starting Ray client server failed" not in str(error):
-                raise
+            cause = told(error) if done.done() else f"it has not answered in {seconds:.0f} s"
+            raise MachineError(f"the cluster at {address} cannot be reached: {cause.rstrip('.')}. {_PORTS}") from None
+    raise MachineError(f"the cluster at {address} has failed {_TRIES} times to start a server for this driver: {cause}")
 
 
-def _connect(address: str) -> None:
+def _init(address: str) -> Future[None]:
     """In a thread of its own, which can be given up on, and where Ray leaves the signal handlers alone."""
     done: Future[None] = Future()
-    seconds = patience()
 
-    def connect() -> None:
+    def init() -> None:
         try:
-            _init(address)
+            ray.init(address, log_to_driver=False, logging_level=logging.CRITICAL)
             done.set_result(None)
         except BaseException as error:
-            done.set_exception(error)
+            try:
+                if address.startswith(_CLIENT):
+                    ray.util.disconnect()  # or Ray stays in client mode, and the process cannot connect as a node
+            finally:
+                done.set_exception(error)
 
-    threading.Thread(target=connect, daemon=True).start()
-    try:
-        done.result(seconds)
-    except Exception as error:
-        cause = told(error) if done.done() else f"it has not answered in {seconds:.0f} s"
-        ports = "ray:// takes the client port, 10001 by default. Without ray://, this machine must be one of its nodes"
-        raise MachineError(f"the cluster at {address} cannot be reached: {cause.rstrip('.')}. {ports}") from None
+    threading.Thread(target=init, daemon=True).start()
+    return done
