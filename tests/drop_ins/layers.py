@@ -49,6 +49,18 @@ class Encoder(nn.Module):
         return x + self.mlp(x)
 
 
+class Causal(nn.Module):
+    """Its mask is a buffer, which is cut to the input's length."""
+
+    def __init__(self, longest=16):
+        super().__init__()
+        self.register_buffer("seen", torch.ones(1, longest, longest).tril())
+
+    def forward(self, q, k):
+        length = q.shape[1]
+        return (q @ k.mT).masked_fill(self.seen[:, :length, :length] == 0, -torch.inf).softmax(-1) @ k
+
+
 class Attend(nn.Module):
     def forward(self, q, k, v, mask=None):
         return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=k.shape[1] < q.shape[1])

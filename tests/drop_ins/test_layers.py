@@ -52,6 +52,13 @@ def test_an_encoder_block_with_one_projection(emulated, both, normal):
         assert differences(original, drop_in, [normal(*shape)]) == []
 
 
+@pytest.mark.parametrize("emulated", EITHER)
+def test_a_mask_that_was_read_at_its_full_length_serves_shorter_ones(emulated, both, normal):
+    original, drop_in = both("Causal()", "q=2x16x32", "k=2x16x32", emulated=emulated)
+    for shape in ((2, 16, 32), (3, 5, 32), (2, 1, 32)):
+        assert differences(original, drop_in, [normal(*shape), normal(*shape)]) == []
+
+
 def test_attention_with_a_mask_of_bool_and_grouped_keys(both, normal, maker):
     original, drop_in = both("Attend()", "q=2x4x16x8", "k=2x2x16x8", "v=2x2x16x8", "mask=2x1x16x16:bool")
     for batch, heads, queries, keys in ((2, 4, 16, 16), (3, 6, 5, 11)):

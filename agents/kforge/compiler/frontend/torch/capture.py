@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 from torch._subclasses.fake_tensor import DynamicOutputShapeException, FakeTensorMode
 from torch.export import Dim
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, statically_known_true
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kforge.compiler.frontend.torch.errors import Unreadable, blaming, line_of, quiet
@@ -100,12 +100,39 @@ def layer_of(node: Node) -> tuple[str, str]:
 
 
 def capture(example: Example, freedom: Freedom) -> Program:
-    """Raises `Unreadable`, or a plain `InputError` where no other way would do better."""
+    """Raises `Unreadable`, or a plain `InputError` where no other way would do better.
+
+    `mask[:T, :T]` is contiguous only at the mask's full length, so tracing would fix `T` there, or rule that length
+    out. Such a buffer is traced again with gaps between its rows, and is then contiguous at no length.
+    """
+    program = _exported(example, freedom, ())
+    if freedom not in (Freedom.BATCH, Freedom.NONE) and (cut := set(_cut_buffers(program))):
+        with contextlib.suppress(InputError):  # as where the module also takes a flat view of it
+            return _exported(example, freedom, cut)
+    return program
+
+
+def _cut_buffers(program: Program) -> Iterator[str]:
+    """Those whose rows are cut to an input's size."""
+    for node in program.steps:
+        if operator_of(node) == "slice" and (given := program.inputs.get(_root(node))) and given.keeps_values:
+            operands = operands_of(node)
+            has_rows = not all(statically_known_true(n == 1) for n in node.meta["val"].shape[: operands["dim"]])
+            if has_rows and any(isinstance(operands[each], torch.fx.Node) for each in ("start", "end")):
+                yield given.name
+
+
+def _exported(example: Example, freedom: Freedom, with_gaps: Collection[str]) -> Program:
+    def fake(given: Given) -> Tensor:
+        shape = _traced_shape(example, given, freedom)
+        strides = torch.empty([size + (given.name in with_gaps) for size in shape]).stride()
+        return torch.empty_strided(shape, strides, dtype=given.dtype)
+
     tensors = example.tensors
     if (count := sum(not each.key.endswith("num_batches_tracked") for each in tensors)) > MAX_NAMES:
         raise InputError(f"it has {count} tensors, and a task at most {MAX_NAMES} inputs; read one of its parts")
     with FakeTensorMode():
-        fakes = tuple(torch.empty(_traced_shape(example, each, freedom), dtype=each.dtype) for each in tensors)
+        fakes = tuple(map(fake, tensors))
     free = tuple(dict.fromkeys(_free_axes(example, each, freedom), Dim.AUTO) for each in tensors)
     with quiet(), torch.no_grad(), _plain_switches(), blaming("its `forward`", example.path, Unreadable):
         try:
