@@ -152,12 +152,34 @@ def test_a_cast_of_a_mask_rounds_nothing(read_function):
     assert read_function("(x * k.half()).sort().values", "x=4x8", "k=4x8:bool")[0].dialect == "pytorch"
 
 
-@pytest.mark.parametrize("cast", ["half().float()", "bfloat16().float()", "bfloat16()", "half().t().float().t()"])
-def test_a_cast_that_is_there_to_round_rounds(cast, read_function):
-    task, module = read_function(f"x - x.{cast}", "x=4x8")
+@pytest.mark.parametrize(
+    "rounded",
+    [
+        *(f"x.{cast}" for cast in ("half().float()", "bfloat16().float()", "bfloat16()", "half().t().float().t()")),
+        "torch.empty_like(x, dtype=torch.bfloat16).copy_(x).float()",
+        "torch.zeros_like(x, dtype=torch.half).add_(x)",
+        "(b := torch.zeros(x.shape, dtype=torch.half), b.chunk(2, 1)[1].copy_(x.chunk(2, 1)[0]))[0]",
+        "torch.empty_like(x).copy_(x.bfloat16())",
+    ],
+)
+def test_a_cast_or_a_write_that_is_there_to_round_rounds(rounded, read_function):
+    task, module = read_function(f"x - {rounded}", "x=4x8")
     x = 1e5 * torch.randn(4, 8) ** 3
     with np.errstate(all="ignore"):
-        np.testing.assert_array_equal(evaluate(task, task.shapes["main"], {"x": x.numpy()}, np)["y"], module(x))
+        found = evaluate(task, task.shapes["main"], {"x": x.numpy()}, np)["y"]
+    np.testing.assert_array_equal(found.astype(np.float32), module(x))
+
+
+@pytest.mark.parametrize("length", [12, 16])
+def test_a_mask_that_is_cut_to_the_length_leaves_every_length_up_to_its_own(length, read_function):
+    expression = "(x @ x.mT).masked_fill(m.mask[:, : x.shape[1], : x.shape[1]] == 0, -9.0)"
+    task, _ = read_function(expression, f"x=3x{length}x8", parts="mask=torch.ones(1, 16, 16).tril()")
+    assert task.constraints == ("T <= 16",) and "T" in task.dynamic
+
+
+def test_a_mask_that_is_cut_may_also_be_viewed_flat(read_function):
+    expression = "(x @ x.mT) * m.mask[: x.shape[1], : x.shape[1]] + m.mask.view(-1).sum()"
+    assert read_function(expression, "x=3x16x8", parts="mask=torch.ones(16, 16).tril()")[0].dialect == "numpy"
 
 
 def test_frequencies_stay_float32_beside_a_16_bit_argument(read_function):

@@ -84,7 +84,7 @@ Operands = dict[str, Any]
 class NumpyCode(Code):
     """A method `_write_NAME` takes the operator NAME. What it overlooks is found by the check against the module.
 
-    With `rounds`, a cast to a narrow float and back is kept, and so is that of a float32 input for a GEMM.
+    With `rounds`, a cast or a write to a narrow float and back is kept, and so is that of a float32 input for a GEMM.
     """
 
     formulas = _FORMULAS
@@ -102,6 +102,8 @@ class NumpyCode(Code):
         name = name if name.endswith("__") else name.removesuffix("_")
         self._node, self._name = node, _ALIASES.get(name, name)
         text = self._written(self._name, operands_of(node))
+        if self._rounds and (narrow := round_trip(node, self.program)):
+            return f"({text}).astype({'np.' * (narrow == 'float16')}{narrow}).astype(np.float64)"
         return wrapped(text, node) if isinstance(text, str) and self._name in _MAY_OVERFLOW else text
 
     def _written(self, name: str, operands: Operands) -> Text:
@@ -201,8 +203,6 @@ class NumpyCode(Code):
 
     def _write_to(self, o: Operands) -> str:
         before, after = o["x"].meta["val"].dtype, self._node.meta["val"].dtype
-        if self._rounds and (narrow := round_trip(self._node, self.program)):
-            return f"{self.text(o['x'])}.astype({'np.' * (narrow == 'float16')}{narrow}).astype(np.float64)"
         if self._rounds and (narrow := for_gemm(self._node, self.program)):
             source = self.text(o["x"]).strip("()")  # with a name, it can be saved
             label = f"{source if source.isidentifier() else 'operand'}_rounded"

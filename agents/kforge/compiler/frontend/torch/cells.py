@@ -36,4 +36,4 @@ class CellCode(NumpyCode):
 
 
 def _sigmoid(text: str) -> str:
-    return f"(1 / (1 + np.exp(-({text}))))"
+    return "(" + NumpyCode.formulas["sigmoid"].format(x=f"({text})") + ")"

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
-from kforge.compiler.frontend.torch.capture import Node, Program, is_aten, operator_of
+from kforge.compiler.frontend.torch.capture import Node, Program, is_aten, operator_of, shares_memory, targets_of
 from kforge.compiler.frontend.torch.code import GEMMS
 
 NARROW_INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.int32)
@@ -43,25 +44,30 @@ def compared(x: Node, sign: str, other: Any, named: Callable[[Any], str], text: 
 
 
 def round_trip(node: Node, program: Program) -> str | None:
-    """The type of a cast that is there only to round: no input has that type, and the next step leaves it."""
-    if not _is_cast(node) or (dtype := node.meta["val"].dtype) not in _NARROW_FLOATS:
+    """The type of a cast or a write that is there only to round: no input has it, and the next step leaves it."""
+    made = node.meta.get("val")
+    if not (torch.is_tensor(made) and made.dtype in _NARROW_FLOATS and (_is_cast(node) or targets_of(node))):
         return None
-    is_exact = node.args[0].meta["val"].dtype in (dtype, torch.bool, torch.int8, torch.uint8)
-    if is_exact or any(each.dtype == dtype for each in program.inputs.values()):
+    sources = [each.meta["val"] for each in (node.args[:1] if _is_cast(node) else node.all_input_nodes)]
+    exact = (made.dtype, torch.bool, torch.int8, torch.uint8)
+    is_exact = all(each.dtype in exact for each in sources if torch.is_tensor(each))
+    if is_exact or any(each.dtype == made.dtype for each in program.inputs.values()):
         return None
-    return str(dtype).removeprefix("torch.") if _is_left(node) else None
+    holders = [node] if _is_cast(node) else [each for each in program.steps if shares_memory(each, node)]
+    return str(made.dtype).removeprefix("torch.") if any(map(_is_left, holders)) else None
 
 
 def _is_left(node: Node) -> bool:
-    """Whether its type is, past any views: by a cast, or beside a wider operand as in `x - x.bfloat16()`."""
+    """Whether its type is, past any views: by a cast or a write, or beside a wider operand as in `x - x.bfloat16()`."""
+    dtype = tree_leaves(node.meta["val"])[0].dtype
     for user in filter(is_aten, node.users):
         made, is_first = user.meta.get("val"), user.args[0] is node
         if not torch.is_tensor(made) or (_is_cast(user) and not is_first):
             continue
-        if made.dtype == node.meta["val"].dtype:
+        if made.dtype == dtype:
             if user.target.is_view and _is_left(user):
                 return True
-        elif _is_cast(user) or (made.is_floating_point() and torch.Tag.pointwise in user.target.tags):
+        elif _is_cast(user) or targets_of(user) or (made.is_floating_point() and _is_pointwise(user)):
             return True
     return False
 
@@ -78,6 +84,10 @@ def for_gemm(node: Node, program: Program) -> str | None:
     is_wide = source in program.inputs and source.meta["val"].dtype == torch.float32 and node.meta["val"].ndim > 1
     is_operand = any(is_aten(user) and operator_of(user) in GEMMS for user in users)
     return str(dtype).removeprefix("torch.") if is_wide and is_operand else None
+
+
+def _is_pointwise(node: Node) -> bool:
+    return torch.Tag.pointwise in node.target.tags
 
 
 def _is_cast(node: Node) -> bool:
