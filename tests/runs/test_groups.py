@@ -1,5 +1,6 @@
-"""A group of three runs through the real workflows, on a simulated GPU."""
+"""The search that pairs and models build on, with a group of three runs, on a simulated GPU."""
 
+import contextlib
 import json
 import re
 import shutil
@@ -11,10 +12,11 @@ import pytest
 
 import kforge
 from kforge.runs.folder import read_history
+from kforge.runs.group.state import Added, Group, Grouped
 from kforge.runs.hand_edits import edit_notes
-from kforge.workflows.optimize.group import Watchers, optimize_group
+from kforge.workflows.optimize.group import GroupSearch, Watchers, first_shares
 from kforge.workflows.optimize.settings import Options
-from kforge.workflows.optimize.start import Start
+from kforge.workflows.optimize.start import Start, fresh_folder
 from kforge.workflows.report import report
 from kforge.workflows.show import show
 from kforge_toolchain import jobs
@@ -40,7 +42,15 @@ def starts_in(folder, fates=FATES, reference="y = 2 * x", **fields):
 def search(folder, starts=None, pool=None, fleet=None, listener=None, **options):
     pool, options = pool or SimulatedPool(), Options(**{"max_rounds": 1, **options})
     fleet = fleet or OneCard(pool.device, pool)
-    return optimize_group("block", starts or starts_in(folder), options, folder / "runs", fleet, Watchers(listener))
+    starts = starts or starts_in(folder)
+    settings = first_shares(starts, options, fleet.device, Group.noun)
+    started = Grouped(version=kforge.__version__, name="block", settings=next(iter(settings.values())))
+    with (
+        fresh_folder(folder / "runs", started.name, starts) as run,
+        contextlib.closing(GroupSearch(run, Watchers(listener), Group(run, started))) as group,
+    ):
+        group.begin({name: (start, settings[name]) for name, start in starts.items()}, Added(runs=tuple(starts)))
+        return group.advance(fleet, started.settings)
 
 
 def test_every_view_has_the_sum_and_each_run(tmp_path):
@@ -125,8 +135,6 @@ def test_a_run_that_fails_holds_up_no_other(tmp_path):
 def test_bad_input_names_its_cause_and_leaves_no_folder(tmp_path):
     with pytest.raises(kforge.InputError, match=r"loss\.cu: the baseline is rejected in stage build"):
         search(tmp_path, starts_in(tmp_path, FATES | {"loss": "fails build"}))
-    with pytest.raises(kforge.InputError, match="names of letters, digits"):
-        search(tmp_path, {"../up": starts_in(tmp_path)["norm"]})
     assert not list((tmp_path / "runs").iterdir())
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -17,20 +16,19 @@ from kforge.roles.planning import Starts
 from kforge.runs import events as ev
 from kforge.runs.folder import MILESTONES, Listener, Run
 from kforge.runs.group.folder import GroupWriter
-from kforge.runs.group.state import RUN_NAME, Added, Group, Grouped
+from kforge.runs.group.state import Group
 from kforge.runs.history import History
 from kforge.runs.result import Result
 from kforge.runs.types import BASELINE, BUILTIN, Settings
-from kforge.workflows.inputs.tasks import PathLike
 from kforge.workflows.optimize.agent_factory import AgentFactory
 from kforge.workflows.optimize.settings import Options, chosen_model, first_settings, next_settings
-from kforge.workflows.optimize.start import Start, begun, fresh_folder, resumed
+from kforge.workflows.optimize.start import Start, begun, resumed
 from kforge.workflows.optimize.work import ended_by, work
 from kforge_toolchain.device import Device
 from kforge_toolchain.errors import InputError, KforgeError, MachineError
 from kforge_toolchain.evaluator import Pool
 from kforge_toolchain.pools.fleet import Fleet
-from kforge_toolchain.task import Task, review_task
+from kforge_toolchain.task import Task
 from kforge_toolchain.threads import in_background
 
 
@@ -40,24 +38,6 @@ class Watchers(NamedTuple):
     listener: Listener | None = None
     say: Callable[[str], None] = lambda text: None
     began: Callable[[Path], None] = lambda folder: None
-
-
-def optimize_group(
-    name: str, starts: Mapping[str, Start], options: Options, runs_dir: PathLike, fleet: Fleet, watchers: Watchers
-) -> Result:
-    """Searches each of the named tasks in a run of its own, all in one new folder."""
-    if not starts or not all(re.fullmatch(RUN_NAME, each) for each in starts):
-        raise InputError(f"a group needs runs with names of letters, digits, - and _, and {name} has {list(starts)}")
-    settings = first_shares(starts, options, fleet.device, Group.noun)
-    started = Grouped(version=__version__, name=name, settings=next(iter(settings.values())))
-    with (
-        fresh_folder(runs_dir, name, starts) as folder,
-        contextlib.closing(GroupSearch(folder, watchers, Group(folder, started))) as search,
-    ):
-        search.begin({each: (start, settings[each]) for each, start in starts.items()}, Added(runs=tuple(starts)))
-        watchers.began(folder)
-        warnings = [f"{each}: {text}" for each, start in starts.items() for text in review_task(start.loaded)]
-        return search.advance(fleet, started.settings, warnings)
 
 
 def first_shares(starts: Mapping[str, Start], options: Options, device: Device, noun: str) -> dict[str, Settings]:
