@@ -5,6 +5,7 @@ import os
 import secrets
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -27,6 +28,7 @@ _SETTINGS = {
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_memory_monitor_refresh_ms": "0",
+    "GRPC_ENABLE_FORK_SUPPORT": "0",  # as in docs/cluster.md; or a new head's first client server often dies
     "CUDA_VISIBLE_DEVICES": "90,91",  # GPUs that Ray can count and that no machine has
 }
 # These never travel. Each node would make its own, which takes longer than the tests.
@@ -71,7 +73,8 @@ class Cluster:
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
             )
-        eventually(lambda: "Ray runtime started" in log.read_text() or node.poll() is not None, 120)
+        # Ray says that it has started before its client port is open.
+        eventually(lambda: ("Ray runtime started" in log.read_text() and _listens()) or node.poll() is not None, 120)
         assert node.poll() is None, log.read_text()
 
     def cache(self, name):
@@ -113,6 +116,11 @@ class SimulatedActor(CardActor):
 
         number = int(os.environ["CUDA_VISIBLE_DEVICES"]) - 90
         return SimulatedCard(number, kind=os.environ["SIMULATED_CARDS"].split(",")[number])
+
+
+def _listens():
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", 10001)) == 0
 
 
 def _family(root):
