@@ -177,6 +177,14 @@ def test_a_mask_that_is_cut_to_the_length_leaves_every_length_up_to_its_own(leng
     assert task.constraints == ("T <= 16",) and "T" in task.dynamic
 
 
+def test_a_module_that_asks_for_the_layout_of_a_cut_mask_gets_the_real_one(read_function):
+    expression = "(cut := m.mask[: x.shape[1], : x.shape[1]]) @ x * (1 + cut.is_contiguous())"
+    task, module = read_function(expression, "x=3x16x8", parts="mask=torch.ones(16, 16).tril()")
+    given = {"x": torch.randn(3, 16, 8).numpy(), "mask": module.mask.numpy()}
+    found = evaluate(task, task.shapes["main"], given, np)["y"]
+    np.testing.assert_allclose(found, module(torch.tensor(given["x"])), atol=1e-5)
+
+
 def test_a_mask_that_is_cut_may_also_be_viewed_flat(read_function):
     expression = "(x @ x.mT) * m.mask[: x.shape[1], : x.shape[1]] + m.mask.view(-1).sum()"
     assert read_function(expression, "x=3x16x8", parts="mask=torch.ones(16, 16).tril()")[0].dialect == "numpy"

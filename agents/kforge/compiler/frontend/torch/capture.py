@@ -12,6 +12,7 @@ import torch
 from torch._subclasses.fake_tensor import DynamicOutputShapeException, FakeTensorMode
 from torch.export import Dim
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, statically_known_true
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kforge.compiler.frontend.torch.errors import Unreadable, blaming, line_of, quiet
@@ -107,7 +108,7 @@ def capture(example: Example, freedom: Freedom) -> Program:
     """
     program = _exported(example, freedom, ())
     if freedom not in (Freedom.BATCH, Freedom.NONE) and (cut := set(_cut_buffers(program))):
-        with contextlib.suppress(InputError):  # as where the module also takes a flat view of it
+        with contextlib.suppress(InputError):  # as where the module takes a flat view of it, or asks for a layout
             return _exported(example, freedom, cut)
     return program
 
@@ -134,9 +135,10 @@ def _exported(example: Example, freedom: Freedom, with_gaps: Collection[str]) ->
     with FakeTensorMode():
         fakes = tuple(map(fake, tensors))
     free = tuple(dict.fromkeys(_free_axes(example, each, freedom), Dim.AUTO) for each in tensors)
+    pure = _Pure(example, _NoLayouts() if with_gaps else contextlib.nullcontext())
     with quiet(), torch.no_grad(), _plain_switches(), blaming("its `forward`", example.path, Unreadable):
         try:
-            exported = torch.export.export(_Pure(example), (fakes,), dynamic_shapes=(free,), strict=False)
+            exported = torch.export.export(pure, (fakes,), dynamic_shapes=(free,), strict=False)
         except GuardOnDataDependentSymNode as error:
             raise InputError(_by_value(example, error)) from None
         except DynamicOutputShapeException as error:
@@ -198,13 +200,23 @@ def _plain_switches() -> Iterator[None]:
 class _Pure(torch.nn.Module):  # type: ignore[misc]
     """Takes parameters as arguments, since only an argument's sizes can be symbols."""
 
-    def __init__(self, example: Example) -> None:
+    def __init__(self, example: Example, mode: contextlib.AbstractContextManager[Any]) -> None:
         super().__init__()
-        self.inner = example.module
+        self.inner, self._mode = example.module, mode
         self._names, self._run = [each.name for each in example.tensors], example.run
 
     def forward(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        return tuple(self._run(dict(zip(self._names, tensors, strict=True))))
+        with self._mode:
+            return tuple(self._run(dict(zip(self._names, tensors, strict=True))))
+
+
+class _NoLayouts(TorchFunctionMode):  # type: ignore[misc]
+    """With made-up strides, a module that asks for them could take another branch than it really does."""
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if function in (torch.Tensor.is_contiguous, torch.Tensor.stride, torch.Tensor.storage_offset):
+            raise Unreadable("it asks for a tensor's layout")
+        return function(*args, **(kwargs or {}))
 
 
 def _traced_shape(example: Example, given: Given, freedom: Freedom) -> tuple[int, ...]:
