@@ -52,13 +52,13 @@ class Encoder(nn.Module):
 class Causal(nn.Module):
     """Its mask is a buffer, which is cut to the input's length."""
 
-    def __init__(self, longest=16):
+    def __init__(self, fill):
         super().__init__()
-        self.register_buffer("seen", torch.ones(1, longest, longest).tril())
+        self.register_buffer("mask", torch.full((1, 16, 16), fill).triu(1))
 
     def forward(self, q, k):
         length = q.shape[1]
-        return (q @ k.mT).masked_fill(self.seen[:, :length, :length] == 0, -torch.inf).softmax(-1) @ k
+        return (q @ k.mT + self.mask[:, :length, :length]).softmax(-1) @ k
 
 
 class Attend(nn.Module):

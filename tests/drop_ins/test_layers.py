@@ -53,8 +53,9 @@ def test_an_encoder_block_with_one_projection(emulated, both, normal):
 
 
 @pytest.mark.parametrize("emulated", EITHER)
-def test_a_mask_that_was_read_at_its_full_length_serves_shorter_ones(emulated, both, normal):
-    original, drop_in = both("Causal()", "q=2x16x32", "k=2x16x32", emulated=emulated)
+@pytest.mark.parametrize("fill", ["-torch.inf", "torch.finfo().min"])
+def test_a_mask_that_was_read_at_its_full_length_serves_shorter_ones(fill, emulated, both, normal):
+    original, drop_in = both(f"Causal({fill})", "q=2x16x32", "k=2x16x32", emulated=emulated)
     for shape in ((2, 16, 32), (3, 5, 32), (2, 1, 32)):
         assert differences(original, drop_in, [normal(*shape), normal(*shape)]) == []
 

@@ -128,11 +128,25 @@ def test_a_stored_task_needs_nothing_outside_its_folder(load, tmp_path):
     assert np.array_equal(inputs["b"], -WEIGHTS)
 
 
+@pytest.mark.parametrize(("dtype", "fill"), [("bfloat16", -np.inf), ("float32", -(2.0**127)), ("float16", -65504)])
+def test_the_fills_of_a_mask_stay_in_place_and_give_the_draws_no_size(load, tmp_path, dtype, fill):
+    hidden = WEIGHTS > 7
+    np.save(tmp_path / "w.npy", np.where(hidden, fill, 0))
+    loaded = load(text(f"w: {{shape: [B, V], file: w.npy, dtype: {dtype}}}"))
+    usual = draw(loaded)["w"].astype(float)
+    assert (usual[hidden] == fill).all() and usual[~hidden].std() == pytest.approx(1, rel=0.2)
+    for other in (draw(loaded, redrawn=("w",)), draw(loaded, {"B": 7, "V": 50})):
+        assert other["w"].astype(float).std() == pytest.approx(1, rel=0.2)
+
+
 @pytest.mark.parametrize(
     ("values", "options", "words"),
     [
         (WEIGHTS.T, "", "has the shape [50, 6], but the timed shapes need [6, 50]; save it transposed"),
         (np.where(WEIGHTS == 3, np.nan, 1), "", "its value nan at [0, 3] is not finite"),
+        (np.where(WEIGHTS == 3, np.inf, 1), "", "its value inf at [0, 3] is not finite"),
+        (np.where(WEIGHTS == 3, -np.inf, 1), "dtype: int32", "its value -inf at [0, 3] does not fit int32"),
+        (WEIGHTS * -1e5, "dtype: float16", "its value -100000.0 at [0, 1] does not fit float16"),
         (WEIGHTS * 1e5, "dtype: float16", "its value 100000.0 at [0, 1] does not fit float16"),
         (WEIGHTS * 1e-9, "dtype: float16", "its values are too small for float16"),
         (np.where(WEIGHTS == 3, 1, 1e-9), "dtype: float16", "would become zero"),

@@ -143,7 +143,7 @@ class Rounding:
     def _nudge(self, values: Any) -> Any:
         """Moves a float32 input by its last bit, as another stable formula would. Round numbers stay, for ties."""
         inexact = rounded(values, DType.BFLOAT16) != values
-        values += finite(abs(values) * inexact * 2 * FLOAT32_UNIT) * self._noise(values)
+        values += finite(abs(values)) * inexact * 2 * FLOAT32_UNIT * self._noise(values)
         return values
 
     def _round(self, operation: Operation, precision: Precision, running: _Running | None) -> Any:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,12 +24,18 @@ class Stored:
     """A file's values in the tensor's own type. They are shared, so they are read-only.
 
     `least` and `most` leave out the tensor's `ignore_index`. With no other value, they are inf and -inf.
+    `rms` takes a mask's fills as zeros.
     """
 
     values: Any
     least: float
     most: float
     rms: float
+
+
+def fill_limit(dtype: DType) -> float:
+    """A float at or under it is the fill of an additive mask: -inf, or about the least that its type has."""
+    return -65504.0 if dtype is DType.FLOAT16 else -1e29
 
 
 def read_stored(folder: Path, tensor: Tensor) -> Stored:
@@ -63,7 +70,7 @@ def _read(path: Path, key: str | None, dtype: DType, ignored: int | None, versio
     values = _convert(raw, dtype)
     values.flags.writeable = False
     flat = values.reshape(-1)
-    squares = sum(np.square(flat[at : at + _CHUNK].astype(np.float64)).sum() for at in range(0, flat.size, _CHUNK))
+    squares = sum(np.square(chunk).sum() for chunk in _chunks(flat, fill_limit(dtype)))
     number = float if dtype.is_float else int
     kept = flat if ignored is None else flat[flat != ignored]
     least, most = (number(kept.min()), number(kept.max())) if kept.size else (math.inf, -math.inf)
@@ -102,10 +109,10 @@ def _convert(raw: Any, dtype: DType) -> Any:
         raise InputError(f"it holds {raw.dtype}; save real numbers")
     if raw.size == 0:
         raise InputError("it is empty; save at least one value")
-    _require(np.isfinite(raw), raw, "is not finite; replace such values")
+    _require(raw < np.inf, raw, "is not finite; replace such values")
     with np.errstate(all="ignore"):
         values = raw.astype(raw.dtype.newbyteorder("="), copy=False).astype(dtype.numpy, order="C")
-        kept = np.isfinite(values) if dtype.is_float else values == raw
+        kept = np.isfinite(values) == np.isfinite(raw) if dtype.is_float else values == raw
     _require(kept, raw, f"does not fit {dtype}; give the tensor a `dtype` that holds it")
     if dtype.is_float:
         _require_no_underflow(raw.reshape(-1), values.reshape(-1), dtype)
@@ -114,17 +121,24 @@ def _convert(raw: Any, dtype: DType) -> Any:
 
 def _require_no_underflow(raw: Any, values: Any, dtype: DType) -> None:
     """A few values near zero round to it in any tensor. It is refused where most do, or its norm is spoilt."""
-    peak = max(abs(float(raw.min())), abs(float(raw.max()))) or 1.0
+    peak = max(np.abs(chunk).max() for chunk in _chunks(raw)) or 1.0
     size = lost = 0.0
-    for at in range(0, raw.size, _CHUNK):
-        exact, kept = (each[at : at + _CHUNK].astype(np.float64) / peak for each in (raw, values))
-        size, lost = size + np.square(exact).sum(), lost + np.square(exact - kept).sum()
+    for exact, kept in zip(_chunks(raw), _chunks(values), strict=True):
+        size, lost = size + np.square(exact / peak).sum(), lost + np.square((exact - kept) / peak).sum()
     given, left = np.count_nonzero(raw), np.count_nonzero(values != 0)
     if 2 * left < given or lost > _MOST_LOST**2 * size:
         raise InputError(
             f"its values are too small for {dtype}: {given - left} of {given} would become zero, and the whole would "
             f"be off by {math.sqrt(lost / size):.0%}; scale them up, or give the tensor a `dtype` that holds them"
         )
+
+
+def _chunks(flat: Any, limit: float = -math.inf) -> Iterator[Any]:
+    """In float64, with zeros for the values at or under `limit`."""
+    for at in range(0, flat.size, _CHUNK):
+        chunk = flat[at : at + _CHUNK].astype(np.float64)
+        chunk[chunk <= limit] = 0
+        yield chunk
 
 
 def _require(good: Any, raw: Any, problem: str) -> None:
