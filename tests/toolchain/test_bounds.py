@@ -228,6 +228,21 @@ def test_a_float32_intermediate_may_be_rounded_for_a_product(tmp_path):
     assert misses(case, {"y": np.tanh(rounded[:, 1:] @ w[1:].astype(np.float32)).sum(axis=0).astype(x.dtype)})
 
 
+def test_the_rounding_of_a_float32_operand_is_shared_by_a_row_of_the_product(tmp_path):
+    """Both weights have one sign, so the second product adds up what that error has done to each column."""
+    ones = "{shape: %s, from: '1 + 0.01 * %s'}"
+    inputs = f"{{x: {{shape: [R, C], dtype: float32}}, w: {ones % ('[C, N]', 'w')}, v: {ones % ('[N, 2]', 'v')}}}"
+    fields = {"inputs": inputs, "outputs": "{y: [R, 2]}", "shape": "{R: 256, C: 64, N: 512}"}
+    case = usual_case(tmp_path, "y = (x * 1.1) @ w @ v", dtype="bfloat16", **fields)
+    x, w, v = (case.inputs[name] for name in "xwv")
+
+    def product(left, right):
+        return (left.astype(w.dtype).astype(np.float32) @ right.astype(np.float32)).astype(w.dtype)
+
+    assert not misses(case, {"y": product(product(x * np.float32(1.1), w), v)})
+    assert misses(case, {"y": product(product(x * np.float32(1.12), w), v)})
+
+
 def test_a_float32_sum_may_start_from_its_bias_but_not_take_16_bit_terms(tmp_path):
     fields = {"inputs": "{x: [B, I], w: {shape: [I, H], scale: 0.05}, b: [H]}", "outputs": "{y: [B, H]}"}
     task = load_task(write_task(tmp_path, "y = x @ w + b", shape="{B: 64, I: 2048, H: 128}", **fields)).task

@@ -40,10 +40,8 @@ class Precisions:
             return Precision.WIDE
         return Precision.TASK if Precision.TASK in kinds else Precision.CONSTANT
 
-    def narrowed(self, operation: Operation) -> int:
-        """How many operands of a product are float32 intermediates, which tensor cores take only once rounded."""
-        operands = filter(is_float, operation.operands if operation.name in PRODUCTS else ())
-        return sum(self._of(each) is Precision.WIDE for each in operands)
+    def is_wide(self, values: Any) -> bool:
+        return is_float(values) and self._of(values) is Precision.WIDE
 
     def mark(self, values: Any, precision: Precision) -> Any:
         if is_float(values):

@@ -1,5 +1,6 @@
 """Observers that show what a task's own precision does to its reference."""
 
+import dataclasses
 import math
 import re
 import weakref
@@ -150,7 +151,7 @@ class Rounding:
         name = operation.name
         squares = operation.on(lambda x: x * x) if name in _SUMS and not operation.in_place else None
         carried = self._carried(operation)
-        result = operation()
+        result = self._narrowed(operation)()
         target = operation.operands[0] if name == "add.at" else result
         masked = name in {"mul", "multiply"} and any(is_array(x) and x.dtype == bool for x in operation.operands)
         if name in EXACT or masked or not is_float(target):
@@ -195,8 +196,7 @@ class Rounding:
         of_size, of_spread = self.accumulated(1, 0, count), self.accumulated(0, 1, count)
         if squares is not None:
             in_tf32 = _TF32 * (name in PRODUCTS and "tf32" in self._task.allow)
-            narrowed = self._narrowed(operation) if self._task.dtype.size == 2 else 0
-            of_spread = of_spread + in_tf32 + narrowed**0.5 * unit(self._task.dtype)
+            of_spread = of_spread + in_tf32 + self._inexact(operation) ** 0.5 * unit(self._task.dtype)
             return Reach(of_size + in_tf32, 0, of_spread / (max(count, 1) ** 0.5 if name == "mean" else 1), squares)
         if count <= 1 or not is_float(first):
             return Reach(0)
@@ -204,10 +204,24 @@ class Rounding:
         averaged = (float(finite(first * first).mean()) / count) ** 0.5 if name in {"average", "nanmean"} else 0
         return Reach(of_size + of_spread, more=of_spread * averaged)
 
-    def _narrowed(self, operation: Operation) -> int:
-        """How many operands of a product are rounded only as they enter it."""
-        if not (self._finest and operation.name in PRODUCTS):
-            return self._precisions.narrowed(operation)
+    def _narrowed(self, operation: Operation) -> Operation:
+        """Tensor cores take a float32 intermediate only once rounded. A whole row of their result shares that error."""
+        dtype = self._task.dtype
+        if operation.name not in PRODUCTS or dtype.size != 2 or self._finest:
+            return operation
+
+        def narrowed(x: Any) -> Any:
+            if self._literal:
+                return x + finite(rounded(x, dtype) - x)
+            return moved(x, x, Reach(unit(dtype)), self._even(x), self._strength)
+
+        operands = tuple(narrowed(x) if self._precisions.is_wide(x) else x for x in operation.operands)
+        return dataclasses.replace(operation, operands=operands)
+
+    def _inexact(self, operation: Operation) -> int:
+        """How many operands of a product the finest kernel rounds."""
+        if not (self._finest and operation.name in PRODUCTS and self._task.dtype.size == 2):
+            return 0
         return sum(anywhere(rounded(x, self._task.dtype) != x) for x in operation.operands if is_float(x) and x.size)
 
     def accumulated(self, size: Any, spread: Any, count: Any) -> Any:
