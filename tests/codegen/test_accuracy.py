@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from codegen.emulate import DEVICE, assert_right, run
+from ir.evaluate import draw, truth
 from ir.references import make_task
 from kforge.codegen import Planner
 
@@ -59,3 +60,23 @@ def test_at_untimed_sizes_only_a_gemm_that_feeds_a_curve_or_a_sum_adds_outside_t
     assert re.findall(r"run_(\w+)<.*ROUNDED", text) == rounded
     assert "ROUNDED" in text.partition("void enqueue_other")[2]
     assert_right(task, text, [{"B": 37, "I": 131, "H": 70, "O": 9}])
+
+
+@pytest.mark.parametrize(
+    "reference",
+    [
+        "h = x * g\nz = h @ w.T\ny = h + 1e-6 * z",
+        "h = x * g\nz = h[::-1] @ w.T\ny = h + 1e-6 * z",
+        "h = x - x.mean(axis=1, keepdims=True)\nz = h @ w.T\ny = h + 1e-6 * z",
+        "h = x + 1e-6 * (n @ w.T)\nz = np.maximum(h @ w, 0) @ w\ny = x + g * h.sum(axis=0)",
+    ],
+)
+def test_a_float32_output_does_not_read_the_copy_that_is_rounded_for_a_gemm(reference):
+    shapes = [{"B": 128, "D": 32}, {"B": 5, "D": 19}]
+    inputs = "x[B,D]:float32 g[D]:float32 n[B,D] w[D,D]"
+    task = make_task(inputs, "y[B,D]:float32 z[B,D]", reference, "bfloat16", {"m": shapes[0]})
+    calls = [(sizes, draw(task, sizes)) for sizes in shapes]
+    for (sizes, given), found in zip(calls, run(task, text_of(task), calls), strict=True):
+        expected = truth(task, sizes, given)
+        assert np.abs(found["y"] - expected["y"]).max() < 1e-5 * np.abs(expected["y"]).max()
+        assert np.abs(found["z"].astype(float) - expected["z"]).max() < 3e-2 * np.abs(expected["z"]).max()
