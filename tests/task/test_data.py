@@ -129,14 +129,11 @@ def test_a_stored_task_needs_nothing_outside_its_folder(load, tmp_path):
 
 
 @pytest.mark.parametrize(("dtype", "fill"), [("bfloat16", -np.inf), ("float32", -(2.0**127)), ("float16", -65504)])
-def test_the_fills_of_a_mask_stay_in_place_and_give_the_draws_no_size(load, tmp_path, dtype, fill):
-    hidden = WEIGHTS > 7
-    np.save(tmp_path / "w.npy", np.where(hidden, fill, 0))
+def test_the_fills_of_a_mask_give_the_draws_no_size(load, tmp_path, dtype, fill):
+    np.save(tmp_path / "w.npy", np.where(WEIGHTS > 7, fill, 0))
     loaded = load(text(f"w: {{shape: [B, V], file: w.npy, dtype: {dtype}}}"))
-    usual = draw(loaded)["w"].astype(float)
-    assert (usual[hidden] == fill).all() and usual[~hidden].std() == pytest.approx(1, rel=0.2)
-    for other in (draw(loaded, redrawn=("w",)), draw(loaded, {"B": 7, "V": 50})):
-        assert other["w"].astype(float).std() == pytest.approx(1, rel=0.2)
+    assert set(draw(loaded, real=True)["w"].astype(float).flat) == {0, fill}
+    assert draw(loaded)["w"].astype(float).std() == pytest.approx(1, rel=0.2)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from kforge_toolchain.check.case import Case, Setting
 from kforge_toolchain.check.observe import to_host
 from kforge_toolchain.check.scalars import other_scalars
 from kforge_toolchain.check.tiling import find_tiling
+from kforge_toolchain.errors import InputError
 from kforge_toolchain.task import load_task
 from kforge_toolchain.task.draw import Data
 from simulated import misses
@@ -303,3 +304,20 @@ def test_huge_scores_beside_their_saved_maximum_fail_no_right_kernel_and_excuse_
     assert "large" in failures(of_inputs, kernel(lambda x, w: (x, w), scores_in=np.float16))
     assert not failures(of_products, kernel(lambda x, w: (x * w, x * w)))
     assert "large" in failures(of_products, kernel(lambda x, w: (x * w, x * w), least=0))
+
+
+def test_a_mask_from_a_file_is_met_with_its_fills_and_with_other_values(setting, tmp_path):
+    hides = np.arange(67) > ROWS
+    np.save(tmp_path / "m.npy", np.where(hides, -np.inf, 0))
+    own = setting("y = np.exp(np.tanh(x) + m)", inputs="{x: [R, C], m: {shape: [R, C], file: m.npy}}")
+    assert not failures(own, lambda x, m: np.exp(np.tanh(x) + m))
+    assert failures(own, lambda x, m: np.exp(np.tanh(x) + np.maximum(m, -9))) >= {"usual"}
+    assert failures(own, lambda x, m: np.exp(np.tanh(x) + m) * ~hides) >= {"usual", "shifted"}
+    assert [np.isinf(to_host(x.inputs["m"])).any() for x in variety.usual_cases(own, random.Random(0))] == [False, True]
+
+
+def test_a_stray_infinity_in_a_file_is_named(setting, tmp_path):
+    np.save(tmp_path / "w.npy", np.where(np.arange(67) == 3, -np.inf, 1))
+    own = setting("y = x * w / (x * w).sum(axis=1, keepdims=True)", inputs="{x: [R, C], w: {shape: [C], file: w.npy}}")
+    with pytest.raises(InputError, match="gives NaN where the file of `w` has -inf"):
+        next(variety.varied_cases(own, random.Random(0)))

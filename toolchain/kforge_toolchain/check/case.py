@@ -130,6 +130,11 @@ class Case:
                     self._sample()
         return None
 
+    @property
+    def has_nans(self) -> bool:
+        floats = (tensor.name for tensor in self.setting.task.outputs if tensor.dtype.is_float)
+        return any(anywhere(self.setting.xp.isnan(self._bounds[name].truth)) for name in floats)
+
     @functools.cached_property
     def must_show(self) -> frozenset[str]:
         """The outputs that a NaN reaches by a way that no right kernel may drop. So does an infinity that was drawn."""

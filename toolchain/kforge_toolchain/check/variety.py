@@ -7,7 +7,8 @@ import random
 from collections.abc import Iterable, Iterator, Sequence
 
 from kforge_toolchain.check.case import Case, Setting
-from kforge_toolchain.task.draw import Data, packed_parts
+from kforge_toolchain.errors import InputError
+from kforge_toolchain.task.draw import Data, masks_of, packed_parts
 from kforge_toolchain.task.reference import ReferenceFailed
 
 # Gain and shift. Each is weakened until the task's values stay in their type's range.
@@ -21,6 +22,8 @@ _TRIES = 3  # to put a NaN where no mask hides it
 
 def usual_cases(setting: Setting, rng: random.Random) -> Iterator[Case]:
     yield Case(setting, Data(rng.getrandbits(32)))
+    if masks_of(setting.task, setting.folder, setting.sizes):
+        yield Case(setting, Data(rng.getrandbits(32), real=True))
     yield from _index_cases(setting, rng, {"half ignored": 0.5})
 
 
@@ -41,7 +44,7 @@ def varied_cases(setting: Setting, rng: random.Random, both_ways: bool = True) -
     """
     inputs, data = setting.task.inputs, Data(rng.getrandbits(32), real=True)
     case = Case(setting, data, ranged=True)
-    escapes = case.escapes
+    escapes = _usual_escapes(case)
     yield case
     del case  # there is room for two at a time
     for tensor in inputs:
@@ -91,6 +94,18 @@ def spoiled_cases(setting: Setting, rng: random.Random, names: Iterable[str], va
             del case
             if shows:
                 break
+
+
+def _usual_escapes(real: Case) -> int:
+    """Those of a mask's fills excuse none in other data, which has no fills."""
+    setting = real.setting
+    if not (masks := masks_of(setting.task, setting.folder, setting.sizes)):
+        return real.escapes
+    drawn = Case(setting, Data(real.data.seed), ranged=True)
+    if real.has_nans and not drawn.has_nans:
+        names = " and ".join(f"`{each.name}`" for each in masks)
+        raise InputError(f"the reference gives NaN where the file of {names} has -inf or the like; replace such values")
+    return drawn.escapes
 
 
 def _index_cases(setting: Setting, rng: random.Random, ignored: dict[str, float]) -> Iterator[Case]:

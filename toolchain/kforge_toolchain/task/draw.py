@@ -33,7 +33,6 @@ class Data:
 
     A float is `(normal + shift) * gain * scale` before its `from` is applied. `redrawn` inputs take another seed
     than the rest. With `real`, an input that has a file takes it as it stands, where its shape and range fit.
-    Without, it still has the file's fills if that is an additive mask, unless it is redrawn.
     `ignored` is the share of entries that hold their input's `ignore_index`.
 
     The rest change floats, also before `from`. `negated` inputs take the opposite shift, and with `parted` so does the
@@ -96,8 +95,6 @@ def draw_inputs(
                 even = rng.random(size=tensor.count(sizes))
                 values = _integers(task, tensor, stored, sizes, even**16 if data.skewed else even, xp)
             values = values.reshape(tensor.extent(sizes))
-            if stored and not redrawn:
-                values = _with_fills(values, stored, fill_limit(tensor.dtype), xp)
             if tensor.expression:
                 # An index that is made from a NaN would be invalid.
                 indexes = clean and not tensor.dtype.is_float
@@ -126,6 +123,12 @@ def file_fits(task: Task, tensor: Tensor, stored: Stored, sizes: Sizes) -> bool:
     return (
         tensor.dtype.is_float or tensor.dtype is DType.BOOL or stored.most < _index_bound(task, tensor, stored, sizes)
     )
+
+
+def masks_of(task: Task, folder: Path, sizes: Sizes) -> list[Tensor]:
+    """The inputs whose files fit these sizes, and have an additive mask's fills. No random draw has those."""
+    files = ((each, read_stored(folder, each)) for each in task.inputs if each.file and each.dtype.is_float)
+    return [x for x, stored in files if stored.least <= fill_limit(x.dtype) and file_fits(task, x, stored, sizes)]
 
 
 def packed_parts(tensor: Tensor) -> tuple[int, int] | None:
@@ -163,13 +166,6 @@ def _floats(tensor: Tensor, sizes: Sizes, normal: Any, scale: float, data: Data,
     if data.spoiled and data.spoiled[0] == tensor.name:
         values[random.Random(data.seed).randrange(values.size)] = data.spoiled[1]
     return values
-
-
-def _with_fills(values: Any, stored: Stored, limit: float, xp: Any) -> Any:
-    if stored.least > limit or stored.values.shape != values.shape:
-        return values
-    own = xp.asarray(stored.values.astype(np.float32))
-    return xp.where(own <= limit, own, values)
 
 
 def _mask(extent: tuple[int, ...], data: Data, rng: Any, xp: Any) -> Any:

@@ -13,6 +13,7 @@ from kforge_toolchain.task.document import Value
 from kforge_toolchain.task.draw import Arrays, Data, draw_inputs, widen
 from kforge_toolchain.task.dtypes import DType
 from kforge_toolchain.task.fields import describe
+from kforge_toolchain.task.files import fill_limit
 from kforge_toolchain.task.model import Sizes, Task, Tensor
 from kforge_toolchain.task.python_file import PythonFile
 from kforge_toolchain.task.reference import ReferenceFailed, contained, explain, run_reference, scope
@@ -58,7 +59,7 @@ def outputs_of(task: Task, sizes: Sizes, inputs: Arrays) -> Arrays:
 def same(first: Any, second: Any) -> bool:
     """Equal but for float64's own rounding."""
     first, second = (np.asarray(each).astype(np.float64) for each in (first, second))
-    size = np.abs(first[np.isfinite(first)]).max(initial=0)
+    size = np.abs(first[np.isfinite(first) & (first > fill_limit(DType.FLOAT32))]).max(initial=0)
     with np.errstate(all="ignore"):
         return first.shape == second.shape and np.allclose(first, second, rtol=0, atol=1e-12 * size, equal_nan=True)
 
