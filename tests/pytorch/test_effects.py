@@ -6,6 +6,7 @@ import pytest
 from kforge_toolchain.check.observe import evaluate
 from kforge_toolchain.errors import InputError
 from kforge_toolchain.task import is_valid, load_task, review_task
+from kforge_toolchain.task.files import read_stored
 
 torch = pytest.importorskip("torch", reason="needs PyTorch, which is the extra `torch`")
 
@@ -148,6 +149,25 @@ def test_leading_axes_are_no_batch_where_only_late_positions_differ(expression, 
     np.testing.assert_allclose(evaluate(task, task.shapes["main"], {"x": x.numpy()}, np)["y"], module(x))
 
 
+def test_a_write_at_indices_rounds_nothing(read_function):
+    one_hot = "x * torch.zeros(x.shape, dtype=torch.half).scatter_(1, i, 1.0)"
+    assert read_function(one_hot, "x=4x8", "i=4x1:int64")[0].dialect == "pytorch"
+
+
+@pytest.mark.parametrize(("fill", "dtype"), [("torch.finfo().min", "bfloat16"), ("-1e9", "float16")])
+def test_a_fill_that_16_bits_cannot_hold_is_infinite(fill, dtype, read_function, tmp_path):
+    parts = f"mask=torch.full((8, 8), {fill}).triu(1)"
+    task, _ = read_function("(x + m.mask).softmax(-1)", f"x=4x8x8:{dtype}", parts=parts)
+    assert set(read_stored(tmp_path, task.inputs[1]).values.astype(float).flat) == {0, -np.inf}
+
+
+@pytest.mark.parametrize("fill", ["-torch.inf", "torch.finfo().min"])
+def test_a_fill_may_reach_the_output(fill, read_function, tmp_path):
+    parts = f"fc=nn.Linear(8, 4), ban=torch.tensor([0, {fill}, 0, 0])"
+    assert read_function("m.fc(x) + m.ban", "x=4x8", parts=parts, backward=True)[0].dialect == "numpy"
+    assert review_task(load_task(tmp_path / "task.yaml")) == []
+
+
 def test_a_cast_of_a_mask_rounds_nothing(read_function):
     assert read_function("(x * k.half()).sort().values", "x=4x8", "k=4x8:bool")[0].dialect == "pytorch"
 
@@ -160,6 +180,8 @@ def test_a_cast_of_a_mask_rounds_nothing(read_function):
         "torch.zeros_like(x, dtype=torch.half).add_(x)",
         "(b := torch.zeros(x.shape, dtype=torch.half), b.chunk(2, 1)[1].copy_(x.chunk(2, 1)[0]))[0]",
         "torch.empty_like(x).copy_(x.bfloat16())",
+        "x.half().clone().float()",
+        "torch.cat([x[:, :4].half(), x[:, 4:]], 1)",
     ],
 )
 def test_a_cast_or_a_write_that_is_there_to_round_rounds(rounded, read_function):

@@ -214,7 +214,7 @@ class _NoLayouts(TorchFunctionMode):  # type: ignore[misc]
     """With made-up strides, a module that asks for them could take another branch than it really does."""
 
     def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        if function in (torch.Tensor.is_contiguous, torch.Tensor.stride, torch.Tensor.storage_offset):
+        if getattr(function, "__name__", "").startswith(("is_contiguous", "stride", "storage_offset", "dim_order")):
             raise Unreadable("it asks for a tensor's layout")
         return function(*args, **(kwargs or {}))
 

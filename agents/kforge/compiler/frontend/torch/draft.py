@@ -13,7 +13,7 @@ import torch
 from kforge.compiler.frontend.torch.axes import Axes
 from kforge.compiler.frontend.torch.capture import Program
 from kforge.compiler.frontend.torch.draws import Domain, drawing
-from kforge.compiler.frontend.torch.example import Example, stored_type
+from kforge.compiler.frontend.torch.example import Example, Given, stored_type
 from kforge_toolchain.task import DType
 from kforge_toolchain.task.dims import names_in
 from kforge_toolchain.task.module import Module
@@ -49,7 +49,7 @@ class Draft:
     @property
     def data(self) -> bytes | None:
         """The values of its buffers."""
-        kept: dict[str, Any] = {each.name: each.values for each in self.program.inputs.values() if each.keeps_values}
+        kept = {each.name: _fitted(each) for each in self.program.inputs.values() if each.keeps_values}
         wide = {
             name: x.detach().to(torch.float32 if x.is_floating_point() else torch.int64) for name, x in kept.items()
         }
@@ -157,3 +157,9 @@ def _flow(entries: Mapping[str, object]) -> str:
 
 def _block(key: str, code: str) -> str:
     return f"{key}: |\n{textwrap.indent(code.rstrip(), '  ')}"
+
+
+def _fitted(given: Given) -> Any:
+    """A mask's fill that its 16-bit type cannot hold becomes -inf, as in PyTorch."""
+    values: Any = given.values
+    return values.where(values.to(given.dtype) != -torch.inf, -torch.inf) if values.is_floating_point() else values

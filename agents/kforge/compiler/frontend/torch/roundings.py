@@ -13,6 +13,7 @@ from kforge.compiler.frontend.torch.code import GEMMS
 NARROW_INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.int32)
 _NARROW_FLOATS = (torch.float16, torch.bfloat16)
 _CASTS = ("to", "_to_copy", "type_as")
+_MOVES = ("clone", "cat", "stack")
 
 
 def wrapped(text: str, node: Node) -> str:
@@ -48,9 +49,11 @@ def round_trip(node: Node, program: Program) -> str | None:
     made = node.meta.get("val")
     if not (torch.is_tensor(made) and made.dtype in _NARROW_FLOATS and (_is_cast(node) or targets_of(node))):
         return None
-    sources = [each.meta["val"] for each in (node.args[:1] if _is_cast(node) else node.all_input_nodes)]
-    exact = (made.dtype, torch.bool, torch.int8, torch.uint8)
-    is_exact = all(each.dtype in exact for each in sources if torch.is_tensor(each))
+    if _is_cast(node):
+        is_exact = node.args[0].meta["val"].dtype in (made.dtype, torch.bool, torch.int8, torch.uint8)
+    else:
+        sources = filter(torch.is_tensor, (each.meta["val"] for each in node.all_input_nodes))
+        is_exact = all(each.dtype == made.dtype for each in sources if each.is_floating_point())
     if is_exact or any(each.dtype == made.dtype for each in program.inputs.values()):
         return None
     holders = [node] if _is_cast(node) else [each for each in program.steps if shares_memory(each, node)]
@@ -58,16 +61,16 @@ def round_trip(node: Node, program: Program) -> str | None:
 
 
 def _is_left(node: Node) -> bool:
-    """Whether its type is, past any views: by a cast or a write, or beside a wider operand as in `x - x.bfloat16()`."""
+    """Whether its type is, past any views and copies: by a cast, a write or a wider operand, as in `x - x.half()`."""
     dtype = tree_leaves(node.meta["val"])[0].dtype
     for user in filter(is_aten, node.users):
         made, is_first = user.meta.get("val"), user.args[0] is node
         if not torch.is_tensor(made) or (_is_cast(user) and not is_first):
             continue
         if made.dtype == dtype:
-            if user.target.is_view and _is_left(user):
+            if (user.target.is_view or operator_of(user) in _MOVES) and _is_left(user):
                 return True
-        elif _is_cast(user) or targets_of(user) or (made.is_floating_point() and _is_pointwise(user)):
+        elif _is_cast(user) or targets_of(user) or (made.is_floating_point() and _promotes(user)):
             return True
     return False
 
@@ -86,8 +89,8 @@ def for_gemm(node: Node, program: Program) -> str | None:
     return str(dtype).removeprefix("torch.") if is_wide and is_operand else None
 
 
-def _is_pointwise(node: Node) -> bool:
-    return torch.Tag.pointwise in node.target.tags
+def _promotes(node: Node) -> bool:
+    return torch.Tag.pointwise in node.target.tags or operator_of(node) in _MOVES
 
 
 def _is_cast(node: Node) -> bool:
