@@ -243,6 +243,28 @@ def test_the_rounding_of_a_float32_operand_is_shared_by_a_row_of_the_product(tmp
     assert misses(case, {"y": product(product(x * np.float32(1.12), w), v)})
 
 
+def test_the_equal_gradients_of_labels_round_alike(tmp_path):
+    """Weights of one sign add that one error up over all rows."""
+    inputs = "{x: [R, C], w: [C, N], t: {shape: [R], dtype: int32, range: [0, C]}, dy: {shape: [], dtype: float32}}"
+    reference = """
+        e = np.exp(x - x.max(axis=1, keepdims=True))
+        d = (e / e.sum(axis=1, keepdims=True) - (np.arange(C) == t[:, None])) * (dy / R)
+        y = (d @ w).sum(axis=0)
+    """
+    fields = {"outputs": "{y: {shape: [N], dtype: float32}}", "shape": "{R: 1500, C: 40, N: 30}", "dtype": "bfloat16"}
+    task = load_task(write_task(tmp_path, reference, inputs, **fields)).task
+
+    def rounds_operands(operation):
+        is_product = operation.name == "matmul"
+        return operation.on(lambda x: x.astype(task.dtype.numpy).astype(np.float64)) if is_product else operation()
+
+    for seed in (125, 158, 166):  # where the other roundings of a literal sample happen to cancel it
+        case = Case(Setting(task, tmp_path, task.shapes["main"]), Data(seed, gain=4, shift=4))
+        assert not misses(case, launch(case, rounds_operands))
+    usual = Case(case.setting, Data(0))
+    assert misses(usual, {"y": launch(usual, rounds_operands)["y"] * 1.03})
+
+
 def test_a_float32_sum_may_start_from_its_bias_but_not_take_16_bit_terms(tmp_path):
     fields = {"inputs": "{x: [B, I], w: {shape: [I, H], scale: 0.05}, b: [H]}", "outputs": "{y: [B, H]}"}
     task = load_task(write_task(tmp_path, "y = x @ w + b", shape="{B: 64, I: 2048, H: 128}", **fields)).task

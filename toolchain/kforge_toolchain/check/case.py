@@ -214,11 +214,13 @@ class Case:
         """Whether many values of a 16-bit task lie within one rounding, so that their errors add up in a sum.
 
         Tiny logits give equal probabilities. So does the saved result of a norm at a width of 1, but for its sign.
+        A loss gives each label about the same gradient, and shifted weights add their errors up.
         """
         task = self.setting.task
         saved = (each for each in task.inputs if each.expression and each.dtype is task.dtype and each.shape[1:])
         widths = (self.setting.sizes.get(each.shape[-1]) for each in saved)
-        return task.dtype.size == 2 and (self.data.gain < 1 or 1 in widths)
+        has_labels = any(each.range for each in task.inputs)
+        return task.dtype.size == 2 and (self.data.gain < 1 or 1 in widths or (has_labels and self.data.shift != 0))
 
     def _favour(self) -> None:
         outputs = [(self._bounds[name].truth, answer) for name, answer in self._answers.items()]
