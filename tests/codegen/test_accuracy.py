@@ -69,9 +69,11 @@ def test_at_untimed_sizes_only_a_gemm_that_feeds_a_curve_or_a_sum_adds_outside_t
         "h = x * g\nz = h[::-1] @ w.T\ny = h + 1e-6 * z",
         "h = x - x.mean(axis=1, keepdims=True)\nz = h @ w.T\ny = h + 1e-6 * z",
         "h = x + 1e-6 * (n @ w.T)\nz = np.maximum(h @ w, 0) @ w\ny = x + g * h.sum(axis=0)",
+        "z = x - x.mean(axis=1, keepdims=True) + 1e-6 * (n @ w)\ny = x + g * z.sum(axis=0)",
+        "z = x * g\ny = z + 1e-6 * (z @ w)",
     ],
 )
-def test_a_float32_output_does_not_read_the_copy_that_is_rounded_for_a_gemm(reference):
+def test_a_float32_output_does_not_read_a_rounded_copy(reference):
     shapes = [{"B": 128, "D": 32}, {"B": 5, "D": 19}]
     inputs = "x[B,D]:float32 g[D]:float32 n[B,D] w[D,D]"
     task = make_task(inputs, "y[B,D]:float32 z[B,D]", reference, "bfloat16", {"m": shapes[0]})

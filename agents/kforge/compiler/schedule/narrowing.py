@@ -1,4 +1,4 @@
-"""Keeps the rounding of a GEMM's operand out of the float32 outputs that the same value goes into."""
+"""Keeps a value's rounding for a GEMM or a 16-bit output out of the float32 outputs that it also goes into."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -11,25 +11,40 @@ _NARROW = (DType.FLOAT16, DType.BFLOAT16)
 
 
 def with_own_copies(task: Task, graph: Graph, unstored: Collection[Node]) -> Graph:
-    """An operand is stored in the task's type. A residual stream or a bias's gradient must not read it from there."""
-    exact = _exact(task, graph) - {*unstored, *graph.outputs.values()} if task.dtype in _NARROW else set()
-    new, names = dict[Node, Node](), dict[Node, str]()
+    """A GEMM's operand is stored in 16 bits, as some outputs are. A residual stream must not be read from there."""
+    exact = {x for x in _exact(task, graph) if x.kind is not Kind.INPUT and x not in unstored}
+    if task.dtype not in _NARROW or not exact:
+        return graph
+    outputs = {graph.outputs[each.name]: each for each in task.outputs}
+    narrow = {x: each.name for x, each in outputs.items() if each.dtype in _NARROW and x in exact}
+    new, copies, names = dict[Node, Node](), dict[Node, Node](), dict[Node, str]()
+
+    def copy(old: Node) -> Node:
+        edge = Edge(new[old], tuple(range(len(old.shape))))
+        own = copies[old] = node(Kind.MAP, "copy", old.number, old.shape, [edge])
+        names[own] = narrow.get(old) or f"{graph.names.get(_viewed(old), 'operand')}_rounded"
+        return own
 
     def renewed(edge: Edge, reader: Node) -> Edge:
-        source, own = edge.node, new[edge.node]
-        while source.kind is Kind.VIEW:
-            source = source.operands[0].node
-        if reader.kind in PRODUCTS and source in exact and source.kind is not Kind.INPUT:
-            own = node(Kind.MAP, "copy", own.number, own.shape, [Edge(own, tuple(range(len(own.shape))))])
-            names[own] = f"{graph.names.get(source, 'operand')}_rounded"
-        return edge._replace(node=own)
+        source = _viewed(edge.node)
+        is_rounded = reader.kind in PRODUCTS and source in exact and (source in narrow or source not in outputs)
+        return edge._replace(node=copy(edge.node) if is_rounded else new[edge.node])
 
     for old in graph.nodes:
         new[old] = old.reading(renewed(edge, old) for edge in old.operands)
-    if not names:
+    for old, name in narrow.items():
+        names[new[old]] = f"{name}_exact"
+        copy(old)
+    if not copies:
         return graph
-    rebuilt = graph.rebuilt(new)
+    rebuilt = graph.rebuilt(new | {old: copies[old] for old in narrow})
     return replace(rebuilt, names={**names, **rebuilt.names})
+
+
+def _viewed(each: Node) -> Node:
+    while each.kind is Kind.VIEW:
+        each = each.operands[0].node
+    return each
 
 
 def _exact(task: Task, graph: Graph) -> set[Node]:
@@ -43,12 +58,14 @@ def _exact(task: Task, graph: Graph) -> set[Node]:
 
 
 def _wide(graph: Graph) -> set[Node]:
-    """What the checker holds to float32's precision: all that is made of float32 inputs alone, or is added to such."""
+    """What is made of float32 inputs alone, or is added to such. But a GEMM with its bias is 16-bit, as in autocast."""
     wide, narrow = set[Node](), set[Node]()
     for each in (each for each in graph.nodes if each.number is Number.FLOAT):
         operands = {edge.node for edge in each.operands}
         is_sum = each.kind is Kind.SCATTER or (each.kind is Kind.MAP and each.op in ("add", "subtract"))
-        if each.kind in PRODUCTS or each.storage in _NARROW or (operands & narrow and not (is_sum and operands & wide)):
+        has_gemm = any(_viewed(x).kind in PRODUCTS for x in operands)
+        widens = is_sum and any(len(x.shape) == len(each.shape) or not has_gemm for x in operands & wide)
+        if each.kind in PRODUCTS or each.storage in _NARROW or (operands & narrow and not widens):
             narrow.add(each)
         elif each.kind is Kind.INPUT or operands & wide:
             wide.add(each)

@@ -18,7 +18,7 @@ from kforge.compiler.schedule import (
     cuts,
     heads,
     linearity,
-    operands,
+    narrowing,
     slices,
 )
 from kforge.compiler.schedule.cover import Cover
@@ -49,7 +49,7 @@ class Program:
         graph, scores = with_scores(task, graph) if has_mma else (graph, Scores(set(), {}))
         if (projected := heads.as_projected(graph, scores.sources)) is not graph:
             graph, scores = projected, matrices.find(task, projected) if scores.nodes else scores
-        if (copied := operands.with_own_copies(task, graph, scores.nodes)) is not graph:
+        if (copied := narrowing.with_own_copies(task, graph, scores.nodes)) is not graph:
             graph, scores = copied, matrices.find(task, copied) if scores.nodes else scores
         graph, loop = chunks.chunked(task, graph)
         self.chunks = None if loop and loop.logits in scores.nodes else loop
