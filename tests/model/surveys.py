@@ -15,7 +15,7 @@ def surveying(monkeypatch):
 
     def backend(module, inputs):
         regions.extend(survey.regions_in(graphs.tidied(module)))
-        return lambda *_: [inputs[0]]
+        return lambda *_: [inputs[0]] * len(module.graph.output_node().args[0])
 
     monkeypatch.setattr(reading, "run_bounded", in_this_process)
     return backend, regions

@@ -29,11 +29,23 @@ class Adapted(nn.Module):
         return x + (self.base(x) + 2.0 * self.b(self.a(x))).tanh()
 
 
-def test_gradients_are_stored_in_float32_and_no_gemm_takes_it(tmp_path, monkeypatch):
+class PostNorm(nn.Module):
+    """The norm's float32 result goes into a GEMM, and also out of the region."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.norm, self.linear = nn.LayerNorm(width), nn.Linear(width, width)
+
+    def forward(self, x):
+        return (h := self.norm(x)), self.linear(h)
+
+
+@pytest.mark.parametrize("module", [Adapted, PostNorm])
+def test_gradients_are_stored_in_float32_and_no_gemm_takes_it(module, tmp_path, monkeypatch):
     backend, regions = surveying(monkeypatch)
     torch.compiler.reset()
     with torch.autocast("cpu", torch.bfloat16):
-        torch.compile(Adapted(256), backend=backend)(torch.empty(4096, 256, requires_grad=True))
+        torch.compile(module(256), backend=backend)(torch.empty(4096, 256, requires_grad=True))
     (region,) = regions
     assert all(each.dtype == (torch.float32 if each.learns else torch.bfloat16) for each in region.outline.inputs)
     loaded = load_task(reading.read(region.outline, survey.scales(region), tmp_path / "region").task)

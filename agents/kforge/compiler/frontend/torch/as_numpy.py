@@ -84,7 +84,7 @@ Operands = dict[str, Any]
 class NumpyCode(Code):
     """A method `_write_NAME` takes the operator NAME. What it overlooks is found by the check against the module.
 
-    With `rounds`, a cast or a write to a narrow float and back is kept, and so is that of a float32 input for a GEMM.
+    With `rounds`, a cast or a write to a narrow float and back is kept, and so is that of a float32 tensor for a GEMM.
     """
 
     formulas = _FORMULAS

@@ -76,7 +76,7 @@ def _is_left(node: Node) -> bool:
 
 
 def for_gemm(node: Node, program: Program) -> str | None:
-    """The type of a cast that makes a float32 input into a GEMM's operand. Without it, the GEMM would be in float32."""
+    """The type of a cast of a float32 input or result for a GEMM, which without it would be in float32 in some pass."""
     if not _is_cast(node) or (dtype := node.meta["val"].dtype) not in _NARROW_FLOATS:
         return None
     source, users = node.args[0], list(node.users)
@@ -84,7 +84,8 @@ def for_gemm(node: Node, program: Program) -> str | None:
         source = source.args[0]
     for user in users:
         users += user.users if is_aten(user) and user.target.is_view and not _is_cast(user) else ()
-    is_wide = source in program.inputs and source.meta["val"].dtype == torch.float32 and node.meta["val"].ndim > 1
+    is_stored = source in program.inputs or source in program.results
+    is_wide = is_stored and source.meta["val"].dtype == torch.float32 and node.meta["val"].ndim > 1
     is_operand = any(is_aten(user) and operator_of(user) in GEMMS for user in users)
     return str(dtype).removeprefix("torch.") if is_wide and is_operand else None
 
