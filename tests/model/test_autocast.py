@@ -2,10 +2,12 @@
 
 import copy
 import json
+import re
 from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import kforge
@@ -56,6 +58,21 @@ def test_gradients_are_stored_in_float32_and_no_gemm_takes_it(module, tmp_path, 
         for task in (split.forward, split.backward):
             steps = Planner(task, emulated()).first().other.steps
             assert {step.config.engine for step in steps if step.kind == "product"} == {Engine.MMA}
+
+
+def test_the_logits_of_a_head_with_a_bias_and_their_gradient_have_16_bits(tmp_path, monkeypatch):
+    backend, regions = surveying(monkeypatch)
+    head, x = nn.Linear(64, 8192), torch.empty(8192, 64, dtype=torch.bfloat16, requires_grad=True)
+    torch.compiler.reset()
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.compile(lambda x, t: F.cross_entropy(head(x), t), backend=backend)(
+            x, torch.zeros(8192, dtype=torch.int64)
+        )
+    (region,) = regions
+    loaded = load_task(reading.read(region.outline, survey.scales(region), tmp_path / "region").task)
+    planners = (Planner(split.forward, emulated()) for split in choices(loaded.task, loaded.folder))
+    chunked = [text for each in planners if "chunk_rows_" in (text := each.render(each.first()))]
+    assert chunked and not any(re.search(r"take<float>\(kforge::least", text) for text in chunked)
 
 
 @pytest.mark.exhaustive

@@ -58,14 +58,12 @@ def _exact(task: Task, graph: Graph) -> set[Node]:
 
 
 def _wide(graph: Graph) -> set[Node]:
-    """What is made of float32 inputs alone, or is added to such. But a GEMM with its bias is 16-bit, as in autocast."""
+    """What the checker holds to float32's precision: all that is made of float32 inputs alone, or is added to such."""
     wide, narrow = set[Node](), set[Node]()
     for each in (each for each in graph.nodes if each.number is Number.FLOAT):
         operands = {edge.node for edge in each.operands}
         is_sum = each.kind is Kind.SCATTER or (each.kind is Kind.MAP and each.op in ("add", "subtract"))
-        has_gemm = any(_viewed(x).kind in PRODUCTS for x in operands)
-        widens = is_sum and any(len(x.shape) == len(each.shape) or not has_gemm for x in operands & wide)
-        if each.kind in PRODUCTS or each.storage in _NARROW or (operands & narrow and not widens):
+        if each.kind in PRODUCTS or each.storage in _NARROW or (operands & narrow and not (is_sum and operands & wide)):
             narrow.add(each)
         elif each.kind is Kind.INPUT or operands & wide:
             wide.add(each)

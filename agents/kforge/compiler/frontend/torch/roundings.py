@@ -76,7 +76,10 @@ def _is_left(node: Node) -> bool:
 
 
 def for_gemm(node: Node, program: Program) -> str | None:
-    """The type of a cast of a float32 input or result for a GEMM, which without it would be in float32 in some pass."""
+    """The type of a cast of a float32 input or result for a GEMM, which without it would be in float32 in some pass.
+
+    A bias's counts where the GEMM's result is widened next, as logits are. It says that their gradient has 16 bits.
+    """
     if not _is_cast(node) or (dtype := node.meta["val"].dtype) not in _NARROW_FLOATS:
         return None
     source, users = node.args[0], list(node.users)
@@ -85,8 +88,9 @@ def for_gemm(node: Node, program: Program) -> str | None:
     for user in users:
         users += user.users if is_aten(user) and user.target.is_view and not _is_cast(user) else ()
     is_stored = source in program.inputs or source in program.results
-    is_wide = is_stored and source.meta["val"].dtype == torch.float32 and node.meta["val"].ndim > 1
-    is_operand = any(is_aten(user) and operator_of(user) in GEMMS for user in users)
+    is_wide = is_stored and source.meta["val"].dtype == torch.float32
+    gemms = [user for user in users if is_aten(user) and operator_of(user) in GEMMS]
+    is_operand = bool(gemms) and (node.meta["val"].ndim > 1 or any(map(_is_left, gemms)))
     return str(dtype).removeprefix("torch.") if is_wide and is_operand else None
 
 
