@@ -135,7 +135,7 @@ def _exported(example: Example, freedom: Freedom, with_gaps: Collection[str]) ->
     with FakeTensorMode():
         fakes = tuple(map(fake, tensors))
     free = tuple(dict.fromkeys(_free_axes(example, each, freedom), Dim.AUTO) for each in tensors)
-    pure = _Pure(example, _NoLayouts() if with_gaps else contextlib.nullcontext())
+    pure = _Pure(example, with_gaps)
     with quiet(), torch.no_grad(), _plain_switches(), blaming("its `forward`", example.path, Unreadable):
         try:
             exported = torch.export.export(pure, (fakes,), dynamic_shapes=(free,), strict=False)
@@ -200,21 +200,28 @@ def _plain_switches() -> Iterator[None]:
 class _Pure(torch.nn.Module):  # type: ignore[misc]
     """Takes parameters as arguments, since only an argument's sizes can be symbols."""
 
-    def __init__(self, example: Example, mode: contextlib.AbstractContextManager[Any]) -> None:
+    def __init__(self, example: Example, with_gaps: Collection[str]) -> None:
         super().__init__()
-        self.inner, self._mode = example.module, mode
+        self.inner, self._with_gaps = example.module, with_gaps
         self._names, self._run = [each.name for each in example.tensors], example.run
 
     def forward(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        with self._mode:
-            return tuple(self._run(dict(zip(self._names, tensors, strict=True))))
+        given = dict(zip(self._names, tensors, strict=True))
+        with _NoLayouts([given[name] for name in self._with_gaps]) if self._with_gaps else contextlib.nullcontext():
+            return tuple(self._run(given))
 
 
 class _NoLayouts(TorchFunctionMode):  # type: ignore[misc]
     """With made-up strides, a module that asks for them could take another branch than it really does."""
 
+    def __init__(self, with_gaps: list[Tensor]) -> None:
+        super().__init__()
+        self._with_gaps = with_gaps
+
     def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        if getattr(function, "__name__", "").startswith(("is_contiguous", "stride", "storage_offset", "dim_order")):
+        name = getattr(function, "__name__", "")
+        may_copy = name == "contiguous" and any(torch._C._is_alias_of(args[0], each) for each in self._with_gaps)
+        if may_copy or name.startswith(("is_contiguous", "stride", "storage_offset", "dim_order")):
             raise Unreadable("it asks for a tensor's layout")
         return function(*args, **(kwargs or {}))
 
