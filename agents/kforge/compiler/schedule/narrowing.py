@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from kforge.compiler.ir import Edge, Graph, Kind, Node, Number
-from kforge.compiler.ir.graph import PRODUCTS, node
+from kforge.compiler.ir import Edge, Graph, Kind, Node, Number, views
+from kforge.compiler.ir.graph import PRODUCTS
 from kforge_toolchain.task import DType, Task
 
 _NARROW = (DType.FLOAT16, DType.BFLOAT16)
@@ -12,16 +12,17 @@ _NARROW = (DType.FLOAT16, DType.BFLOAT16)
 
 def with_own_copies(task: Task, graph: Graph, unstored: Collection[Node]) -> Graph:
     """A GEMM's operand is stored in 16 bits, as some outputs are. A residual stream must not be read from there."""
+    if task.dtype not in _NARROW:
+        return graph
     exact = {x for x in _exact(task, graph) if x.kind is not Kind.INPUT and x not in unstored}
-    if task.dtype not in _NARROW or not exact:
+    if not exact:
         return graph
     outputs = {graph.outputs[each.name]: each for each in task.outputs}
     narrow = {x: each.name for x, each in outputs.items() if each.dtype in _NARROW and x in exact}
     new, copies, names = dict[Node, Node](), dict[Node, Node](), dict[Node, str]()
 
     def copy(old: Node) -> Node:
-        edge = Edge(new[old], tuple(range(len(old.shape))))
-        own = copies[old] = node(Kind.MAP, "copy", old.number, old.shape, [edge])
+        own = copies[old] = views.copy(views.whole(new[old]), range(len(old.shape))).node
         names[own] = narrow.get(old) or f"{graph.names.get(_viewed(old), 'operand')}_rounded"
         return own
 
