@@ -178,7 +178,7 @@ def test_a_cast_of_a_mask_rounds_nothing(read_function):
         *(f"x.{cast}" for cast in ("half().float()", "bfloat16().float()", "bfloat16()", "half().t().float().t()")),
         "torch.empty_like(x, dtype=torch.bfloat16).copy_(x).float()",
         "torch.zeros_like(x, dtype=torch.half).add_(x)",
-        "(b := torch.zeros(x.shape, dtype=torch.half), b.chunk(2, 1)[1].copy_(x.chunk(2, 1)[0]))[0]",
+        "(b := torch.zeros(x.shape, dtype=torch.half), b.chunk(2, 1)[1].copy_(x.chunk(2, 1)[1]))[0]",
         "torch.empty_like(x).copy_(x.bfloat16())",
         "x.half().clone().float()",
         "torch.cat([x[:, :4].half(), x[:, 4:]], 1)",
@@ -188,8 +188,7 @@ def test_a_cast_or_a_write_that_is_there_to_round_rounds(rounded, read_function)
     task, module = read_function(f"x - {rounded}", "x=4x8")
     x = 1e5 * torch.randn(4, 8) ** 3
     with np.errstate(all="ignore"):
-        found = evaluate(task, task.shapes["main"], {"x": x.numpy()}, np)["y"]
-    np.testing.assert_array_equal(found.astype(np.float32), module(x))
+        np.testing.assert_array_equal(evaluate(task, task.shapes["main"], {"x": x.numpy()}, np)["y"], module(x))
 
 
 @pytest.mark.parametrize("length", [12, 16])
