@@ -249,6 +249,15 @@ def test_random_scores_masks_and_lengths_agree_with_numpy(seed):
     assert_agrees(passes.backward, shapes)
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", slow("float16")])
+def test_the_saved_maximum_of_small_capped_scores_keeps_its_precision(dtype):
+    lines = [f"s = 5 * np.tanh({PRODUCT} / 20)", ZEROS_IF_EMPTY, "y = w @ v"]
+    task, sizes = passes_of(attention(lines, dtype=dtype)).forward, {"B": 1, "H": 1, "T": 9, "S": 37, "D": 32}
+    inputs = {name: values / values.dtype.type(1024) for name, values in draw(task, sizes).items()}
+    (outputs,) = run(task, text_of(task, DEVICE), [(sizes, inputs)])
+    np.testing.assert_allclose(outputs["peak"], truth(task, sizes, inputs)["peak"], rtol=0.01)
+
+
 @pytest.mark.device
 @pytest.mark.parametrize("width", [32, *map(slow, (80, 128, 256))])
 def test_grouped_keys_at_any_head_size(width):

@@ -16,6 +16,7 @@ from kforge.compiler.kernels.expressions import C_TYPES, Code
 from kforge.compiler.schedule.names import Names
 from kforge.compiler.schedule.program import Program
 from kforge.compiler.schedule.scores.sweeps import Place, places
+from kforge_toolchain.task import DType
 
 _PARAMETERS = "batch row column loaded products index Index peak MASKED rows groups columns"
 # What attention/interval.cuh has, of integers and truth values
@@ -115,6 +116,8 @@ class Scope:
             return printer.product(self.value(parts[0]), self.value(reciprocal(parts[1])), each)
         if each.op == "multiply" and each in printer.matrix and each.number is Number.FLOAT:
             return printer.product(self.value(parts[0]), self.value(parts[1]), each)
+        if each.op == "tanh" and each in printer.matrix and printer.program.task.dtype is DType.BFLOAT16:
+            return Code(f"kforge::attention::approximate_tanh({self.value(parts[0])})")
         return expressions.operation(each.op, each.number, list(map(self.value, parts)), printer.is_fast(each))
 
     def _load(self, place: Place) -> Code:
@@ -164,7 +167,7 @@ class Printer:
         """A comparison with a row's maximum does not rule that out here, since it only looks for an empty row."""
         if each not in self.matrix or self.program.task.dtype.size > 2:
             return each in self.program.fast
-        return each in self.program.fast or each in self._in_exponent or not OPERATORS[each.op].fast_is_absolute
+        return each in self.program.fast or not OPERATORS[each.op].fast_is_absolute
 
     def product(self, left: Code, right: Code, each: Node | None = None) -> Code:
         """A score is rounded as it was for its row's maximum, which an FMA would not do.

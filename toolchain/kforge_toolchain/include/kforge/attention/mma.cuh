@@ -92,8 +92,8 @@ struct Split {
   }
 };
 
-// Tensor cores truncate as they add, so they add only 16 terms. The small terms are NaN if an operand is infinite, and
-// are then left out.
+// Tensor cores truncate as they add, and a gradient sums that bias over the sequence. So each adds only its own 8 large
+// terms. The small terms are NaN if an operand is infinite, and are then left out.
 template <bool HI_ONLY>
 KFORGE_DEVICE void mma_split(float (&total)[4], const Split<4>& a, const Split<2>& b) {
   float part[4] = {};
@@ -104,10 +104,11 @@ KFORGE_DEVICE void mma_split(float (&total)[4], const Split<4>& a, const Split<2
   }
 #pragma unroll
   for (int e = 0; e < 4; e++) part[e] = part[e] == part[e] ? part[e] : 0.0f;
+  float second[4] = {};
+  mma_tf32(part, a.hi[0], b.hi[0][0], b.hi[0][1]);
+  mma_tf32(HI_ONLY ? part : second, a.hi[1], b.hi[1][0], b.hi[1][1]);
 #pragma unroll
-  for (int half = 0; half < 2; half++) mma_tf32(part, a.hi[half], b.hi[half][0], b.hi[half][1]);
-#pragma unroll
-  for (int e = 0; e < 4; e++) total[e] += part[e];
+  for (int e = 0; e < 4; e++) total[e] += HI_ONLY ? part[e] : part[e] + second[e];
 }
 
 // scores += rows * columns^T, for the warp's rows from `first` on.

@@ -12,11 +12,13 @@ KFORGE_DEVICE Floats<Sweep::PRODUCTS> dot_products(const Sweep& sweep, const Bat
 #pragma unroll
   for (int n = 0; n < Sweep::PRODUCTS; n++) {
     const typename Sweep::T *left = sweep.resident(n, batch, row), *right = sweep.streamed(n, batch, at);
-    for (int64_t first = 0; first < sweep.width(n); first += 64) {  // short sums round less
+    double total = 0;  // an exponential magnifies what a long sum of floats loses
+    for (int64_t first = 0; first < sweep.width(n); first += 64) {
       float part = 0;
       for (int64_t k = first; k < least(first + 64, sweep.width(n)); k++) part += widen(left[k]) * widen(right[k]);
-      products[n] += part;
+      total += part;
     }
+    products[n] = float(total);
   }
   return products;
 }

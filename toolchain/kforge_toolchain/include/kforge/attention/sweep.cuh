@@ -21,6 +21,13 @@ namespace kforge::attention {
 constexpr unsigned ALL_LANES = 0xffffffffu;
 constexpr float LOG2_E = 1.44269504f;
 
+// One instruction, with a relative error of 2^-11: an eighth of what rounding its result to bfloat16 could lose.
+KFORGE_DEVICE float approximate_tanh(float a) {
+  float result;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(result) : "f"(a));
+  return result;
+}
+
 // Rows and columns come in groups, as the queries of heads that share their keys do. A group is below 2^31.
 struct Extent {
   int64_t batches, row_groups, rows, column_groups, columns;
