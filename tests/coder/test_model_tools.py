@@ -48,6 +48,25 @@ MENDING = [
 ]
 
 
+@pytest.mark.parametrize(
+    "reply",
+    [
+        calls(edit("100 us", "90 us"), ("skip", {"reason": "At the floor."})),
+        calls(text="```tools\nskip At the floor.\n```"),
+    ],
+)
+def test_a_skipped_attempt_costs_one_reply_and_is_a_round_without_a_gain(tmp_path, reply):
+    result, requests = one_round(tmp_path, [reply] * 4, max_rounds=9)
+    assert (result.rounds, len(requests), result.stop_reason, result.winner) == (4, 4, "plateau", 0)
+    assert "Tool skip: At the floor." in Path(result.run, "transcript.md").read_text()
+    assert "as it saw no gain to be had" in text_of(requests[-1])
+
+
+def test_a_version_that_passed_its_check_is_not_lost_with_a_skip(tmp_path):
+    result, _ = one_round(tmp_path, [calls(write("50 us"), "check", write("fails build"), "skip")])
+    assert (result.winner, result.speedup) == (1, 2)
+
+
 @pytest.mark.parametrize("has_chat", [True, False])
 def test_one_attempt_mends_a_compile_error_checks_profiles_and_submits(tmp_path, has_chat):
     pool = ProfiledPool()

@@ -138,7 +138,7 @@ def _serve(folder: Path, workspace: Workspace) -> None:
     if not (path := min(folder.glob(f"{_CALLS}/*.request"), default=None)):
         return
     request, text = from_line(without_secrets(_read(path) or "")), _kernel(folder)
-    if request.tool == "submit":
+    if request.tool in ("submit", "skip"):
         ok, output = False, f"To hand {MAIN} in, exit."
     elif workspace.steps_left <= 0:  # not logged, so that a command in a loop cannot fill the log
         ok, output = False, f"No step is left. Leave your best version in {MAIN}, and exit."

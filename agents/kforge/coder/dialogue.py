@@ -32,8 +32,16 @@ class Turn:
         return any(use.tool == "submit" and use.ok for use in self.uses)
 
     @property
+    def is_skipped(self) -> bool:
+        return any(use.tool == "skip" for use in self.uses)
+
+    @property
+    def is_last(self) -> bool:
+        return self.is_submitted or self.is_skipped
+
+    @property
     def pending(self) -> Request | None:
-        return None if self.is_submitted else next(iter(self.requests[len(self.uses) :]), None)
+        return None if self.is_last else next(iter(self.requests[len(self.uses) :]), None)
 
     @property
     def setback(self) -> str | None:

@@ -2,8 +2,8 @@
 
     ask -> use, use, ... -> ask ... -> a draft or a refusal
 
-It ends when a file is submitted, when the attempt's steps are spent, or at the third reply that was meant to give a
-candidate and did not. Both nodes find their place in the log, so it has no state and no checkpoint of its own.
+It ends when a file is submitted or the attempt is skipped, when its steps are spent, or at the third reply that was
+meant to give a candidate and did not. Both nodes find their place in the log, so it has no state and no checkpoint.
 """
 
 import contextvars
@@ -46,8 +46,9 @@ class ModelCoder:
             if not workspace.best:
                 raise
         turns = session.turns
-        is_submitted = bool(turns) and turns[-1].is_submitted
-        text = workspace.text if is_submitted else origin.kernel or workspace.best or workspace.text
+        is_submitted, is_skipped = any(x.is_submitted for x in turns), any(x.is_skipped for x in turns)
+        unchecked = None if is_skipped else workspace.text
+        text = workspace.text if is_submitted else origin.kernel or workspace.best or unchecked
         if text and workspace.twin_of(text) is None:
             summary = next(filter(None, (turn.summary for turn in reversed(turns))), "")
             return draft_of(workspace.source_of(text), brief, summary)
@@ -55,6 +56,8 @@ class ModelCoder:
 
 
 def _refusal(turns: list[Turn], silence: NoReply | None) -> Refusal:
+    if turns and turns[-1].is_skipped:
+        return Refusal("it saw no gain to be had.")
     problem = turns[-1].setback if turns else None
     if silence:
         reason = f"its reply {problem}, and then {silence}." if problem else f"{silence}."
@@ -90,7 +93,7 @@ class _Session:
         if turns[-1].pending:
             return "use"
         is_spent = self.workspace.steps_left <= 0 or sum(bool(turn.setback) for turn in turns) >= _TRIES
-        return "end" if turns[-1].is_submitted or is_spent else "ask"
+        return "end" if turns[-1].is_last or is_spent else "ask"
 
 
 class _State(TypedDict):

@@ -72,6 +72,13 @@ class Submit(Request):
     summary: str = Field("", description="what you changed, in two sentences at most")
 
 
+class Skip(Request):
+    """End the attempt without submitting, when you see no gain to be had. The round counts as one without a gain."""
+
+    on_file = False
+    reason: str = Field("", description="why, in one sentence")
+
+
 class Invalid(Request):
     """A call that names no tool, or has the wrong arguments."""
 
@@ -79,7 +86,7 @@ class Invalid(Request):
 
 
 TOOLS: dict[str, type[Request]] = {
-    each.__name__.lower(): each for each in (Write, Edit, Build, Check, Profile, Read, Submit)
+    each.__name__.lower(): each for each in (Write, Edit, Build, Check, Profile, Read, Submit, Skip)
 }
 
 

@@ -20,7 +20,8 @@ from kforge_toolchain.evaluator import Evaluator, Report
 from kforge_toolchain.source import LIBRARY, MAIN, MAX_BYTES, Source
 from kforge_toolchain.text import suggest
 
-_ALWAYS_RUN = ("write", "edit", "submit")  # so that the last reply is not left half done
+_LAST = ("submit", "skip")
+_ALWAYS_RUN = ("write", "edit", *_LAST)  # so that the last reply is not left half done
 _FEW_STEPS, _MOST_LISTED = 5, 30
 _OUTSIDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*["<](/[^">\n]*|[^">\n]*\.\./[^">\n]*)', re.MULTILINE)
 
@@ -113,7 +114,8 @@ class Workspace:
             tool=request.tool,
             subject=request.subject[:100],
             ok=answer.ok,
-            output=answer.output + f"\n\nSteps left: {left}." * (runs and left <= _FEW_STEPS and not submits),
+            output=answer.output
+            + f"\n\nSteps left: {left}." * (runs and left <= _FEW_STEPS and request.tool not in _LAST),
             text=None if text == self.text else text,
             passed=report is not None and report.verdict == "correct" and not report.flag,
             speedup=ratio.value if report and (ratio := report.speedup) else None,
@@ -129,6 +131,8 @@ class Workspace:
                 return _Answer(False, request.problem)
             case requests.Read():
                 return self._read(request, text)
+            case requests.Skip():
+                return _Answer(True, " ".join(request.reason.split())[:400] or "No reason is given.")
             case requests.Write():
                 return _changed(request.text, text)
             case requests.Edit():
