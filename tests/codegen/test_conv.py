@@ -59,7 +59,7 @@ def text_with(task, wanted=lambda config: True, choose=min, device=DEVICE):
 
     def changed(step):
         ranking = planner.selector[step]
-        configs = [x for x in ranking.kernel.configs(sizes) if isinstance(x, WindowConfig) and wanted(x)]
+        configs = [x for x in ranking.kernel.first_configs(sizes) if isinstance(x, WindowConfig) and wanted(x)]
         return ranking.step(choose(configs, key=lambda each: ranking.kernel.cost(each, sizes))) if configs else step
 
     def unfixed(step):

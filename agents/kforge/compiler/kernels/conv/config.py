@@ -34,6 +34,8 @@ class WindowConfig(Config):
         return self.tile[0] * self.tile[1]
 
     def leads_to(self, move: Move, other: Self) -> bool:
+        if move is Move.WARPGROUP_MMA:
+            return move in other.moves - self.moves
         return type(other) is type(self) and {
             Move.LARGER_TILES: other.area > self.area,
             Move.SMALLER_TILES: other.area < self.area,
@@ -57,6 +59,18 @@ class ImplicitConfig(WindowConfig):
     @property
     def moves(self) -> set[Move]:
         return {Move.TENSOR_CORES}
+
+
+class WgmmaConvConfig(WindowConfig):
+    """`tile` is M, N and K, with a warpgroup for each 64 of M. A multiprocessor has so many `blocks`."""
+
+    TAG = "wgmma_conv"
+    stages: int
+    blocks: int
+
+    @property
+    def moves(self) -> set[Move]:
+        return {Move.TENSOR_CORES, Move.WARPGROUP_MMA}
 
 
 class DirectConfig(WindowConfig):

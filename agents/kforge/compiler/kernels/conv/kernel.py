@@ -8,8 +8,8 @@ from kforge.compiler.ir.geometry import Image
 from kforge.compiler.ir.sizes import ONE, Size, count
 from kforge.compiler.ir.windows import geometry_of
 from kforge.compiler.kernels import epilogue, expressions
-from kforge.compiler.kernels.conv import direct_model, implicit_model
-from kforge.compiler.kernels.conv.config import DirectConfig, ImplicitConfig, WindowConfig
+from kforge.compiler.kernels.conv import direct_model, implicit_model, wgmma_model
+from kforge.compiler.kernels.conv.config import DirectConfig, ImplicitConfig, WgmmaConvConfig, WindowConfig
 from kforge.compiler.kernels.conv.printer import ElementBody
 from kforge.compiler.kernels.conv.problem import Problem, five_axes, three_axes
 from kforge.compiler.kernels.gemm.model import tf32x3_pays
@@ -100,7 +100,7 @@ class Convolution(Kernel[WindowConfig]):
             )
         return self._problems[key]
 
-    def _for_any_size(self, sizes: Sizes) -> list[WindowConfig]:
+    def _portable(self, sizes: Sizes) -> list[WindowConfig]:
         problem = self._problem(sizes)
         found: list[WindowConfig] = list(direct_model.configs(problem))
         if self._has_cores and not self._is_depthwise:
@@ -109,7 +109,13 @@ class Convolution(Kernel[WindowConfig]):
 
     def configs(self, sizes: Sizes) -> list[WindowConfig]:
         own = tuple(sizes[name] for name in self._dimensions)
-        return [each.model_copy(update={"sizes": own}) for each in self._for_any_size(sizes)]
+        found = self._portable(sizes)
+        if self._has_cores and not self._is_depthwise and self.device.capability == 90:
+            found += wgmma_model.configs(self._problem(sizes), self.device)
+        return [each.model_copy(update={"sizes": own}) for each in found]
+
+    def first_configs(self, sizes: Sizes) -> list[WindowConfig]:
+        return [each for each in self.configs(sizes) if not isinstance(each, WgmmaConvConfig)]
 
     def simplest_configs(self, sizes: Sizes) -> list[WindowConfig]:
         """Direct kernels that take any size, and compile quickly."""
@@ -121,15 +127,19 @@ class Convolution(Kernel[WindowConfig]):
     def cost(self, config: WindowConfig, sizes: Sizes) -> float:
         if isinstance(config, ImplicitConfig):
             return implicit_model.microseconds(config, self._problem(sizes), self._core_type.size, self.device)
+        if isinstance(config, WgmmaConvConfig):
+            return wgmma_model.microseconds(config, self._problem(sizes), self.device)
         assert isinstance(config, DirectConfig)
         return direct_model.microseconds(config, self._problem(sizes), self.device)
 
     def general(self, timed: Sequence[WindowConfig]) -> WindowConfig:
+        sizes = next(iter(self.program.task.shapes.values()))
+        if isinstance(timed[0], WgmmaConvConfig):
+            timed = [min(self._portable(sizes), key=lambda each: self.cost(each, sizes))]
         if isinstance(timed[0], ImplicitConfig):
             rounded = self._core_type.size == 2 and (self._is_gradient or self._anchor in self.program.magnified)
             own = implicit_model.with_spare_registers(timed[0], self._is_gradient) if rounded else timed[0]
             return own.model_copy(update={"rounded": rounded, "sizes": ()})
-        sizes = next(iter(self.program.task.shapes.values()))
         return min(self.simplest_configs(sizes), key=lambda each: self.cost(each, sizes))
 
     def conditions(self, config: WindowConfig) -> list[str]:
@@ -185,7 +195,11 @@ class Convolution(Kernel[WindowConfig]):
     def call(self, config: WindowConfig) -> str:
         window, types = f"Window_{self.name}", ", ".join(dtype.c_type for dtype in self._dtypes)
         layout = f"/*channels_last=*/{_flag(self._image.channels_last)}"
-        if isinstance(config, ImplicitConfig):
+        if isinstance(config, WgmmaConvConfig):
+            m, n, k = config.tile
+            kernel, types = "WgmmaConv", f"/*split=*/{_flag(not self._in_tf32)}"
+            options = f"{n}, {k}, /*stages=*/{config.stages}, /*warpgroups=*/{m // 64}, /*blocks=*/{config.blocks}"
+        elif isinstance(config, ImplicitConfig):
             numbers = ", ".join(map(str, (*config.tile, config.stages, *config.warps)))
             math = "TF32" if self._in_tf32 else "ROUNDED" if config.rounded else "USUAL"
             tiles = f"kforge::conv::Tiles<{self._core_type.c_type}, {numbers}, kforge::conv::Math::{math}>"
@@ -211,6 +225,8 @@ class Convolution(Kernel[WindowConfig]):
     def headers(self, config: WindowConfig) -> set[str]:
         if isinstance(config, DirectConfig):
             return {"conv/direct.cuh"}
+        if isinstance(config, WgmmaConvConfig):
+            return {"conv/wgmma.cuh"}
         return {"conv/weight_gradient.cuh" if self._is_gradient else "conv/implicit_gemm.cuh"}
 
     @property
@@ -224,6 +240,9 @@ class Convolution(Kernel[WindowConfig]):
         tile, splits = "x".join(map(str, config.tile)), f", split {config.splits} ways" * (config.splits > 1)
         if isinstance(config, DirectConfig):
             return f"a direct kernel, {tile} pixels by {config.channels} channels a thread{splits}"
+        if isinstance(config, WgmmaConvConfig):
+            math = "tf32" if self._in_tf32 else "3xtf32"
+            return f"an implicit GEMM by {math} on wgmma, {tile} tiles, {config.stages} stages"
         assert isinstance(config, ImplicitConfig)
         engine = "mma.sync" if self._core_type.size == 2 else "tf32" if self._in_tf32 else "3xtf32"
         gathered = ", reading planes where they lie" * config.gather

@@ -224,6 +224,12 @@ KFORGE_DEVICE void tma_prefetch(const CUtensorMap& map, const int64_t (&at)[RANK
   KFORGE_TMA("cp.async.bulk.prefetch.tensor", "L2.global ", "", "l"(&map));
 }
 
+// Copies contiguous bytes, with no tensor map. Their number and both addresses are multiples of 16.
+KFORGE_DEVICE void bulk_load(void* to, const void* from, int bytes, Mbarrier& full) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&full)) : "memory");
+}
+
 KFORGE_DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Waits until all but this thread's last PENDING groups of stores have finished reading shared memory.

@@ -70,10 +70,20 @@ KFORGE_DEVICE void wgmma(float (&d)[N / 2], uint64_t a, uint64_t b, bool accumul
                : __VA_ARGS__ : "r"(int(accumulate)), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), \
                  "n"(int(!RIGHT_K)))
 
+#define KFORGE_WGMMA_RS_TF32(TYPE, WIDTH, REGISTERS, KEEP, A0, A1, A2, A3, B, UNUSED, ...) \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #KEEP ", 0; wgmma.mma_async.sync.aligned.m64n" #WIDTH \
+               "k8.f32.tf32.tf32 {" REGISTERS "}, {%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}, %" #B ", p, 1, 1; }" \
+               : __VA_ARGS__ : "r"(int(accumulate)), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+
 // The same with the left operand in registers. Each warp holds its 16 rows in mma.sync's layout.
 template <class T, int N, bool RIGHT_K>
 KFORGE_DEVICE void wgmma_rs(float (&d)[N / 2], const uint32_t (&a)[4], uint64_t b, bool accumulate) {
-  KFORGE_WIDTHS(KFORGE_WGMMA_RS);
+  if constexpr (std::is_same_v<T, float>) {
+    static_assert(RIGHT_K, "TF32 operands are K-major");
+    KFORGE_WIDTHS(KFORGE_WGMMA_RS_TF32);
+  } else {
+    KFORGE_WIDTHS(KFORGE_WGMMA_RS);
+  }
 }
 
 }  // namespace kforge

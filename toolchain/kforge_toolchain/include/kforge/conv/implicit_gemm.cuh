@@ -80,8 +80,7 @@ struct ImplicitGemm {
     unsigned over_h, over_w;  // 2^20 / taps, rounded up: exact as a divisor of numbers this small
 
     explicit KFORGE_DEVICE Taps(int phase)
-        : index{0, phase / W::PHASES / H::PHASES, phase / W::PHASES % H::PHASES, phase % W::PHASES},
-          d(D::phase(index.d)), h(H::phase(index.h)), w(W::phase(index.w)),
+        : index(Window::phase_index(phase)), d(D::phase(index.d)), h(H::phase(index.h)), w(W::phase(index.w)),
           over_h((1 << 20) / greatest(h.taps, 1) + 1), over_w((1 << 20) / greatest(w.taps, 1) + 1) {}
 
     KFORGE_DEVICE int count() const { return d.taps * h.taps * w.taps; }

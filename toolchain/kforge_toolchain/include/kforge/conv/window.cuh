@@ -118,6 +118,18 @@ struct Axis {
     return !TRANSPOSED && PAD <= 0 && (windows - 1) * STRIDE + (TAPS - 1) * DILATION - PAD < size;
   }
 
+  // The phase that meets a tap, and how far that tap of output q lies from q * INPUT_STEP
+  static KFORGE_ANYWHERE constexpr int phase_of(int tap) { return ((tap * DILATION - PAD) % PHASES + PHASES) % PHASES; }
+  static KFORGE_ANYWHERE constexpr int shift(int tap) {
+    return TRANSPOSED ? (phase_of(tap) + PAD - tap * DILATION) / STRIDE : tap * DILATION - PAD;
+  }
+  static KFORGE_ANYWHERE int taps_of(int phase) {
+    int count = 0;
+#pragma unroll
+    for (int tap = 0; tap < TAPS; tap++) count += PHASES == 1 || phase_of(tap) == phase;
+    return count;
+  }
+
   static KFORGE_DEVICE Phase phase(int index) {
     if (!TRANSPOSED) return {TAPS, -PAD, 0};
     int last = TAPS - 1;
@@ -126,6 +138,8 @@ struct Axis {
     return {last / PERIOD + 1, (index + PAD - last * DILATION) / STRIDE, last};
   }
 };
+
+struct Point { int64_t n; int d, h, w; };
 
 // RANK counts the axes that the tensors have. The others cost no instruction.
 template <int RANK_, class Depth, class Height, class Width>
@@ -141,14 +155,16 @@ struct Window {
            W::is_unpadded(image.size[4], outputs.size[4]);
   }
 
+  static KFORGE_ANYWHERE Point phase_index(unsigned phase) {
+    return {0, int(phase / W::PHASES / H::PHASES), int(phase / W::PHASES % H::PHASES), int(phase % W::PHASES)};
+  }
+
   // The filter's element that takes channel `c` of a group to its channel `k`.
   static KFORGE_DEVICE int64_t weight(const Problem& problem, int64_t group, int k, int c, int d, int h, int w) {
     const int64_t first = group * (unsigned(problem.other.size[0]) / unsigned(problem.groups));
     return TRANSPOSED ? problem.other.offset(first + c, k, d, h, w) : problem.other.offset(first + k, c, d, h, w);
   }
 };
-
-struct Point { int64_t n; int d, h, w; };
 
 // Numbers the points of a batch in row-major order.
 template <int RANK>
