@@ -3,6 +3,7 @@
 // operand tiles that they share. With LEFT_SUMS it also sums the left operand over K.
 //
 // `EpilogueSchedule` is Direct, Staged or Pooled, each in a header of its name. Only Pooled splits K within a cluster.
+// `PingPong` wraps one of the first two.
 //
 // It takes sizes under 2^31, and operands whose rows are a multiple of 8 long; padded.cuh lifts the last. `Paired`
 // operands, where one wgmma covers both sides, exclude Pooled and Padded. `Added` ones exclude Padded, and `Batched`
@@ -70,6 +71,15 @@ struct TmaLoader {
   }
 };
 
+// Two consumer warpgroups take whole tiles of 128 rows in turn, so that one's epilogue runs under the other's mainloop.
+// That pays where K is short or the epilogue long. It has no split-K.
+template <class EpilogueSchedule>
+struct PingPong : EpilogueSchedule {};
+template <class EpilogueSchedule>
+constexpr bool IS_PING_PONG = false;
+template <class EpilogueSchedule>
+constexpr bool IS_PING_PONG<PingPong<EpilogueSchedule>> = true;
+
 template <class Operands_, int BM, int BN, int STAGES, bool LEFT_SUMS = false, class EpilogueSchedule = Direct<>>
 struct WgmmaGemm {
   using Operands = Operands_;
@@ -86,6 +96,9 @@ struct WgmmaGemm {
   static_assert(sizeof(T) == 2 || (IN_TF32 && SIDES * TERMS == 1 && !BATCHED && !LEFT_SUMS), "TF32 takes a plain GEMM");
   static_assert(BM == 64 || BM == 128 || (BM == 192 && BN <= 192), "the accumulators must fit in the register file");
   static_assert(!Operands::PROMOTED || (BM <= 128 && BN <= 192), "a promoted sum takes twice as many");
+  static constexpr bool PING_PONG = IS_PING_PONG<EpilogueSchedule>;
+  static_assert(!PING_PONG || (BM == 128 && BN <= 192), "a warpgroup holds the accumulators of a whole tile");
+  static_assert(!PING_PONG || (Schedule::PERSISTENT && !LEFT_SUMS && !Operands::PROMOTED && !Operands::STREAM_K));
   static_assert(STAGES >= 2, "a stage is released one step late");
   static_assert(!BATCHED || (SIDES * TERMS == 1 && !LEFT_SUMS && Schedule::SPLIT_K), "these take only one batch");
   static_assert(!Operands::STREAM_K || (Schedule::PERSISTENT && !LEFT_SUMS), "a block goes on to its share's pieces");
@@ -106,9 +119,9 @@ struct WgmmaGemm {
   static_assert(Schedule::REUSED_STAGE_BYTES <= STAGES * sizeof(Stage), "the epilogue needs more stages to reuse");
 
   // The largest tiles need the producer's registers, and setmaxnreg works only on whole warpgroups.
-  static constexpr bool SETMAXNREG = BM * BN * (1 + Operands::PROMOTED) > 128 * 192;
+  static constexpr bool SETMAXNREG = BM * BN * (1 + Operands::PROMOTED + PING_PONG) > 128 * 192;
   static constexpr int THREADS = CONSUMERS + (SETMAXNREG ? 128 : 32);
-  static constexpr int BLOCKS = BM * BN <= 64 * 128 && BM <= 128 && SHARED_BYTES <= 113 * 1024 ? 2 : 1;
+  static constexpr int BLOCKS = BM * BN * (1 + PING_PONG) <= 64 * 128 && BM <= 128 && SHARED_BYTES <= 113 * 1024 ? 2 : 1;
 
   struct OneBatch {
     CUtensorMap left[TERMS], right[TERMS][SIDES];
@@ -126,7 +139,7 @@ struct WgmmaGemm {
                     const Extent& extent, Division division, const Staging& staging = {}) {
     // Cluster split-K is not persistent, and st.async needs a cluster of at least two
     division.cluster.k_splits = Schedule::PERSISTENT ? 1 : greatest(division.cluster.k_splits, 2);
-    if (!Schedule::SPLIT_K || SIDES == 2) division.splits = 1;
+    if (!Schedule::SPLIT_K || SIDES == 2 || PING_PONG) division.splits = 1;
     Job job;
     if constexpr (Operands::STREAM_K) job = Job::template divide<BM, BN, BK>(queue, extent, division, Operands::STREAM_K);
     else job = Product::divide<BM, WIDTH, BK, LEFT_SUMS>(queue, pad_k_to_steps<BK>(extent, left), division);
@@ -170,12 +183,13 @@ struct WgmmaGemm {
     // The shuffle tells the compiler that the warp index is uniform, so descriptors stay in uniform registers.
     const int warp = __shfl_sync(0xffffffffu, threadIdx.x / 32, 0);
     if (warp >= CONSUMERS / 32) {
-      if constexpr (SETMAXNREG) setmaxnreg_dec<BM == 128 ? 40 : 32>();
+      if constexpr (SETMAXNREG) setmaxnreg_dec<PING_PONG ? 24 : BM == 128 ? 40 : 32>();
       produce(arguments, shared, warp == CONSUMERS / 32);
     } else {
       init(arguments, shared, warp);
-      if constexpr (SETMAXNREG) setmaxnreg_inc<BM == 128 ? 232 : 160>();
-      consume(arguments, shared, warp, epilogue);
+      if constexpr (SETMAXNREG) setmaxnreg_inc<PING_PONG ? 240 : BM == 128 ? 232 : 160>();
+      if constexpr (PING_PONG) consume_in_turn(arguments, shared, warp, epilogue);
+      else consume(arguments, shared, warp, epilogue);
     }
   }
 
@@ -233,7 +247,7 @@ struct WgmmaGemm {
         for (Mbarrier& full : shared.full) full.init(1);
       } else if (warp == 1) {  // a stage is empty once every consumer warp of every multicast block has read it
 #pragma unroll
-        for (Mbarrier& empty : shared.empty) empty.init(CONSUMERS / 32 * cluster.multicast_size());
+        for (Mbarrier& empty : shared.empty) empty.init((PING_PONG ? 4 : CONSUMERS / 32) * cluster.multicast_size());
       } else if (warp == 2) {
         Schedule::init(arguments.schedule, shared.schedule, arguments.job);
       }
@@ -394,6 +408,64 @@ struct WgmmaGemm {
         if (is_piece) job.template store_piece<BM, BN, 16, BN>(acc, tile, warp * 16, 0);
       if (!is_piece) schedule.run(acc, job, tile, epilogue, shared.stages);
     } while (Schedule::PERSISTENT && has(job, unit += cluster_count()));
+    schedule.consumer_tail();
+  }
+
+  // A warpgroup waits for its turn before it waits for a stage, since a parity tells only two rounds of the ring apart.
+  template <class Epilogue>
+  static KFORGE_DEVICE void consume_in_turn(const Arguments& arguments, Shared& shared, int warp,
+                                            const Epilogue& epilogue) {
+    const Job& job = arguments.job;
+    const unsigned lane = threadIdx.x % 32, multicast_size = job.cluster.multicast_size(), group = warp / 4;
+    const auto release = [&](int stage) {
+      if (lane < multicast_size) shared.empty[stage].arrive_remote((cluster_rank() & -multicast_size) + lane);
+    };
+    const uint64_t lefts = box_descriptor<Operands::LEFT_K>(shared.stages[0].left.elements, 0);
+    const uint64_t rights = box_descriptor<Operands::RIGHT_K>(shared.stages[0].right[0].elements, 0);
+    Schedule schedule = {arguments.schedule, shared.schedule, warp};
+    PipelineState<STAGES> ring;
+    if (group) ring.skip(job.steps);
+    for (unsigned unit = cluster_index() + group * cluster_count(); has(job, unit); unit += 2 * cluster_count()) {
+      // The schedule places a warp by its index in the block, so it is given each half as a tile that begins higher up
+      Tile half = tile_of(job, unit);
+      half.row -= group * 64, half.first = 0, half.last = job.steps;
+
+      // Mainloop. Zeroed here, the accumulators are dead once the epilogue has read them, and it gets their registers
+      float upper[BN / 2] = {}, lower[BN / 2] = {};
+      fence_registers(upper), fence_registers(lower);
+      if (unit >= cluster_count()) named_barrier_sync(2 + group, CONSUMERS);
+      int previous = 0;
+#pragma unroll 1
+      for (int step = 0; step < job.steps; step++, previous = ring.stage, ring.advance()) {
+        shared.full[ring.stage].wait(ring.parity);
+        wgmma_fence();
+#pragma unroll
+        for (int k = 0; k < BOX; k += 16) {
+          const uint32_t stage = ring.stage * sizeof(Stage);
+          const auto left = [&](uint32_t bytes) { return advance_descriptor<Operands::LEFT_K>(lefts, bytes, k); };
+          const uint64_t right = advance_descriptor<Operands::RIGHT_K>(rights, stage, k);
+          wgmma<T, BN, Operands::LEFT_K, Operands::RIGHT_K>(upper, left(stage), right, k > 0 || step > 0);
+          wgmma<T, BN, Operands::LEFT_K, Operands::RIGHT_K>(lower, left(stage + sizeof(Box)), right, k > 0 || step > 0);
+        }
+        wgmma_commit();
+        wgmma_wait<1>();
+        if (step > 0) release(previous);
+        schedule.before_step(step, job, half, epilogue);
+      }
+      if (has(job, unit + cluster_count())) named_barrier_arrive(3 - group, CONSUMERS);
+      wgmma_wait<0>();
+      release(previous);
+      ring.skip(job.steps);
+
+      // Epilogue
+      fence_registers(upper), fence_registers(lower);
+      Tile next = half;
+      next.row += 64;
+      prefetch_inputs<WIDTH, true>(job, next, warp, epilogue);
+      schedule.run(upper, job, half, epilogue, nullptr);
+      schedule.load_source(next);
+      schedule.run(lower, job, next, epilogue, nullptr);
+    }
     schedule.consumer_tail();
   }
 };

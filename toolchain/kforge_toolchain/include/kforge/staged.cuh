@@ -17,6 +17,7 @@ struct FragmentSpan {
   int count, pairs;     // elements in bounds; pairs whose columns are in bounds
   unsigned char* smem;
   int result_bytes;  // the stride between results in shared memory
+  bool has_source;   // in shared memory
 
   KFORGE_DEVICE int64_t index(int i) const { return i / 2 < pairs ? column + i / 2 * 8 + i % 2 : 0; }
 
@@ -53,7 +54,8 @@ struct FragmentSpan {
   }
 
   template <class T>
-  KFORGE_DEVICE Packed<T> load_source(const T*) const {
+  KFORGE_DEVICE Packed<T> load_source(const T* row_start) const {
+    if (!has_source) return load(row_start);
     Packed<T> packed;
     ldmatrix<false>(packed.words.at, smem);
     return packed;
@@ -115,9 +117,12 @@ struct Staged {
     // The warps load the source in successive steps: all at once, it would delay the operand loads queued behind it.
     template <class Epilogue>
     KFORGE_DEVICE void before_step(int step, const Product& job, const Tile& tile, const Epilogue& epilogue) {
-      if (step == prefetch_step(tile)) prefetch_inputs<BN, false>(job, tile, warp, epilogue);
+      if (step == prefetch_step(tile)) prefetch_inputs<BN, !SOURCE>(job, tile, warp, epilogue);
+      if (step == greatest(least(tile.first + 2, tile.last - 1), tile.last - 3 - BM / 16 + warp)) load_source(tile);
+    }
+
+    KFORGE_DEVICE void load_source(const Tile& tile) {
       if constexpr (SOURCE) {
-        if (step != greatest(least(tile.first + 2, tile.last - 1), tile.last - 3 - BM / 16 + warp)) return;
         if (elect_one()) {
           tma_store_wait<0>();
           shared.source_full[warp].arrive_expect_tx(BOXES * sizeof(Slot));
@@ -156,7 +161,7 @@ struct Staged {
         const uint32_t offset = swizzle<WIDTH>(((half * 8 + lane % 8) * WIDTH + group * 32 + lane / 8 * 8) * 2);
         return FragmentSpan{least(row, int(job.rows) - 1), tile.column + column + lane % 4 * 2,
                             row < job.rows ? 2 * greatest(pairs, 0) : 0, pairs,
-                        shared.slots[warp][slot(box)][0].bytes + offset, sizeof(Slot)};
+                        shared.slots[warp][slot(box)][0].bytes + offset, sizeof(Slot), SOURCE};
       };
       typename Epilogue::Inputs inputs[2][GROUPS][2];
       const auto load = [&](int box) {

@@ -122,15 +122,17 @@ class WgmmaConfig(GemmConfig):
     unaligned: bool = False
     batched: bool = False
     float32: Float32 | None = None
+    ping_pong: bool = False
 
     @property
     def code(self) -> Hashable:
-        return self.engine, self.tile, self.stages, self.epilogue, self.padded, self.unaligned, self.stream_k
+        return self.engine, self.tile, self.stages, self.epilogue, self.padded, self.unaligned, self.stream_k, self.ping_pong
 
     def describe(self) -> list[str]:
         m, n, k = self.cluster
         parts = super().describe() + ["operands padded for TMA"] * self.padded
         parts += [self.float32] if self.float32 else []
+        parts += ["ping-pong"] * self.ping_pong
         parts += ["TMA store"] * (self.epilogue is EpilogueSchedule.TMA_STORE)
         parts += [f"multicast in {m}x{n} clusters"] * (m * n > 1) + [f"cluster split-K of {k}"] * (k > 1)
         return parts + [f"raster groups of {self.raster_group}"] * (self.raster_group != 8)

@@ -49,6 +49,7 @@ def epilogue_schedule(config: WgmmaConfig, results: int, has_source: bool, sides
     if config.epilogue is not EpilogueSchedule.TMA_STORE:
         name = "Direct" if config.epilogue is EpilogueSchedule.DIRECT else "Pooled"
         return f"kforge::{name}<{'/*ALIGNED=*/false' * config.unaligned}>"
+    has_source &= wgmma_model.staged_columns(config, results, sides) == config.tile.n // sides
     extras = [str(results), "/*SOURCE=*/true"][: 2 if has_source else results > 1]
     return f"kforge::Staged<{', '.join([str(wgmma_model.staged_columns(config, results, sides)), *extras])}>"
 
@@ -72,6 +73,7 @@ def wgmma_call(name: str, config: WgmmaConfig, epilogue: str) -> str:
         Float32.SLICED: (f"kforge::Slices<{whole}>", "kforge::Sliced<{}>"),
         None: (plain, "kforge::Padded<{}>" if config.padded else "{}"),
     }[config.float32]
+    epilogue = f"kforge::PingPong<{epilogue}>" if config.ping_pong else epilogue
     gemm = _gemm(operands, config, [config.stages, _left_sums(config), epilogue])
     cluster = ", ".join(map(str, config.cluster))
     division = f"{{/*splits=*/{config.splits}, /*raster_group=*/{config.raster_group}, /*cluster=*/{{{cluster}}}}}"

@@ -59,6 +59,7 @@ struct PipelineState {
   KFORGE_DEVICE void advance() {
     if (++stage == STAGES) stage = 0, parity ^= 1;
   }
+  KFORGE_DEVICE void skip(unsigned steps) { parity ^= (stage + steps) / STAGES % 2, stage = (stage + steps) % STAGES; }
 };
 
 // TMA and wgmma run in the async proxy, and see ordinary writes to shared memory, an mbarrier's init included, only
@@ -68,6 +69,14 @@ KFORGE_DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared:
 // Like __syncthreads, for specialized warps that reach it on different branches.
 template <int THREADS>
 KFORGE_DEVICE void named_barrier_sync() { asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory"); }
+
+// The barriers from 2 to 15. `threads` counts those that wait and those that only arrive.
+KFORGE_DEVICE void named_barrier_sync(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+KFORGE_DEVICE void named_barrier_arrive(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
 
 // ---- Clusters. In a launch without them, each block is a cluster of one.
 
