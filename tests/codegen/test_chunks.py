@@ -29,20 +29,20 @@ def loop_of(planner):
     return [step.kind for step in planner.first().other.steps if step.kind.startswith("chunk_")]
 
 
-def assert_passes(task, change=lambda plan: plan, stages=("small", "timed")):
+def assert_passes(task, change=lambda planner, plan: plan, stages=("small", "timed")):
     with LocalPool(local_device(), ROOT) as pool:
         planner = Planner(task, pool.device)
         plan = planner.first()
         plan = (pool.device.is_gpu and planner.apply(plan, Move.WARPGROUP_MMA)) or plan
         assert loop_of(planner)[:4] == LOOP
-        source = Source.of(planner.render(change(plan)))
+        source = Source.of(planner.render(change(planner, plan)))
         for stage in stages:
             outcome = pool.run(Check(task=task, source=source, seed=1, stage=stage))
             assert isinstance(outcome, Checked), outcome
 
 
 def keeping(kept_bytes):
-    def change(plan):
+    def change(planner, plan):
         main, config = plan.shapes["main"], ChunkRowConfig(blocks=16, kept_bytes=kept_bytes)
         steps = tuple(x.model_copy(update={"config": config}) if x.kind == "chunk_rows" else x for x in main.steps)
         return plan.model_copy(update={"shapes": {"main": main.model_copy(update={"steps": steps})}})

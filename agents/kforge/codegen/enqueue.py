@@ -36,7 +36,7 @@ def takes(selector: Selector, schedule: Schedule, sizes: Sizes | None = None) ->
     for each, (source, start, *_) in selector.program.aliases.items():
         address = f"p.{buffers[source].name}" + f" + {expressions.total([expressions.size(start)])}" * (start != ZERO)
         found.append(f"if (queue.live()) p.{buffers[each].name} = {address};")
-    return found
+    return found + [line for kernel, _ in launches_of(selector, schedule.steps) for line in kernel.reserves()]
 
 
 def calls(selector: Selector, step: Step) -> list[str]:

@@ -22,6 +22,7 @@ KINDS: list[KernelType] = [
         "concatenation:Concatenation",
         "pointwise.kernel:Pointwise",
         "b2b_gemm.kernel:B2bGemm",
+        "chunked.exponentials:ChunkExponentials",
         "gemm.fused_reduction:GemmWithReduction",
         "gemm.summed:SummedGemm",
         "rotary.kernel:RotaryGemm",

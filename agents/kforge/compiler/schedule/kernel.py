@@ -138,6 +138,10 @@ class Kernel(ABC, Generic[C]):
         """Whether its host code takes workspace for itself, such as for partial sums."""
         return False
 
+    def reserves(self) -> list[str]:
+        """Statements that take workspace of its own for the whole pass."""
+        return []
+
     def on_chip(self) -> set[Node]:
         """The intermediates that never reach memory, and so take no workspace."""
         parts = self.fusion.parts

@@ -33,9 +33,8 @@ class ChunkColumns(ColumnReduction):
     def emit(self, configs: Sequence[ColumnConfig]) -> str:
         program, (anchor,) = self.program, self.region.anchors
         terms, pitch = program.buffers[anchor.operands[0].node], expressions.size(anchor.shape[-1])
-        load = Load(
-            "terms", terms.dtype.c_type, f"at.as_whole().load(p.{terms.name} + k * kforge::chunk_pitch({pitch}))"
-        )
+        vector = f"at.as_whole().load(p.{terms.name} + k * kforge::chunk_pitch({pitch}))"
+        load = Load("terms", terms.dtype.c_type, f"p.{program.chunk}.scaled({vector}, k)")
         return fill(
             "reduction/columns",
             name=self.name,

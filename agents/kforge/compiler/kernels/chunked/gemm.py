@@ -12,7 +12,7 @@ from kforge.compiler.kernels.gemm.kernel import Gemm, multiples_of_8
 from kforge.compiler.kernels.gemm.model import Problem
 from kforge.compiler.schedule.chunks import Side
 from kforge.compiler.schedule.program import Program
-from kforge.compiler.schedule.region import Fusion, Region
+from kforge.compiler.schedule.region import Fusion, Refusal, Region
 from kforge_toolchain.device import Device
 from kforge_toolchain.task import Sizes
 
@@ -51,7 +51,7 @@ class ChunkGemm(Gemm):
         return None
 
     @classmethod
-    def match(cls, program: Program, device: Device) -> Iterator[Fusion]:
+    def match(cls, program: Program, device: Device) -> Iterator[Fusion | Refusal]:
         return iter(())
 
     # ---- Planning
@@ -79,8 +79,10 @@ class ChunkGemm(Gemm):
         return not (is_split if self._makes else config.padded)
 
     def cost(self, config: GemmConfig, sizes: Sizes) -> float:
-        loop = self.program.loop
-        return super().cost(config, sizes) * math.ceil(loop.rows.at(sizes) / loop.most_rows.at(sizes))
+        return super().cost(config, sizes) * self._count_chunks(sizes)
+
+    def _count_chunks(self, sizes: Sizes) -> int:
+        return math.ceil(self.program.loop.rows.at(sizes) / self.program.loop.most_rows.at(sizes))
 
     def conditions(self, config: GemmConfig) -> list[str]:
         takes_any = self.right_k_major or (isinstance(config, WgmmaConfig) and config.padded)
@@ -95,16 +97,17 @@ class ChunkGemm(Gemm):
     def _epilogue(self, tma: bool) -> str:
         if self._adds:
             return adding_epilogue(self.program, self.region)
-        c_type = self.program.buffers[self.anchor].dtype.c_type
-        base = f"kforge::StoreRows<{c_type}, /*PADDED=*/{str(self._makes).lower()}>"
-        return _derived(self.name, base, self._rows_of(self.anchor, self.n))
+        c_type, fields = self.program.buffers[self.anchor].dtype.c_type, self._rows_of(self.anchor, self.n)
+        if self._makes:
+            return _derived(self.name, f"kforge::StoreRows<{c_type}>", fields)
+        return _derived(self.name, f"kforge::StoreScaledRows<{c_type}>", [*fields, f"p.{self.program.chunk}"])
 
     def _rows_of(self, each: Node, length: Size) -> list[str]:
         """Where the rows that it takes of a matrix begin, and their pitch. It takes all of the weights'."""
         loop, pointer, pitch = self.program.loop, self._pointer(each), expressions.size(length).text
         if loop.holds(each):
             return [pointer, f"kforge::chunk_pitch({expressions.size(each.shape[-1])})"]
-        return [f"p.{self.program.chunk}.within({pointer}, {pitch})", pitch]
+        return [f"p.{self.program.chunk}.{'scaled' if self._adds else 'within'}({pointer}, {pitch})", pitch]
 
     def _pointers(self) -> list[str]:
         (left, right), lengths = (edge.node for edge in self.anchor.operands), self._lengths

@@ -76,6 +76,7 @@ class ChunkRows(Kernel[ChunkRowConfig]):
     def emit(self, configs: Sequence[ChunkRowConfig]) -> str:
         passes = Passes(self.program, self.region)
         code = _Printer(passes, Form.ONLINE if passes.online else Form.PLAIN)
+        code.setup.insert(0, f"if (p.{self.program.chunk}.is_factored()) return;")
         return fill(
             "reduction/rows",
             name=self.name,
@@ -85,6 +86,9 @@ class ChunkRows(Kernel[ChunkRowConfig]):
             deferred=[],
             element_bytes=self.program.buffers[self.program.loop.logits].dtype.size,
         )
+
+    def epilogue(self) -> str:
+        return self.emit(())
 
     def call(self, config: ChunkRowConfig) -> str:
         group = f"/*BLOCK=*/{_THREADS // config.blocks}, /*BLOCKS=*/{config.blocks}, /*KEPT_BYTES=*/{config.kept_bytes}"

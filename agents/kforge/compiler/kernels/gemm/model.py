@@ -50,6 +50,7 @@ class Problem(NamedTuple):
     sides: int = 1
     odd: tuple[bool, bool] = (False, False)
     right_k_major: bool = True
+    instructions: float = 0
 
 
 class _Traits(NamedTuple):

@@ -76,7 +76,7 @@ class GemmWithStatistics(JoinedGemm):
         return [each for each in Gemm._engines(self, sizes) if each in self.ENGINES]
 
     def _configs(self, sizes: Sizes, *wanted: Engine) -> list[GemmConfig]:
-        return list(filter(_holds_finished_strips, super()._configs(sizes, *wanted)))
+        return list(filter(holds_finished_strips, super()._configs(sizes, *wanted)))
 
     def cost(self, config: GemmConfig, sizes: Sizes) -> float:
         maps = (x for x in self._formulas.computed if x.shape == self.region.shape and x.operands and not x.over)
@@ -151,7 +151,7 @@ def _offer(program: Program, parts: Sequence[Region]) -> Fusion | Refusal:
     return Fusion(merged(parts, gemm, f"{gemm.name}_with_{after[-1].name}"), parts, forwarded)
 
 
-def _holds_finished_strips(config: GemmConfig) -> bool:
+def holds_finished_strips(config: GemmConfig) -> bool:
     """Whether each warp ends with whole sums in its accumulators, for a multiple of 32 columns."""
     if isinstance(config, WgmmaConfig):
         return config.splits == 1 and config.epilogue in _SCHEDULES

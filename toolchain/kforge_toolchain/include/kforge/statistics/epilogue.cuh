@@ -84,6 +84,27 @@ struct RowPartials {
   }
 };
 
+template <class State>
+KFORGE_DEVICE State state_from_lane(State state, int apart) {
+  float words[sizeof(State) / sizeof(float)];
+  memcpy(words, &state, sizeof(State));
+#pragma unroll
+  for (float& word : words) word = __shfl_xor_sync(0xffffffffu, word, apart);
+  memcpy(static_cast<void*>(&state), words, sizeof(State));
+  return state;
+}
+
+// Four lanes hold the rows `upper` and `upper + 8`. They first swap, so that each has one row left to merge.
+template <class State>
+KFORGE_DEVICE void store_states(const State (&halves)[2], State* strip, int64_t upper, int64_t rows) {
+  const bool is_lower = threadIdx.x % 2;
+  State own = is_lower ? halves[1] : halves[0];
+  own.merge(state_from_lane(is_lower ? halves[0] : halves[1], 1));
+  own.merge(state_from_lane(own, 2));
+  const int64_t row = upper + 8 * is_lower;
+  if (threadIdx.x % 4 < 2 && row < rows) strip[row] = own;
+}
+
 // The kernel's parameter, in place of the pass alone.
 template <class Pass, class State>
 struct WithPartials {
@@ -133,24 +154,8 @@ struct WithStatistics : Stores {
         const int64_t row = least(upper + 8 * half, job.rows - 1);
         statistics.add(AccumulatorSpan<WHOLE, STORES>{row, left + across, width - across}, totals, halves[half]);
       }
-
-      // Four lanes hold the same two rows. They first swap, so that each has one row left to merge
-      const bool is_lower = lane % 2;
-      State own = is_lower ? halves[1] : halves[0];
-      own.merge(from_lane(is_lower ? halves[0] : halves[1], 1));
-      own.merge(from_lane(own, 2));
-      const int64_t row = upper + 8 * is_lower;
-      if (lane % 4 < 2 && row < job.rows) states[left / COLUMNS * job.rows + row] = own;
+      store_states(halves, states + left / COLUMNS * job.rows, upper, job.rows);
     }
-  }
-
-  static KFORGE_DEVICE State from_lane(State state, int apart) {
-    float words[sizeof(State) / sizeof(float)];
-    memcpy(words, &state, sizeof(State));
-#pragma unroll
-    for (float& word : words) word = __shfl_xor_sync(0xffffffffu, word, apart);
-    memcpy(static_cast<void*>(&state), words, sizeof(State));
-    return state;
   }
 };
 
