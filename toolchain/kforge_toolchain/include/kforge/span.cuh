@@ -38,17 +38,32 @@ struct Packed {
   }
 
   // To global memory. Beside a scalar path that stores words, nvcc splits a plain copy's first 128 bits into four.
-  KFORGE_DEVICE void store_aligned(T* to) const {
+  // Those of 32-bit elements may have their second half at another `gap`.
+  KFORGE_DEVICE void store_aligned(T* to, int gap = SPAN / 2) const {
     if constexpr (BYTES == 4) {
 #pragma unroll
       for (int i = 0; i < SPAN; i += 4) {
         const Word* w = words.at + i;
         asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};"
-                     :: "l"(to + i), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]) : "memory");
+                     :: "l"(i ? to + gap : to), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]) : "memory");
       }
     } else {
       *reinterpret_cast<Words*>(to) = words;
     }
+  }
+
+  // The same, for a whole warp in which each odd lane's vector follows its neighbour's. The two swap halves, so that
+  // each store fills sectors: L2 takes far longer over two stores of half a sector.
+  KFORGE_DEVICE void store_in_pairs(T* to) const {
+    static_assert(BYTES == 4, "a vector is one sector");
+    const bool odd = threadIdx.x % 2;
+    Packed swapped;
+#pragma unroll
+    for (int i = 0; i < SPAN / 2; i++) {
+      const Word low = words.at[i], high = words.at[SPAN / 2 + i], other = __shfl_xor_sync(~0u, odd ? low : high, 1);
+      swapped.words.at[i] = odd ? other : low, swapped.words.at[SPAN / 2 + i] = odd ? high : other;
+    }
+    swapped.store_aligned(to - odd * SPAN / 2, SPAN);
   }
 
   template <class V>

@@ -42,7 +42,9 @@ class Pointwise(Kernel[PointwiseConfig]):
         # As one long row, a flat region is aligned at any size
         shape = (count(region.shape),) if self.program.is_flat(region) else region.shape
         body = Body(self.program, region, {}).store(region.writes)
-        return fill("pointwise/pointwise", name=self.name, extent=extent(shape), body=body)
+        needs_neighbours = any("at.index(0)" in load.call for load in body.loads)
+        spreads = not needs_neighbours and any(self.program.buffers[each].dtype.size == 4 for each in region.writes)
+        return fill("pointwise/pointwise", name=self.name, extent=extent(shape), body=body, spreads=spreads)
 
     def call(self, config: PointwiseConfig) -> str:
         return f"run_{self.name}(p, queue);"

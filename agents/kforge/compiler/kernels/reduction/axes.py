@@ -103,8 +103,14 @@ class AxesReduction(Kernel[AxesConfig]):
 
     def emit(self, configs: Sequence[AxesConfig]) -> str:
         kernels = {self._function(config): self._code(config) for config in configs}
+        stored = (self.program.buffers[each] for each in self.region.writes if each.shape == self.region.shape)
         return fill(
-            "reduction/axes", name=self.name, kernels=kernels, layout=self._layout, is_inner=self._online.is_inner
+            "reduction/axes",
+            name=self.name,
+            kernels=kernels,
+            layout=self._layout,
+            is_inner=self._online.is_inner,
+            halved=any(each.dtype.size == 4 for each in stored),
         )
 
     def _group(self, config: AxesConfig) -> str:

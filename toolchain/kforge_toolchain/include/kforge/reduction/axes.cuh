@@ -15,43 +15,10 @@
 #pragma once
 
 #include "kforge/memory/exchange.cuh"
+#include "kforge/memory/spread.cuh"
 #include "kforge/reduction/one_pass.cuh"
 
 namespace kforge {
-
-// Where rows are not aligned, the lanes take their elements in turns, so that each narrow access still coalesces.
-template <bool ALIGNED>
-struct AxesVector {
-  int64_t row, column;
-  int apart, count;  // of its elements
-  bool live;         // if not, it repeats a valid vector, so that no branch lies between the loads
-
-  KFORGE_DEVICE bool is_in_row(int i) const { return ALIGNED || i < count; }
-  KFORGE_DEVICE bool has(int i) const { return live && is_in_row(i); }
-  KFORGE_DEVICE int64_t index(int i) const { return column + (ALIGNED ? i : least(i, count - 1) * apart); }
-
-  template <class T>
-  KFORGE_DEVICE Packed<T> load(const T* row_start) const {
-    return ALIGNED ? Span{row, column}.as_whole().load(row_start) : load(row_start, 1);
-  }
-  template <class T>
-  KFORGE_DEVICE Packed<T> load(const T* row_start, int64_t stride) const {
-    return Span{row, 0, ALIGNED ? SPAN : count}.load(row_start + column * stride, ALIGNED ? stride : stride * apart);
-  }
-
-  template <class T, class V>
-  KFORGE_DEVICE void store(T* row_start, const Values<V>& values) const {
-    const Packed<T> packed = Packed<T>::of(values);
-    if constexpr (ALIGNED) {
-      if (live) packed.store_aligned(row_start + column);
-    } else {
-      auto* first = reinterpret_cast<typename Packed<T>::Bits*>(row_start) + column;
-#pragma unroll
-      for (int i = 0; i < SPAN; i++)
-        if (has(i)) first[i * apart] = packed.bits(i);
-    }
-  }
-};
 
 struct AxesGrid {
   static constexpr int THREADS = 256;
@@ -61,6 +28,7 @@ struct AxesGrid {
   unsigned turns;     // the vectors of each thread, in each split
   unsigned splits;
   int64_t groups;
+  int64_t ahead = 0;  // in rows, to those of the blocks that will take these ones' place
   int words = 0;  // of a group's totals
   int level = 0;  // the pass that this launch runs
   bool folded = false;  // many partials are added up once, by a launch with one block for each group
@@ -73,14 +41,14 @@ struct AxesGrid {
 enum class Holding { NONE, IN_GROUP, ACROSS_BLOCKS };
 
 // A thread has VECTORS vectors in flight. Without STEPS there is only one step. With ALIGNED, the rows must be a
-// multiple of SPAN long.
-template <bool INNER, bool STEPS, int VECTORS, Holding HOLDING, bool ALIGNED>
+// multiple of SPAN long. HALVED is as in spread.cuh.
+template <bool INNER, bool STEPS, int VECTORS, Holding HOLDING, bool ALIGNED, bool HALVED = false>
 class AxesReduction {
   static constexpr bool RESIDENT = HOLDING != Holding::NONE;
   static constexpr int THREADS = AxesGrid::THREADS, LANES = INNER ? 1 : SPAN, BATCH = RESIDENT ? least(VECTORS, 2) : VECTORS;
 
  public:
-  using At = AxesVector<ALIGNED>;
+  using At = Spread<HALVED>;
 
   // One result of an inner reduction, or else one for each element of a vector.
   template <class Op>
@@ -140,6 +108,7 @@ class AxesReduction {
     job.words = (WORDS<Totals<Ops>> + ...);
     const int64_t in_group = job.splits * (INNER ? 1 : job.width), words = job.groups * in_group * job.words;
     job.partials = RESIDENT ? Mailbox::take(queue, words) : Mailbox::take_for_later(queue, words);
+    job.ahead = ceil_div(Queue::multiprocessors() * 2, job.splits * (INNER ? 1 : job.tiles));
     if (RESIDENT) return run(job.splits);
     job.folded = in_group > 2 * THREADS;
     while (job.level < levels) {
@@ -188,6 +157,15 @@ class AxesReduction {
 #pragma unroll
       for (int v = 0; v < VECTORS; v++) held.vectors[v] = read(load, place(v), v);
       __syncwarp();  // or ptxas puts some of the loads off until others have landed
+      // Blocks that wait for each other have no loads in flight, so these keep memory busy meanwhile
+      if (is_split() && row_ + job_.ahead < job_.rows) {
+#pragma unroll
+        for (int v = 0; v < VECTORS; v++) {
+          Prefetched<HALVED> later = {place(v).at};
+          later.row += job_.ahead;
+          load(later, place(v).step);
+        }
+      }
       return held;
     } else {
       return load;
@@ -260,10 +238,7 @@ class AxesReduction {
   KFORGE_DEVICE bool is_split() const { return HOLDING != Holding::IN_GROUP && job_.splits > 1; }
 
   KFORGE_DEVICE At vector(int64_t tile, bool live) const {
-    const int64_t first = tile * job_.width * SPAN, column = first + (ALIGNED ? lane_ * SPAN : lane_);
-    if (column >= job_.columns) return {row_, 0, job_.width, 1, false};
-    const int left = int(least<int64_t>(job_.columns - column, job_.width * SPAN));
-    return {row_, column, job_.width, (left + job_.width - 1) >> (__ffs(job_.width) - 1), live};
+    return At::at(row_, tile * job_.width * SPAN, lane_, job_.width, job_.columns, ALIGNED, live);
   }
 
   struct Place { At at; int64_t step; };

@@ -127,6 +127,9 @@ class PersistentReduction {
 
   template <class T, class V>
   KFORGE_DEVICE void store(T* tensor, const At& at, const Values<V>& values) const {
+    if constexpr (sizeof(T) == 4) {
+      if (is_warp_whole(at.slot)) return Packed<T>::of(values).store_in_pairs(address(tensor, row, at));
+    }
     at.store_at(address(tensor, row, at), values);
   }
 
@@ -180,6 +183,15 @@ class PersistentReduction {
     return block_row_ + ahead * stride() + (GROUPS > 1 ? threadIdx.x / THREADS : 0);
   }
   KFORGE_DEVICE bool is_live() const { return GROUPS == 1 || row_ahead(0) < rows_; }
+
+  // Whether each lane of this warp has a whole vector there, and shares its row with a neighbour.
+  KFORGE_DEVICE bool is_warp_whole(int slot) const {
+    constexpr int LANES = least(THREADS, 32);
+    if (THREADS < 32 && (THREADS == 1 || block_row_ + (threadIdx.x | 31) / THREADS >= rows_)) return false;
+    if ((ALIGNED || slot > 0) && (slot + 1) * THREADS * SPAN <= COLUMNS) return true;
+    const int first = column_ + (slot * THREADS - thread_ % LANES) * SPAN;
+    return THREADS >= 32 && first >= 0 && first + LANES * SPAN <= COLUMNS;
+  }
 
   // The slot's offset is added last, so that it becomes an immediate and takes no registers.
   template <class T>
