@@ -72,14 +72,15 @@ def test_large_images_are_read_once(form):
     assert only_step(task_of(form, images(112, 64, 512, 512))).resident
 
 
-def test_a_batch_norms_gradient_takes_its_sums_in_one_pass():
-    reference = """
+@pytest.mark.parametrize("factor", [pytest.param("", marks=pytest.mark.exhaustive), "w[:, None, None] * "])
+def test_a_batch_norms_gradient_takes_its_sums_in_one_pass(factor):
+    reference = f"""
         def mean(values):
             return values.mean((0, 2, 3), keepdims=True)
-        rest = dy - mean(dy * x) * x
+        rest = {factor}(dy - mean(dy * x) * x)
         dx = rest - mean(rest)
         """
-    task = make_task("x[N,C,H,W] dy[N,C,H,W]", "dx[N,C,H,W]", reference, shapes={"main": images(256, 8, 128, 128)})
+    task = make_task("x[N,C,H,W] dy[N,C,H,W] w[C]", "dx[N,C,H,W]", reference, shapes={"main": images(256, 8, 128, 128)})
     planner = Planner(task, DEVICE)
     (step,) = planner.changes(None, planner.first())[:1]
     assert "in 2 passes" in step

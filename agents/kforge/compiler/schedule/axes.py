@@ -61,22 +61,40 @@ def chosen(task: Task, graph: Graph, taken: Collection[Shape]) -> Graph:
 def _distributed(total: Node) -> Node | None:
     """A sum of `a - c * b` as `sum(a) - c * sum(b)`, where only `c` would make it wait for another pass.
 
-    A norm's gradient has such a sum.
+    A norm's gradient has such a sum, perhaps with a factor round it.
     """
     (edge,) = total.operands
-    if (total.op, total.number) != ("sum", Number.FLOAT) or not _is_map(edge.node, "add", "subtract"):
+    if (total.op, total.number) != ("sum", Number.FLOAT):
         return None
-    first, second = operands(View(edge.node, total.loops, edge.axes))
-    if not _is_map(second.node, "multiply"):
+    terms = View(edge.node, total.loops, edge.axes)
+    if outer := _factored(total, terms):
+        inner = _distributed(total.reading([outer[1]]))
+        return inner and call("multiply", whole(inner), outer[0]).node
+    if not _is_map(edge.node, "add", "subtract"):
         return None
-    factor, scaled = sorted(operands(second), key=lambda each: len(each.axes))
-    if not first.axes == scaled.axes == edge.axes or any(axis >= len(total.shape) for axis in factor.axes):
+    first, second = operands(terms)
+    if first.axes != edge.axes or not (product := _factored(total, second)):
         return None
+    factor, scaled = product
     earlier = set(in_order([first.node, scaled.node]))
     if not any(each.value == CHOSEN and each not in earlier for each in in_order([factor.node])):
         return None
     a, b = (whole(total.reading([Edge(each.node, each.axes)])) for each in (first, scaled))
-    return call(edge.node.op, a, call("multiply", b, factor._replace(shape=total.shape))).node
+    return call(edge.node.op, a, call("multiply", b, factor)).node
+
+
+def _factored(total: Node, terms: View) -> tuple[View, Edge] | None:
+    """Of a product in the sum's loops: a factor that is the same for all terms of one result, and the other."""
+    if not _is_map(terms.node, "multiply"):
+        return None
+    factor, scaled = sorted(operands(terms), key=lambda each: len(each.axes))
+    if scaled.axes != total.operands[0].axes or any(axis >= len(total.shape) for axis in factor.axes):
+        return None
+    return (
+        (factor._replace(shape=total.shape), Edge(scaled.node, scaled.axes))
+        if scaled.node.number is total.number
+        else None
+    )
 
 
 def _is_map(each: Node, *ops: str) -> bool:
