@@ -7,7 +7,7 @@ import pytest
 from codegen.attentions import HEADS, POSITIONS, PRODUCT, SOFTMAX, attention, masked, passes_of, random_attention
 from codegen.choices import assert_all_right, options, source_of
 from codegen.test_attention import GROUPED, GROUPED_HEADS, slow
-from codegen.test_attention_wgmma import with_stand_in
+from codegen.test_attention_wgmma import HOPPER, on_few_blocks, with_stand_in
 from kforge.codegen import Move, Planner
 from kforge.codegen.designs import Designs
 from kforge.codegen.tuning import replaced
@@ -15,7 +15,6 @@ from kforge_toolchain.build.library import build_library
 from kforge_toolchain.device import emulated
 from kforge_toolchain.pools.local import local_device
 
-HOPPER = emulated().model_copy(update={"name": "H100"})
 PADDED = "(i + 100 >= j) & (d[:, None, None] > -2)", "d[B,S]:int32"
 
 
@@ -30,7 +29,7 @@ def tilings(planner, on_wgmma):
     """A schedule for each of that engine's configs, the most promising first."""
     (schedule, step), sizes = fused(planner), planner.task.shapes["main"]
     steps = sorted(options(planner, step, sizes), key=lambda each: planner.selector[step].cost(each, sizes))
-    return [replaced(schedule, step, each) for each in steps if bool(each.config.moves) == on_wgmma]
+    return [replaced(schedule, step, on_few_blocks(each)) for each in steps if bool(each.config.moves) == on_wgmma]
 
 
 def assert_right(task, folder, count, device=None):
@@ -49,16 +48,11 @@ def engines(schedule):
 
 
 @pytest.mark.parametrize("width", [64, 128])
-def test_the_first_round_times_both_designs_on_both_engines(width):
+def test_the_first_round_begins_with_it_and_also_times_two_kernels(width):
     task = passes_of(masked(B=4, H=16, T=2048, S=2048, D=width)).backward
     planner = Planner(task, HOPPER)
     designs = Designs(planner).by_shape["main"]
-    assert set(map(engines, designs)) == {
-        ((False, False), (False, False)),
-        ((False, True), (False, True)),
-        ((True, False),),
-        ((True, True),),
-    }
+    assert list(dict.fromkeys(map(engines, designs))) == [((True, True),), ((False, True), (False, True))]
     assert all(planner.knows(planner.plan({"main": each})) for each in designs)
     assert not any(step.fuses for step in planner.plan({"main": designs[0]}).other.steps)
 

@@ -23,7 +23,9 @@ def fused(planner, plan, fits=lambda config: True):
     main, sizes = plan.shapes["main"], planner.task.shapes["main"]
     (step,) = (each for each in main.steps if each.kind == "chunk_product" and each.fuses)
     best = next(x for x in planner.selector[step].rivals(sizes) if not x.parts and fits(x.config))
-    return planner.plan({"main": main.model_copy(update={"steps": tuple(best if x is step else x for x in main.steps)})})
+    return planner.plan(
+        {"main": main.model_copy(update={"steps": tuple(best if x is step else x for x in main.steps)})}
+    )
 
 
 def portable(planner, plan):

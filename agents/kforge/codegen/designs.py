@@ -46,8 +46,6 @@ class Designs:
             yield from self._orderings(each, shape)
         for each in (*fused, *(other for best in fused[:1] for other in planner.other_families(best, shape))):
             yield self._orderings(each, shape)[0]
-        for each in (plain, *fused[:1]):
-            yield self._orderings(planner.contender(each, shape), shape)[0]
         yield self.engines.shapes[shape]
         for plan in planner.other_firsts(shape) if planner.device.is_gpu else ():
             for move in (Move.WARPGROUP_MMA, Move.FUSE_REDUCTIONS):

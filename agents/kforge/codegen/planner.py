@@ -137,12 +137,6 @@ class Planner:
             if other := next((each for each in rivals if each.config.family != step.config.family), None):
                 yield tuning.replaced(schedule, step, other)
 
-    def contender(self, schedule: Schedule, shape: str) -> Schedule:
-        """With the best of its kernel's contenders for each step that has some."""
-        sizes, rankings = self.task.shapes[shape], ((step, self.selector[step]) for step in schedule.steps)
-        steps = (x.best(own, sizes) if (own := x.kernel.contenders(sizes)) else step for step, x in rankings)
-        return schedule.model_copy(update={"steps": tuple(steps)})
-
     def runner_up(self, schedule: Schedule, shape: str) -> Schedule:
         """With the next best kernel of the same family for each step that has one."""
 

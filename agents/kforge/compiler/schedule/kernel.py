@@ -76,10 +76,6 @@ class Kernel(ABC, Generic[C]):
         """Those among which a search begins."""
         return self.configs(sizes)
 
-    def contenders(self, sizes: Sizes) -> Sequence[C]:
-        """Those of a design that no move leads to. The first round times the best of them."""
-        return ()
-
     def simplest_configs(self, sizes: Sizes) -> Sequence[C]:
         """Those to fall back to."""
         return self.first_configs(sizes)

@@ -8,7 +8,7 @@ from kforge.compiler.ir import Node, Size
 from kforge.compiler.ir.movements import flat, loop
 from kforge.compiler.kernels import epilogue, expressions
 from kforge.compiler.kernels.attention import config as model
-from kforge.compiler.kernels.attention.config import AttentionConfig, MmaAttentionConfig, Problem, WgmmaAttentionConfig
+from kforge.compiler.kernels.attention.config import AttentionConfig, MmaAttentionConfig, Problem, TmaBackwardConfig
 from kforge.compiler.kernels.attention.kernel import Attention
 from kforge.compiler.kernels.attention.printer import Scope
 from kforge.compiler.kernels.attention.region import SweepRegion
@@ -61,11 +61,16 @@ class AttentionBackward(Attention):
         problem = super()._problem(sizes)
         return problem._replace(dq=-(-problem.widths[self.fusion.product] // 16) * 16)
 
+    def configs(self, sizes: Sizes) -> Sequence[AttentionConfig]:
+        problem = self._problem(sizes)
+        return [*model.configs(problem, self.device), *model.wgmma_configs(problem, self.device)]
+
     def first_configs(self, sizes: Sizes) -> Sequence[AttentionConfig]:
-        return list(model.configs(self._problem(sizes), self.device))
+        """No other sizes need it, so on a GPU it is not kept portable."""
+        return [each for each in self.configs(sizes) if self.device.is_gpu or not each.moves]
 
     def knows(self, config: Config) -> bool:
-        return isinstance(config, MmaAttentionConfig)
+        return type(config) in (MmaAttentionConfig, TmaBackwardConfig)
 
     # ---- Emitting
 
@@ -75,7 +80,7 @@ class AttentionBackward(Attention):
         row = flat([loop(axis, sizes[axis]) for axis in fusion.loops], [sizes[axis] for axis in fusion.loops])
         dq = {"name": own.name, "epilogue": epilogue.functor(self.program, own), "result": fusion.result}
         dq |= {"product": fusion.product, "row": Scope(self._functor.printer).index(row)}
-        return self._filled("attention/backward", dq=dq)
+        return self._filled("attention/backward", configs, dq=dq)
 
     def _epilogue(self, region: SweepRegion, result: Node) -> Region:
         """The kernels for other sizes have the same ones under their own names."""
@@ -84,10 +89,8 @@ class AttentionBackward(Attention):
 
     def call(self, config: AttentionConfig) -> str:
         assert isinstance(config, MmaAttentionConfig)
-        parameters = config.parameters
-        if isinstance(config, WgmmaAttentionConfig):
-            parameters = config.warps, config.columns, config.blocks, *config.widths
-        return f"run_{self.name}<{self._type(f'{config.KERNEL}Backward', parameters)}>(p, queue, {config.grid});"
+        tiled = self._type(f"{config.KERNEL}Backward", config.parameters)
+        return f"run_{self.name}<{tiled}>(p, queue, {config.grid});"
 
     def conditions(self, config: AttentionConfig) -> list[str]:
         """What `Operands::takes` asks, and that the rows of dQ can be counted in 32 bits too."""
@@ -100,7 +103,7 @@ class AttentionBackward(Attention):
         return list(dict.fromkeys(found))
 
     def headers(self, config: AttentionConfig) -> set[str]:
-        return {"attention/wgmma_backward.cuh" if config.moves else "attention/flash_backward.cuh"}
+        return {"attention/tma_backward.cuh" if config.moves else "attention/flash_backward.cuh"}
 
     def describe(self, config: AttentionConfig) -> str:
         return f"{super().describe(config)}; it also adds up {self.fusion.over_queries.name}"

@@ -1,4 +1,4 @@
-"""How an attention kernel may run, and a cost model for that. Its constants are estimates."""
+"""How an attention kernel may run, and a cost model for that."""
 
 import itertools
 from collections.abc import Hashable, Iterator
@@ -16,6 +16,7 @@ _RESERVED, _BLOCK_BYTES = 1024, 512  # of shared memory, for each block: CUDA's 
 _CYCLES_PER_US, _L2_BYTES_PER_CYCLE = 1600, 32  # of a multiprocessor
 _ATOMIC_BYTES = 8  # as many bytes of loads take L2 as long as one float's atomic
 _FEWEST_COLUMNS = 128  # of a split, as in attention/job.cuh
+_CONSUMER_REGISTERS = {8: 232, 12: 160}  # for so many warps, as in attention/pipeline.cuh
 _WARP_TILES = ((4, 2), (4, 1), (8, 1), (2, 1), (1, 1))
 
 
@@ -61,6 +62,8 @@ class MmaAttentionConfig(AttentionConfig):
         return self.model_copy(update={"grid": 0, "wider": None})
 
     def leads_to(self, move: Move, other: Self) -> bool:
+        if move is Move.WARPGROUP_MMA:
+            return move in other.moves - self.moves
         if type(other) is not type(self):
             return False
         larger, more = other.rows * other.columns - self.rows * self.columns, other.grid - self.grid
@@ -70,7 +73,7 @@ class MmaAttentionConfig(AttentionConfig):
 
 
 class WgmmaAttentionConfig(MmaAttentionConfig):
-    """If it `lags`, a tile's second GEMM runs during the next tile's softmax. One is chosen only by its time."""
+    """If it `lags`, a tile's second GEMM runs during the next tile's softmax."""
 
     TAG, KERNEL = "wgmma_attention", "WgmmaFlash"
     lags: bool
@@ -82,6 +85,33 @@ class WgmmaAttentionConfig(MmaAttentionConfig):
     @property
     def moves(self) -> set[Move]:
         return {Move.WARPGROUP_MMA}
+
+
+class TmaAttentionConfig(MmaAttentionConfig):
+    """Its `grid` blocks are persistent, and have a producer's warpgroup besides their `warps`."""
+
+    TAG, KERNEL = "tma_attention", "TmaFlash"
+    stages: int
+
+    @property
+    def parameters(self) -> tuple[int, ...]:
+        return self.warps, self.columns, self.stages, *self.widths
+
+    @property
+    def moves(self) -> set[Move]:
+        return {Move.WARPGROUP_MMA}
+
+
+class TmaBackwardConfig(TmaAttentionConfig):
+    """If dQ is `staged`, it goes through shared memory, and TMA adds it."""
+
+    TAG = "tma_attention_backward"
+    row_stages: int
+    staged: bool
+
+    @property
+    def parameters(self) -> tuple[int, ...]:
+        return self.columns, self.row_stages, self.stages, self.staged, *self.widths
 
 
 class Problem(NamedTuple):
@@ -100,9 +130,11 @@ class Problem(NamedTuple):
     results: tuple[int, ...]
     summed: int
     element_bytes: int
+    batch_bytes: int
     row_bytes: int
     column_bytes: int
     aligned: bool
+    strided: bool  # so that tensor maps describe its operands
     masked: bool
     loads: int  # for each score
     busy: int  # registers that the elementwise work takes, beyond a softmax's gradient
@@ -135,16 +167,14 @@ def wgmma_configs(problem: Problem, device: Device) -> Iterator[MmaAttentionConf
     if not suits or problem.summed or not problem.results or problem.row_groups * problem.rows < _BOX:
         return
     widths = tuple(-(-width // _BOX) * _BOX for width in problem.widths)
-    for warps, columns, lags in itertools.product((8, 4), (128, 64, 32), (True, False)):
-        squares = columns // _BOX * -(-problem.dq // _BOX)  # of a tile of dQ, which the warpgroups share out
-        if problem.dq and (lags or squares not in (warps // 4, warps // 2)):
-            continue
+    if problem.strided and len(widths) == 2 and problem.rows > _BOX:
+        found = (_tma_backward if problem.dq else _tma_forward)(problem, widths, device.multiprocessors)
+        yield from (each for each in found if _tma_bytes(each, problem) <= device.shared_bytes_per_block)
+    for warps, columns, lags in itertools.product((8, 4), (128, 64, 32), (True, False)) if not problem.dq else ():
         stage = 2 * columns * sum(widths) + -(-columns * problem.column_bytes // 1024) * 1024
         shared = 16 * warps * (2 * sum(widths[: problem.products]) + problem.row_bytes) + (2 + lags) * stage
-        shared += (stage + 2 * 16 * warps * 2 * columns + 1024) * bool(problem.dq)
         by_memory = (device.shared_bytes_per_block + _RESERVED) // (shared + _BLOCK_BYTES + _RESERVED)
         held = _held(problem, 1, columns, widths) + lags * len(problem.results) * columns // 4
-        held += max(squares * _BOX * _BOX // (32 * warps) - columns // 2, 0)  # beside the weights, which are packed
         if by_memory and held + _SPARE <= _REGISTERS:
             spare = 16 * (1 + len(problem.results))  # fewer than for mma.sync, as no operand passes through them
             wanted = min(held + spare + problem.busy + problem.loads * columns // 2, _REGISTERS)
@@ -153,6 +183,44 @@ def wgmma_configs(problem: Problem, device: Device) -> Iterator[MmaAttentionConf
                 warps=warps, fragments=1, columns=columns, blocks=blocks, widths=widths, lags=lags
             )
             yield from _with_grids(config, problem, device)
+
+
+def _tma_forward(problem: Problem, widths: tuple[int, ...], grid: int) -> Iterator[TmaAttentionConfig]:
+    if (problem.products, problem.results) == (1, (1,)):
+        for warps, columns in itertools.product(_CONSUMER_REGISTERS, (224, 160, 128, 96, 64)):
+            if _held(problem, 1, columns, widths) + columns // 4 + 32 <= _CONSUMER_REGISTERS[warps]:
+                yield TmaAttentionConfig(
+                    warps=warps, fragments=1, columns=columns, blocks=1, widths=widths, grid=grid, stages=2
+                )
+
+
+def _tma_backward(problem: Problem, widths: tuple[int, ...], grid: int) -> Iterator[TmaAttentionConfig]:
+    """Each warpgroup has one square of a tile of dQ."""
+    columns = 2 * _BOX // -(-problem.dq // _BOX)
+    if problem.products == 2 and columns >= _BOX and _held(problem, 1, columns, widths) <= _ROOMY:
+        for row_stages, stages, staged in ((2, 2, False), (1, 2, True), (1, 3, False)):
+            yield TmaBackwardConfig(
+                warps=8,
+                fragments=1,
+                columns=columns,
+                blocks=1,
+                widths=widths,
+                grid=grid,
+                stages=stages,
+                row_stages=row_stages,
+                staged=staged,
+            )
+
+
+def _tma_bytes(config: TmaAttentionConfig, problem: Problem) -> int:
+    """Of shared memory, as attention/pipeline.cuh lays it out."""
+    row_stages, notes, own = 2, config.stages + 1, 0
+    if isinstance(config, TmaBackwardConfig):
+        row_stages, notes = config.row_stages, config.stages
+        own = 4 * config.rows * config.columns + config.staged * 8 * _BOX * _BOX
+    rows = row_stages * config.rows * (2 * sum(config.widths[: problem.products]) + max(problem.row_bytes, 1))
+    columns = config.columns * (config.stages * 2 * sum(config.widths) + notes * problem.column_bytes)
+    return rows + columns + own + 4 * (problem.batch_bytes + 48) + 32 * notes + 256
 
 
 def _pitch(problem: Problem, width: int) -> int:
@@ -202,6 +270,14 @@ def _splits(config: MmaAttentionConfig, problem: Problem, grid: int) -> int:
 
 
 def microseconds(config: MmaAttentionConfig, problem: Problem, device: Device) -> float:
+    """With dQ, its sums are also cleared, read and stored."""
+    passes = 10 * problem.dq * problem.batches * problem.column_groups * problem.columns / device.bytes_per_us
+    if isinstance(config, TmaAttentionConfig):
+        return passes + _tma_microseconds(config, problem, device)
+    return passes + _unspecialized_microseconds(config, problem, device)
+
+
+def _unspecialized_microseconds(config: MmaAttentionConfig, problem: Problem, device: Device) -> float:
     fragments, columns, widths = config.fragments, config.columns, config.widths
     scored, weighed = sum(widths[: problem.products]), sum(widths[n] for n in problem.results)
     is_float32, splits = problem.element_bytes == 4, _splits(config, problem, config.grid)
@@ -236,3 +312,31 @@ def microseconds(config: MmaAttentionConfig, problem: Problem, device: Device) -
     read = problem.batches * problem.column_groups * length * sum(problem.widths) * problem.element_bytes
     partials = 8 * splits * problem.batches * problem.row_groups * problem.rows * weighed
     return slowest(computing, read / device.bytes_per_us) + (splits > 1) * (3 + partials / device.bytes_per_us)
+
+
+def _tma_microseconds(config: TmaAttentionConfig, problem: Problem, device: Device) -> float:
+    """Fitted on an H200, at head sizes of 64 and 128."""
+    rows, columns, widths = config.rows, config.columns, config.widths
+    if isinstance(config, TmaBackwardConfig):
+        tile = (1.7 + 0.0094 * columns) * (0.97 if config.staged else 1)
+        item = sum(widths) * (0.02 if config.row_stages > 1 else 0.028)
+    else:
+        tile = (0.25 + columns * (0.0055 + sum(widths) * 1.85e-5)) * (1.3 if config.warps > 8 else 1)
+        item = 0.9 + 0.005 * widths[1]
+    tile *= 1 + problem.loads
+
+    # A mask leaves about half, and the tiles on its edge
+    longest = -(-problem.columns // columns)
+    tiles = (
+        min((problem.columns + rows) / columns / 2 + bool(rows % columns) / 2, longest) if problem.masked else longest
+    )
+    items = problem.batches * problem.row_groups * -(-problem.rows // rows)
+    rounds = items / config.grid if problem.masked else -(-items // config.grid)
+    computing = max(
+        rounds * (item + problem.column_groups * tiles * tile), item + problem.column_groups * longest * tile
+    )
+    resident = (
+        problem.row_groups * problem.rows * (sum(widths[: problem.products]) + sum(widths[n] for n in problem.results))
+    )
+    moved = 2 * problem.batches * (resident + problem.column_groups * problem.columns * sum(widths))
+    return 3 + slowest(computing, moved / device.bytes_per_us)

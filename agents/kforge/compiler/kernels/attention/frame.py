@@ -3,8 +3,8 @@
 from collections.abc import Collection, Sequence
 
 from kforge.compiler.ir import Node
-from kforge.compiler.ir.algebra import Expr
-from kforge.compiler.ir.sizes import Size, count, written
+from kforge.compiler.ir.algebra import Expr, Loop
+from kforge.compiler.ir.sizes import ONE, Size, count, written
 from kforge.compiler.kernels.attention import softmax
 from kforge.compiler.schedule.scores.matrices import Scores
 from kforge.compiler.schedule.scores.sweeps import Operand
@@ -48,6 +48,18 @@ class Frame:
     def weighed(self) -> tuple[int, ...]:
         """For each GEMM, the stream that has its values."""
         return tuple(self.streams.index(each.values) for each in self.results if each.values)
+
+    @property
+    def pitches(self) -> list[Size] | None:
+        """From row to row of each resident operand, and then of each stream. None unless those rise evenly."""
+        axis, found = self.rows[-1], []
+        for start in (each.resident.start for each in self.products):
+            pitch, rest = start.linear_in(Loop(axis, self.sizes[axis].expr))
+            if pitch.loops or axis in rest.loops:
+                return None
+            found.append(pitch)
+        pitches = list(map(written, [*found, *map(self.sweeps[0].pitch, self.streams)]))
+        return pitches if all(map(ONE.never_above, pitches)) else None
 
     @property
     def steps(self) -> list[Size]:

@@ -11,7 +11,7 @@ from kforge.compiler.kernels import expressions
 from kforge.compiler.kernels.attention import softmax
 from kforge.compiler.kernels.attention.frame import Frame
 from kforge.compiler.kernels.attention.masks import added_masks, masks
-from kforge.compiler.kernels.attention.printer import Printer, Scope, part_of, reciprocal
+from kforge.compiler.kernels.attention.printer import Printer, Scope, part_of
 from kforge.compiler.kernels.expressions import Code
 from kforge.compiler.schedule.program import Program
 from kforge.compiler.schedule.scores.sweeps import Operand, Place, places
@@ -40,11 +40,9 @@ class Functor:
 
     def _softmax(self, score: Place, peak: Place) -> None:
         printer, exponential = self.printer, self.frame.exponential
-        factors, self.scale_scope = [], Scope(printer)
-        for scaled, plain, factor in softmax.scalings(score, printer.matrix):
-            self.first.same[scaled] = plain
-            factors.append(self.scale_scope.value(reciprocal(factor) if scaled.node.op == "divide" else factor))
-        self.scale = reduce(printer.product, factors or [Code("1.0f")])
+        scalings, self.scale_scope = softmax.scalings(score, printer.matrix), Scope(printer)
+        self.first.same |= {scaled: plain for scaled, plain, _ in scalings}
+        self.scale = reduce(printer.product, self.scale_scope.factors(scalings) or [Code("1.0f")])
         self.score = self.first.value(score)
         self.shift_scope = Scope(printer, known={peak: "peak"})
         self.shift = self.shift_scope.value(exponential.shift if exponential else peak)
@@ -81,6 +79,20 @@ class Functor:
         own = dict(zip(axes, unflat(loop(0, frame.count(axes)), sizes), strict=False))
         batch = flat([own.get(axis, Expr()) for axis in frame.batch], frame.sizes[: len(frame.batch)])
         self.batch_with_mask = expressions.size(written(batch), lambda _: Code("mask"))
+
+    @property
+    def resident_tensors(self) -> list[str]:
+        return self._tensors[: len(self.frame.products)]
+
+    @property
+    def streamed_tensors(self) -> list[str]:
+        return self._tensors[len(self.frame.products) :]
+
+    @property
+    def _tensors(self) -> list[str]:
+        operands = [*(each.resident for each in self.frame.products), *self.frame.streams]
+        pairs = zip(operands, self.frame.pitches or (), strict=True)
+        return [f"Strided{{p.{self.program.buffers[x.source].name}, {expressions.size(pitch)}}}" for x, pitch in pairs]
 
     @property
     def sharing(self) -> list[Code]:

@@ -12,7 +12,13 @@ from kforge.compiler.ir import Node
 from kforge.compiler.ir.sizes import Size
 from kforge.compiler.kernels import epilogue, expressions
 from kforge.compiler.kernels.attention import config as model
-from kforge.compiler.kernels.attention.config import AttentionConfig, MmaAttentionConfig, Problem, WgmmaAttentionConfig
+from kforge.compiler.kernels.attention.config import (
+    AttentionConfig,
+    MmaAttentionConfig,
+    Problem,
+    TmaAttentionConfig,
+    WgmmaAttentionConfig,
+)
 from kforge.compiler.kernels.attention.frame import Frame
 from kforge.compiler.kernels.attention.functor import Functor
 from kforge.compiler.kernels.attention.region import SweepRegion
@@ -96,19 +102,18 @@ class Attention(Kernel[AttentionConfig]):
             results=frame.weighed,
             summed=frame.count(frame.summed).at(sizes) if frame.is_matrix else 0,
             element_bytes=self.program.task.dtype.size,
+            batch_bytes=self._functor.printer.batch.size,
             row_bytes=self._functor.printer.row.size,
             column_bytes=self._functor.printer.column.size,
             aligned=all(step.at(sizes) % 8 == 0 for step in frame.steps),
+            strided=bool(frame.pitches),
             masked=bool(first.masks),
             loads=first.loads,
             busy=max(len(first.lines) - _PLAIN_LINES, 0) + _SOFTMAX_REGISTERS * bool(frame.peak),
         )
 
     def configs(self, sizes: Sizes) -> Sequence[AttentionConfig]:
-        return [*self.first_configs(sizes), *self.contenders(sizes)]
-
-    def contenders(self, sizes: Sizes) -> Sequence[AttentionConfig]:
-        return list(model.wgmma_configs(self._problem(sizes), self.device))
+        return [*self.first_configs(sizes), *model.wgmma_configs(self._problem(sizes), self.device)]
 
     def first_configs(self, sizes: Sizes) -> Sequence[AttentionConfig]:
         return list(model.configs(self._problem(sizes), self.device)) or self.simplest_configs(sizes)
@@ -145,12 +150,12 @@ class Attention(Kernel[AttentionConfig]):
 
     def emit(self, configs: Sequence[AttentionConfig]) -> str:
         is_tiled = any(isinstance(each, MmaAttentionConfig) for each in configs)
-        return self._filled("attention/attention", is_tiled=is_tiled)
+        return self._filled("attention/attention", configs, is_tiled=is_tiled)
 
     def _epilogue(self, region: SweepRegion, result: Node) -> Region:
         return region.epilogue(result)
 
-    def _filled(self, template: str, **values: object) -> str:
+    def _filled(self, template: str, configs: Sequence[AttentionConfig], **values: object) -> str:
         program, frame = self.program, self._frame
         totals = {each.anchor: (f"sum_{n}", f"totals.sums[{n}]") for n, each in enumerate(frame.sums)}
         totals |= {frame.peak.anchor: ("peak", "totals.peak")} if frame.peak else {}
@@ -160,6 +165,7 @@ class Attention(Kernel[AttentionConfig]):
             template,
             name=self.name,
             c_type=program.task.dtype.c_type,
+            has_maps=any(isinstance(each, TmaAttentionConfig) for each in configs),
             in_tf32="tf32" in program.task.allow,
             frame=frame,
             functor=self._functor,
@@ -184,7 +190,8 @@ class Attention(Kernel[AttentionConfig]):
     def headers(self, config: AttentionConfig) -> set[str]:
         if self._frame.is_matrix:
             return {"attention/across.cuh"}
-        return {"attention/plain.cuh", "attention/wgmma.cuh" if config.moves else "attention/flash.cuh"}
+        own = "tma_flash" if isinstance(config, TmaAttentionConfig) else "wgmma" if config.moves else "flash"
+        return {"attention/plain.cuh", f"attention/{own}.cuh"}
 
     def takes_scratch(self, config: AttentionConfig) -> bool:
         return isinstance(config, MmaAttentionConfig)
@@ -194,6 +201,8 @@ class Attention(Kernel[AttentionConfig]):
             return "attention with a warp for each row"
         splits = f", split for up to {config.grid} blocks" * bool(config.grid)
         engine = "mma.sync"
-        if isinstance(config, WgmmaAttentionConfig):
+        if isinstance(config, TmaAttentionConfig):
+            engine, splits = "wgmma and TMA", f", {config.stages} stages"
+        elif isinstance(config, WgmmaAttentionConfig):
             engine = "wgmma" + " with its second GEMM a tile behind" * config.lags
         return f"attention on {engine}, {config.rows} x {config.columns} tiles, {config.warps} warps{splits}"

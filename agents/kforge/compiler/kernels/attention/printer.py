@@ -1,6 +1,8 @@
 """Prints the elementwise work of a sweep. What a whole batch, row or column shares is computed once for it."""
 
-from collections.abc import Collection, Mapping, Sequence
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import reduce
 
 from kforge.compiler.ir import Kind, Node, Number
 from kforge.compiler.ir.algebra import Expr
@@ -9,8 +11,9 @@ from kforge.compiler.ir.graph import in_order
 from kforge.compiler.ir.movements import flat, loop
 from kforge.compiler.ir.operators import OPERATORS
 from kforge.compiler.ir.sizes import written
-from kforge.compiler.ir.views import whole
+from kforge.compiler.ir.views import View, whole
 from kforge.compiler.kernels import expressions
+from kforge.compiler.kernels.attention import softmax
 from kforge.compiler.kernels.attention.frame import Frame
 from kforge.compiler.kernels.expressions import C_TYPES, Code
 from kforge.compiler.schedule.names import Names
@@ -82,7 +85,7 @@ class Scope:
     def coordinate(self, axis: int) -> Code:
         printer, frame = self._printer, self._printer.frame
         if axis == frame.position:
-            return Code("int64_t(at.column)")
+            return Code("int64_t(unsigned(at.column))")  # so that it compares with a row in 32 bits
         if axis in frame.groups:
             sizes = [frame.sizes[each] for each in frame.groups]
             return expressions.coordinate("int64_t(at.group)", sizes, frame.groups.index(axis))
@@ -112,6 +115,8 @@ class Scope:
         parts = place.operands
         if each.op == "subtract" and all(part.node.kind is Kind.IOTA for part in parts):
             return Code("int64_t(int({}) - int({}))".format(*map(self.value, parts)))  # quicker to make a float of
+        if each in printer.matrix and printer.program.task.dtype.size == 2 and (fused := self._with_fma(place)):
+            return fused
         if each.op == "divide" and each in printer.matrix and len(parts[1].loops) < len(place.loops):
             return printer.product(self.value(parts[0]), self.value(reciprocal(parts[1])), each)
         if each.op == "multiply" and each in printer.matrix and each.number is Number.FLOAT:
@@ -119,6 +124,38 @@ class Scope:
         if each.op == "tanh" and each in printer.matrix and printer.program.task.dtype is DType.BFLOAT16:
             return Code(f"kforge::attention::approximate_tanh({self.value(parts[0])})")
         return expressions.operation(each.op, each.number, list(map(self.value, parts)), printer.is_fast(each))
+
+    def _with_fma(self, place: Place) -> Code | None:
+        """A softmax's gradient has `exp(scale * product - a)` and `b * (product - c)`. Each takes one FMA, if what a
+        row or a column shares is multiplied ahead."""
+        printer, op = self._printer, place.node.op
+        difference, *others = sorted(place.operands, key=lambda each: each.node not in printer.matrix)
+        if difference.node.op != "subtract" or (shift := difference.operands[1]).node in printer.matrix:
+            return None
+        score = difference.operands[0]
+        if op == "multiply" and score.node.kind is Kind.CONTRACT and others[0].loops == shift.loops:
+            if others[0].node in printer.matrix or place.node in printer.in_exponent:
+                return None
+            ahead = self.value(_times(shift, whole(others[0].node)))
+            return Code(f"fmaf({self.value(score)}, {self.value(others[0])}, -({ahead}))")
+        scalings, product = softmax.peeled(score, printer.matrix)
+        if op == "exp" and product.node.kind is Kind.CONTRACT and printer.is_fast(place.node):
+            scale = reduce(printer.product, self.factors(scalings), Code("kforge::attention::LOG2_E"))
+            ahead = self.value(_times(shift, math.log2(math.e)))
+            return Code(f"kforge::fast_exp2(fmaf({self._unscaled(score)}, {scale}, -({ahead})))")
+        return None
+
+    def factors(self, scalings: Iterable[tuple[Place, Place, Place]]) -> list[Code]:
+        return [self.value(reciprocal(by) if scaled.node.op == "divide" else by) for scaled, _, by in scalings]
+
+    def _unscaled(self, score: Place) -> Code:
+        if score.node.kind is not Kind.MAP:
+            return self.value(score)
+        matrix = self._printer.matrix
+        if score.node.op != "where":
+            return self._unscaled(next(each for each in score.operands if each.node in matrix))
+        parts = [self._unscaled(each) if each.node in matrix else self.value(each) for each in score.operands]
+        return expressions.operation("where", Number.FLOAT, parts)
 
     def _load(self, place: Place) -> Code:
         printer, buffer = self._printer, self._printer.program.buffers[place.node]
@@ -149,7 +186,7 @@ class Printer:
         self.batch, self.row, self.column, self.loaded = (Scope(self, x) for x in ("batch", "row", "column", "loaded"))
         self.coordinates: dict[int, str] = {}
         exponents = (x for x in self.matrix if x.kind is Kind.MAP and x.op == "exp")
-        self._in_exponent = set(in_order(edge.node for each in exponents for edge in each.operands))
+        self.in_exponent = set(in_order(edge.node for each in exponents for edge in each.operands))
 
     def home(self, place: Place) -> Scope | None:
         """None for what is computed where it is needed. A column's value goes through shared memory."""
@@ -161,7 +198,13 @@ class Printer:
         return self.column if each.is_data and loops.isdisjoint(self.frame.rows) else None
 
     def name_of(self, each: Node) -> str:
-        return self.program.name_of(each) if each in self.program.readers else "reciprocal"
+        return (
+            self.program.name_of(each)
+            if each in self.program.readers
+            else "reciprocal"
+            if each.op == "divide"
+            else "scaled"
+        )
 
     def is_fast(self, each: Node) -> bool:
         """A comparison with a row's maximum does not rule that out here, since it only looks for an empty row."""
@@ -174,7 +217,7 @@ class Printer:
 
         That shows in float32, and where a mask may have made the score huge before it is scaled.
         """
-        factors = [edge.node for edge in each.operands] if each and each in self._in_exponent else []
+        factors = [edge.node for edge in each.operands] if each and each in self.in_exponent else []
         if self.program.task.dtype.size > 2 or any(x in self.matrix and x.kind is Kind.MAP for x in factors):
             return Code(f"__fmul_rn({left}, {right})")
         return expressions.operation("multiply", Number.FLOAT, [left, right])
@@ -210,6 +253,10 @@ def part_of(frame: Frame, axes: Sequence[int], axis: int) -> str:
 
 def reciprocal(place: Place) -> Place:
     return Place(call("divide", 1.0, whole(place.node)).node, place.loops)
+
+
+def _times(place: Place, factor: View | float) -> Place:
+    return Place(call("multiply", whole(place.node), factor).node, place.loops)
 
 
 def _is_within(place: Place, loops: Collection[int]) -> bool:

@@ -47,6 +47,12 @@ def scalings(score: Place, matrix: Collection[Node]) -> Sequence[tuple[Place, Pl
 
     Of a score that a mask may have made huge, only one: together they would round otherwise than in the backward pass.
     """
+    found, unscaled = peeled(score, matrix)
+    return found[:1] if unscaled.node.kind is Kind.MAP else found
+
+
+def peeled(score: Place, matrix: Collection[Node]) -> tuple[list[tuple[Place, Place, Place]], Place]:
+    """All such scalings, and what is left under them and under the masks that fill with -inf."""
     found = []
     while score.node.kind is Kind.MAP:
         op, parts = score.node.op, score.operands
@@ -56,7 +62,7 @@ def scalings(score: Place, matrix: Collection[Node]) -> Sequence[tuple[Place, Pl
         elif not (op == "copy" or (op == "where" and at > 0 and constant(parts[3 - at]) == -math.inf)):
             break
         score = parts[at]
-    return found[:1] if score.node.kind is Kind.MAP else found
+    return found, score
 
 
 def constant(place: Place) -> float | None:

@@ -51,7 +51,9 @@ def find(program: Program, rows: Region) -> Softmax | str:
         return "only bfloat16 has the range for exponentials, and only one operand can be scaled"
 
     def cone(root: Node, *known: Node) -> set[Node]:
-        return set(in_order([root], lambda x: () if x in known or (x in program.buffers and x is not root) else x.operands))
+        return set(
+            in_order([root], lambda x: () if x in known or (x in program.buffers and x is not root) else x.operands)
+        )
 
     scores, power = term(top)[0], term(total)[0]
     tests = [(each, hot) for each in cone(gradient, power) if (hot := _hot_column(each, rows))]

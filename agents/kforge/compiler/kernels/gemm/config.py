@@ -126,7 +126,16 @@ class WgmmaConfig(GemmConfig):
 
     @property
     def code(self) -> Hashable:
-        return self.engine, self.tile, self.stages, self.epilogue, self.padded, self.unaligned, self.stream_k, self.ping_pong
+        return (
+            self.engine,
+            self.tile,
+            self.stages,
+            self.epilogue,
+            self.padded,
+            self.unaligned,
+            self.stream_k,
+            self.ping_pong,
+        )
 
     def describe(self) -> list[str]:
         m, n, k = self.cluster

@@ -239,6 +239,12 @@ KFORGE_DEVICE void bulk_load(void* to, const void* from, int bytes, Mbarrier& fu
                ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&full)) : "memory");
 }
 
+// Adds contiguous floats to those in global memory, by atomics. It counts as a store.
+KFORGE_DEVICE void bulk_add(float* to, const void* from, int bytes) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
+               ::"l"(to), "r"(shared_address(from)), "r"(bytes) : "memory");
+}
+
 KFORGE_DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Waits until all but this thread's last PENDING groups of stores have finished reading shared memory.

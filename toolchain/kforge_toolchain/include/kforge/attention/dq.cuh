@@ -22,27 +22,31 @@ struct DqSums {
   static constexpr bool IN_FOURS = false;
 #endif
 
-  static KFORGE_ANYWHERE int across(const Sweep& sweep) { return int(ceil_div(sweep.width(Sweep::DQ_KEYS), 8)); }
-  static KFORGE_ANYWHERE int down(const Sweep& sweep) { return int(ceil_div(sweep.extent().columns, 16)); }
+  static KFORGE_ANYWHERE int across(const Sweep& sweep) { return unsigned(sweep.width(Sweep::DQ_KEYS) + 7) / 8; }
+  static KFORGE_ANYWHERE int down(const Sweep& sweep) { return unsigned(sweep.extent().columns + 15) / 16; }
   static KFORGE_ANYWHERE int64_t fragments(const Sweep& sweep, int64_t batches) {
     return batches * sweep.extent().column_groups * down(sweep) * across(sweep);
   }
-  static float* zeros(const Sweep& sweep, Queue& queue) {
-    return take_zeros<float>(queue, fragments(sweep, sweep.extent().batches) * FRAGMENT);
+  static void clear(const Sweep& sweep, Queue& queue, Job& job) {
+    job.dq_floats = fragments(sweep, 1) * FRAGMENT;
+    const int64_t floats = sweep.extent().batches * job.dq_floats;
+    job.dq = take_zeros<float>(queue, floats + 1);
+    if (queue.live()) job.claimed = reinterpret_cast<unsigned*>(job.dq + floats);
   }
   static int64_t blocks(const Sweep& sweep) { return ceil_div(fragments(sweep, sweep.extent().batches) * 8, THREADS); }
 
-  // Where this lane's sums begin, in the batch of a sweep's row.
-  static KFORGE_DEVICE float* of_lane(const Sweep& sweep, const Job& job, unsigned row) {
-    const unsigned batch = row / unsigned(sweep.extent().batch_rows());
-    return job.dq + fragments(sweep, batch) * FRAGMENT + threadIdx.x % 32 * (IN_FOURS ? 4 : 1);
+  // Fragment `first` of the 16 queries from `at` on.
+  static KFORGE_DEVICE float* at_fragment(const Sweep& sweep, const Job& job, unsigned batch, Position at, int first) {
+    const int64_t strip = at.group * down(sweep) + unsigned(at.column) / 16;
+    return job.dq + batch * job.dq_floats + (strip * across(sweep) + first) * FRAGMENT;
   }
 
-  // A warp's terms for the 16 queries from `at` on, from fragment `first` on. What lies past an end is dropped.
+  // A warp's terms from that fragment on. What lies past an end is dropped.
   template <int N>
-  static KFORGE_DEVICE void add(const Sweep& sweep, float* sums, Position at, int first, const float (&terms)[N][4]) {
+  static KFORGE_DEVICE void add(const Sweep& sweep, const Job& job, unsigned batch, Position at, int first,
+                                const float (&terms)[N][4]) {
     if (at.column >= sweep.extent().columns) return;
-    sums += (int64_t(at.group * down(sweep) + at.column / 16) * across(sweep) + first) * FRAGMENT;
+    float* const sums = at_fragment(sweep, job, batch, at, first) + threadIdx.x % 32 * (IN_FOURS ? 4 : 1);
     const int count = across(sweep) - first;
 #pragma unroll
     for (int n = 0; n < N; n++) {
@@ -59,7 +63,8 @@ struct DqSums {
 
   static KFORGE_DEVICE void run(const Sweep& sweep, const Job& job) {
     const Extent extent = sweep.extent();
-    const int64_t thread = int64_t(blockIdx.x) * THREADS + threadIdx.x;
+    // The last sums come first, while L2 still has them.
+    const int64_t thread = int64_t(gridDim.x - 1 - blockIdx.x) * THREADS + threadIdx.x;
     if (thread >= fragments(sweep, extent.batches) * 8) return;
     const unsigned line = unsigned(thread / across(sweep)), strip = line / 8, run = strip / down(sweep);
     const int n = int(thread - int64_t(line) * across(sweep)), row = line % 8;
@@ -86,11 +91,10 @@ struct DqSums {
   }
 };
 
-// Leaves a warp's weights in shared memory from that `column` on, where dQ's GEMM reads them transposed. Those of rows
-// past the `count` may be infinite, and become zeros.
-template <int M, int N, class T, int BM, int BN, bool BOXED>
-KFORGE_DEVICE void share_weights(SharedTile<T, BM, BN, BOXED> tile, const float (&weights)[M][N][4], int count,
-                                 int column = 0) {
+// Leaves a warp's weights in shared memory, where dQ's GEMM reads them transposed. Those of rows past the `count` may
+// be infinite, and become zeros.
+template <int M, int N, class T, int BM, int BN>
+KFORGE_DEVICE void share_weights(SharedTile<T, BM, BN> tile, const float (&weights)[M][N][4], int count) {
   const unsigned lane = threadIdx.x % 32;
 #pragma unroll
   for (int m = 0; m < M; m++) {
@@ -98,7 +102,6 @@ KFORGE_DEVICE void share_weights(SharedTile<T, BM, BN, BOXED> tile, const float 
     const bool inside[2] = {row_of<M>(m * 2) < count, row_of<M>(m * 2 + 1) < count};
 #pragma unroll
     for (int n = 0; n < N; n += 2) {
-      const int own = column / 8 + n;
       if constexpr (sizeof(T) == 2) {
         uint32_t pairs[4];
 #pragma unroll
@@ -107,17 +110,17 @@ KFORGE_DEVICE void share_weights(SharedTile<T, BM, BN, BOXED> tile, const float 
           pairs[i] = inside[i % 2] ? pack<T>(pair[0], pair[1]) : 0;
         }
 #if __CUDA_ARCH__ >= 900
-        stmatrix(tile.at(lane % 16, lane / 16, first, own), pairs);
+        stmatrix(tile.at(lane % 16, lane / 16, first, n), pairs);
 #else
 #pragma unroll
         for (int i = 0; i < 4; i++)
-          reinterpret_cast<uint32_t*>(tile.at(lane / 4, 0, first + i % 2 * 8, own + i / 2))[lane % 4] = pairs[i];
+          reinterpret_cast<uint32_t*>(tile.at(lane / 4, 0, first + i % 2 * 8, n + i / 2))[lane % 4] = pairs[i];
 #endif
       } else {
 #pragma unroll
         for (int i = 0; i < 4; i++) {
           const float* pair = weights[m][n + i / 2] + i % 2 * 2;
-          char* chunk = tile.at(lane / 4, lane / 2 % 2, first + i % 2 * 8, (own + i / 2) * 2);
+          char* chunk = tile.at(lane / 4, lane / 2 % 2, first + i % 2 * 8, (n + i / 2) * 2);
           reinterpret_cast<float2*>(chunk)[lane % 2] = inside[i % 2] ? make_float2(pair[0], pair[1]) : float2{};
         }
       }

@@ -40,14 +40,14 @@ class Flash : public RowTile<Sweep, WARPS, M, BN, 2, Operands<Sweep, WARPS * M *
         Base::columns(shared, stage ^ BOTH)[threadIdx.x] = sweep.column(batch, own(), loaded);
       tile = next;
     }
-    state.store(sweep, job, block);
+    state.store(sweep, job, block, state.totals_);
   }
 
  private:
   KFORGE_DEVICE void add(const Sweep& sweep, const typename Sweep::Batch& batch, const typename Sweep::Row* rows,
                          Position first, bool is_whole, char* shared, unsigned stage) {
     Products<Sweep, M, BN / 8> products(Tiles{}, shared, stage);
-    typename Base::template Weights<> weights;
+    typename Base::Weights weights;
     this->weigh(weights, products, sweep, batch, rows, first, is_whole, Base::columns(shared, stage),
                 [&](int i, float factor) { this->scale_results(i, factor); });
     for_each<Sweep::RESULTS>([&](auto n) {

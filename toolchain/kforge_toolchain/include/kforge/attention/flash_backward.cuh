@@ -94,13 +94,13 @@ class FlashBackward
       cp_async_commit();
       const auto own = [&] { return Base::own_column(sweep, next.at); };
       const auto loaded = sweep.load_column(batch, own());  // used after dQ, which hides the wait
-      if (before.exists) add_dq(sweep, job, block.first_row, before.at, weights_of(stage ^ BOTH));
+      if (before.exists) add_dq(sweep, job, block.batch_index, before.at, weights_of(stage ^ BOTH));
       if (Base::HAS_COLUMNS && threadIdx.x < BN)
         Base::columns(shared, stage ^ BOTH)[threadIdx.x] = sweep.column(batch, own(), loaded);
       if (tile.exists) state.add(sweep, block, tile, stage, weights_of(stage));
       before = tile, tile = next;
     }
-    state.store(sweep, job, block);
+    state.store(sweep, job, block, state.totals_);
   }
 
  private:
@@ -108,7 +108,7 @@ class FlashBackward
                          Shared for_dq) {
     char* const shared = for_dq.shared;
     Products<Sweep, M, BN / 8> products(Tiles{}, shared, stage);
-    typename Base::template Weights<> weights;
+    typename Base::Weights weights;
     this->weigh(weights, products, sweep, block.batch, Base::rows(block), tile.at, tile.is_whole,
                 Base::columns(shared, stage), [](int, float) {});
     share_weights(for_dq, weights[Sweep::DQ_WEIGHTS], block.rows.count);
@@ -119,7 +119,7 @@ class FlashBackward
     });
   }
 
-  static KFORGE_DEVICE void add_dq(const Sweep& sweep, const Job& job, unsigned row, Position at, Shared weights) {
+  static KFORGE_DEVICE void add_dq(const Sweep& sweep, const Job& job, unsigned batch, Position at, Shared weights) {
     constexpr int SQUARES = Tiles::width(Sweep::DQ_KEYS) / 16, DOWN = warps_down(WARPS, BN / 16, SQUARES);
     constexpr int ROWS = BN / 16 / DOWN, COLUMNS = (SQUARES * DOWN + WARPS - 1) / WARPS;  // a warp's squares
     const unsigned query = threadIdx.x / 32 % DOWN * ROWS * 16, column = threadIdx.x / 32 / DOWN * COLUMNS * 16;
@@ -127,10 +127,9 @@ class FlashBackward
     float terms[ROWS][COLUMNS * 2][4] = {};
     const auto keys = Tiles::template rows<Sweep::DQ_KEYS>(weights.shared);
     multiply_transposed<Sweep::IN_TF32>(terms, weights, query, keys, column);
-    float* const sums = DqSums<Sweep>::of_lane(sweep, job, row);  // anew, as no register is free to keep it
 #pragma unroll
     for (int m = 0; m < ROWS; m++)
-      DqSums<Sweep>::add(sweep, sums, {at.group, at.column + int(query) + m * 16}, column / 8, terms[m]);
+      DqSums<Sweep>::add(sweep, job, batch, {at.group, at.column + int(query) + m * 16}, column / 8, terms[m]);
   }
 };
 

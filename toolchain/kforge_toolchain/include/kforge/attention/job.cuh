@@ -22,14 +22,16 @@ struct Job {
   uint8_t* table;   // see mask.cuh
   float* partials;  // for each split and row, a record: its results, its sums and its maximum
   int record;
-  float* dq;  // see dq.cuh
+  float* dq;          // see dq.cuh
+  int64_t dq_floats;  // of a batch
+  unsigned* claimed;  // see pipeline.cuh
 
   // Columns are split until there are about `wanted_blocks`.
   template <class Sweep>
-  static Job of(const Sweep& sweep, Queue& queue, int tile_rows, int tile_columns, int wanted_blocks) {
+  static Job of(const Sweep& sweep, Queue& queue, int tile_rows, int tile_columns, int wanted_blocks, bool packs = true) {
     constexpr int64_t L2_SHARE = 16 << 20, FEWEST_COLUMNS = 128;
     const Extent extent = sweep.extent();
-    const bool packed = extent.rows < 2 * tile_rows && extent.rows % tile_rows;
+    const bool packed = packs && extent.rows < 2 * tile_rows && extent.rows % tile_rows;
     Job job = {unsigned(packed ? extent.batch_rows() : extent.rows), packed ? 1 : int(extent.row_groups)};
     job.row_tiles = int(ceil_div(job.run_length, tile_rows));
     job.column_tiles = int(ceil_div(extent.columns, tile_columns));

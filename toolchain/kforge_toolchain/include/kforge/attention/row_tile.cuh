@@ -23,7 +23,7 @@ class RowTile {
     Batch batch;
     Rows rows;
     int row_tile, first_tile, end_tile, split;
-    unsigned first_row;  // among those of all batches
+    unsigned batch_index, first_row;  // among the rows of all batches
   };
 
   static constexpr bool HAS_COLUMNS = !std::is_empty_v<Column>;
@@ -42,8 +42,7 @@ class RowTile {
     for (int n = 0; n < RESULTS; n++) found = greatest(found, Tiles::width(Sweep::stream_of(n)));
     return found;
   }
-  template <int COLUMNS = BN>
-  using Weights = float[greatest(RESULTS, 1)][M][COLUMNS / 8][4];
+  using Weights = float[greatest(RESULTS, 1)][M][N][4];
 
   float results_[greatest(RESULTS, 1)][M][widest() / 8][4] = {};
   RowTotals<Sweep> totals_[M * 2];  // each lane has its own part of the sums until the end
@@ -58,7 +57,7 @@ class RowTile {
 
   static KFORGE_DEVICE Block& begin(char* shared, const Sweep& sweep, const Job& job) {
     Block& block = *reinterpret_cast<Block*>(shared + FIRST + STAGES * STAGE);
-    if (threadIdx.x == 0) block = locate(sweep, job);
+    if (threadIdx.x == 0) block = locate(sweep, job, blockIdx.x);
     __syncthreads();
     return block;
   }
@@ -77,37 +76,53 @@ class RowTile {
     if (threadIdx.x < BM) rows(block)[threadIdx.x] = sweep.row(batch, block.rows.clamped(threadIdx.x));
   }
 
-  // Turns products into weights, for the PART times 8 columns from the `first` on. An online softmax takes whole tiles,
-  // and calls `rescale(i, factor)` for each of the lane's rows.
-  template <int PART, class Rescale>
-  KFORGE_DEVICE void weigh(Weights<PART * 8>& weights, Fragments<Sweep, M, PART>& products, const Sweep& sweep,
+  // Calls `f(masked, clamped)` with two types. Beside wgmma, every instruction shows, so there a masked tile that
+  // ends before the last column has a branch of its own.
+  template <class F>
+  static KFORGE_DEVICE void by_mask(const Sweep& sweep, Position first, bool is_whole, F f) {
+    if (is_whole) return f(std::false_type{}, std::false_type{});
+    if constexpr (Tiles::BOXED)
+      if (__all_sync(ALL_LANES, first.column + BN <= int(sweep.extent().columns)))
+        return f(std::true_type{}, std::false_type{});
+    f(std::true_type{}, std::true_type{});
+  }
+
+  template <bool MASKED, bool CLAMPED>
+  KFORGE_DEVICE void take_terms(std::bool_constant<MASKED>, std::bool_constant<CLAMPED>, Weights& weights,
+                                Fragments<Sweep, M, N>& products, const Sweep& sweep, const Batch& batch,
+                                const Row* rows, Position first, const Column* columns) {
+    const int end = int(sweep.extent().columns);
+    for_elements<CLAMPED, M, N>(rows, first, columns, end, [&](Element own, auto row, Position at, auto column) {
+      const auto terms = sweep.template terms<MASKED>(batch, row, at, column, products.at(own));
+      const bool counts = own.inside || Sweep::ONLINE;  // whose terms are multiples of a zero past the end
+#pragma unroll
+      for (int n = 0; n < RESULTS; n++) own.of(weights[n]) = counts ? terms[n] : 0.0f;
+#pragma unroll
+      for (int n = 0; n < Sweep::SUMS; n++) totals_[own.i].sums[n] += counts ? terms[RESULTS + n] : 0.0f;
+    });
+  }
+
+  // Turns products into weights. An online softmax calls `rescale(i, factor)` for each of the lane's rows.
+  template <class Rescale>
+  KFORGE_DEVICE void weigh(Weights& weights, Fragments<Sweep, M, N>& products, const Sweep& sweep,
                            const Batch& batch, const Row* rows, Position first, bool is_whole, const Column* columns,
                            Rescale rescale) {
-    const int end = int(sweep.extent().columns);
-    const auto take = [&](auto masked) {
-      constexpr bool MASKED = decltype(masked)::value;
-      for_elements<MASKED, M, PART>(rows, first, columns, end, [&](Element own, auto row, Position at, auto column) {
-        const auto terms = sweep.template terms<MASKED>(batch, row, at, column, products.at(own));
-        const bool counts = own.inside || Sweep::ONLINE;  // whose terms are multiples of a zero past the end
-#pragma unroll
-        for (int n = 0; n < RESULTS; n++) own.of(weights[n]) = counts ? terms[n] : 0.0f;
-#pragma unroll
-        for (int n = 0; n < Sweep::SUMS; n++) totals_[own.i].sums[n] += counts ? terms[RESULTS + n] : 0.0f;
-      });
+    const auto take = [&](auto masked, auto clamped) {
+      take_terms(masked, clamped, weights, products, sweep, batch, rows, first, columns);
     };
     if constexpr (Sweep::ONLINE) {
-      const auto score = [&](auto masked) {
-        constexpr bool MASKED = decltype(masked)::value;
-        for_elements<MASKED, M, N>(rows, first, columns, end, [&](Element own, auto row, Position at, auto column) {
+      const int end = int(sweep.extent().columns);
+      by_mask(sweep, first, is_whole, [&](auto masked, auto clamped) {
+        constexpr bool MASKED = decltype(masked)::value, CLAMPED = decltype(clamped)::value;
+        for_elements<CLAMPED, M, N>(rows, first, columns, end, [&](Element own, auto row, Position at, auto column) {
           const float value = sweep.template score<MASKED>(batch, row, at, column, products.at(own));
           own.of(products.fragments[0]) = own.inside ? value : -INFINITY;
         });
-      };
-      is_whole ? score(std::false_type{}) : score(std::true_type{});
+      });
       exponentiate(products.fragments[0], sweep.scale(batch) * LOG2_E, rescale);
-      take(std::true_type{});
+      take(std::true_type{}, std::true_type{});
     } else {
-      is_whole ? take(std::false_type{}) : take(std::true_type{});
+      by_mask(sweep, first, is_whole, take);
     }
   }
 
@@ -118,51 +133,72 @@ class RowTile {
       for (int j = 0; j < widest() / 4; j++) Element{i, j}.of(results_[n]) *= factor;
   }
 
-  KFORGE_DEVICE void store(const Sweep& sweep, const Job& job, const Block& block) {
+  KFORGE_DEVICE void clear_results() {
+#pragma unroll
+    for (int n = 0; n < RESULTS; n++)
+#pragma unroll
+      for (int i = 0; i < M * widest() / 2; i++) Element{i % (M * 2), i / (M * 2)}.of(results_[n]) = 0;
+  }
+
+  // All shuffles come before the branches, so that they do not wait for each other.
+  template <bool MAY_BE_SPLIT = true>
+  KFORGE_DEVICE void store(const Sweep& sweep, const Job& job, const Block& block, RowTotals<Sweep> (&rows)[M * 2]) {
     const int64_t width = Job::result_floats(sweep);
+    const int count = block.rows.count, lane = threadIdx.x % 4;
     for_each<M * 2>([&](auto i) {
-      constexpr int I = decltype(i)::value;
-      const int own = row_of<M>(I);
-      if (own / 8 * 8 >= block.rows.count) return;
-      const bool inside = own < block.rows.count, leads = inside && threadIdx.x % 4 == 0;
-      const int64_t row = block.first_row + own;
-      RowTotals<Sweep>& totals = totals_[I];
+      constexpr int I = decltype(i)::value, VECTORS = (widest() + 31) / 32;
+      RowTotals<Sweep>& totals = rows[I];
       totals.template gather_sums<4>();
-      float factor = 1, *record = job.splits > 1 ? job.partial(row, block.split) : nullptr;
-      if (!record) {
-        factor = totals.finish(sweep, block.batch, sweep.row(block.batch, block.rows.clamped(own)));
-        if (leads) sweep.store_row(row, totals);
-      } else if (leads) {
+      Values<float> vectors[greatest(RESULTS, 1)][VECTORS];
 #pragma unroll
-        for (int n = 0; n < Sweep::SUMS; n++) record[RESULTS * width + n] = totals.sums[n];
-        record[RESULTS * width + Sweep::SUMS] = totals.peak;
-      }
-      for_each<RESULTS>([&](auto n) {
-        constexpr int R = decltype(n)::value, STREAM = Sweep::stream_of(R);
+      for (int n = 0; n < RESULTS * VECTORS; n++)
+        vectors[n / VECTORS][n % VECTORS] = vector_of(results_[n / VECTORS][I / 2], n % VECTORS * 4, I % 2);
+      const auto for_vectors = [&](auto f) {
+        for_each<RESULTS>([&](auto n) {
+          constexpr int R = decltype(n)::value, STREAM = Sweep::stream_of(R);
 #pragma unroll
-        for (int first = 0; first < Tiles::width(STREAM) / 8; first += 4) {
-          const Values<float> values = vector_of(results_[R][I / 2], first, I % 2);
-          const int column = (first + threadIdx.x % 4) * SPAN;
-          if (!inside || column >= sweep.width(STREAM)) continue;
-          if (record) Span{row, column, SPAN, true}.store(record + R * width, values);
-          else store_vector<R, Tiles::ALIGNED>(sweep, row, column, values, factor, totals);
+          for (int v = 0; v < (Tiles::width(STREAM) + 31) / 32; v++) {
+            const int column = (v * 4 + lane) * SPAN;
+            if (column >= int(sweep.width(STREAM))) return;
+            f(n, column, vectors[R][v]);
+          }
+        });
+      };
+
+      const int own = row_of<M>(I);
+      const int64_t row = block.first_row + own;
+      if (own >= count) return;
+      if (MAY_BE_SPLIT && job.splits > 1) {
+        float* const record = job.partial(row, block.split);
+        if (lane == 0) {
+#pragma unroll
+          for (int n = 0; n < Sweep::SUMS; n++) record[RESULTS * width + n] = totals.sums[n];
+          record[RESULTS * width + Sweep::SUMS] = totals.peak;
         }
+        return for_vectors([&](auto n, int column, auto& values) {
+          Span{row, column, SPAN, true}.store(record + decltype(n)::value * width, values);
+        });
+      }
+      const float factor = totals.finish(sweep, block.batch, sweep.row(block.batch, block.rows.first + own));
+      if (lane == 0) sweep.store_row(row, totals);
+      for_vectors([&](auto n, int column, auto& values) {
+        store_vector<decltype(n)::value, Tiles::ALIGNED>(sweep, row, column, values, factor, totals);
       });
     });
   }
 
- private:
-  static KFORGE_DEVICE Block locate(const Sweep& sweep, const Job& job) {
+  static KFORGE_DEVICE Block locate(const Sweep& sweep, const Job& job, unsigned index) {
     const Extent extent = sweep.extent();
-    const Job::Share share = job.share(blockIdx.x, unsigned(extent.batches));
+    const Job::Share share = job.share(index, unsigned(extent.batches));
     const Batch batch = sweep.batch(share.batch);
     const int row_tile = longest_first<BM, BN>(sweep, job, batch, share.turn);
     const int tiles = int(extent.column_groups) * job.column_tiles, each = (tiles + job.splits - 1) / job.splits;
     const Rows rows = job.rows(share.run, row_tile, BM);
     return {batch, rows, row_tile, share.split * each, least(tiles, (share.split + 1) * each), share.split,
-            share.batch * unsigned(extent.batch_rows()) + rows.first};
+            share.batch, share.batch * unsigned(extent.batch_rows()) + rows.first};
   }
 
+ private:
   // One step of the online softmax. An element takes one FMA and one ex2.
   template <class Rescale>
   KFORGE_DEVICE void exponentiate(float (&scores)[M][N][4], float scale_log2, Rescale rescale) {

@@ -39,6 +39,13 @@ struct Position {
   int group, column;
 };
 
+// The tensor that an operand lies in, and the elements from one of its rows to the next.
+template <class T>
+struct Strided {
+  const T* first;
+  int64_t pitch;
+};
+
 template <int N>
 struct Floats {
   float at[N ? N : 1];
@@ -114,14 +121,14 @@ KFORGE_ANYWHERE int64_t widest_result(const Sweep& sweep) {
   return widest;
 }
 
-// Hands the vector at `column` of result N to its epilogue, unless it lies past the row's end.
+// Hands the vector at `column` of result N to its epilogue, unless it lies past the row's end. A WHOLE one does not.
 template <int N, bool WHOLE = false, class Sweep>
 KFORGE_DEVICE void store_vector(const Sweep& sweep, int64_t row, int64_t column, Values<float> values, float factor,
                                 const RowTotals<Sweep>& totals) {
   const Span at = Span::at(row, column, row + 1, sweep.width(Sweep::stream_of(N)));
 #pragma unroll
   for (int i = 0; i < SPAN; i++) values[i] *= factor;
-  if (at.count) sweep.store(N, WHOLE ? at.as_whole() : at, values, totals);
+  if (WHOLE || at.count) sweep.store(N, WHOLE ? at.as_whole() : at, values, totals);
 }
 
 KFORGE_DEVICE Values<float> repeated(float a) { return {a, a, a, a, a, a, a, a}; }

@@ -8,10 +8,10 @@ namespace kforge::attention {
 
 // The operands of a tile in shared memory. WIDTHS are those of the streamed operands, rounded up; the rest is zeros.
 // The rows come first, and a `stage` says where the columns begin.
-template <class Sweep, int BM, int BN, bool ALIGNED_, bool BOXED, int... WIDTHS>
+template <class Sweep, int BM, int BN, bool ALIGNED_, bool BOXED_, int... WIDTHS>
 struct Operands {
   using T = typename Sweep::T;
-  static constexpr bool ALIGNED = ALIGNED_;
+  static constexpr bool ALIGNED = ALIGNED_, BOXED = BOXED_;
   static constexpr int64_t MOST_ROWS = (1ll << 31) - (1 << 16);  // tiles are counted in 32 bits, which divide faster
   static constexpr int ALIGNMENT = BOXED ? 1024 : 128;                // of a stage
   static_assert(sizeof...(WIDTHS) == Sweep::STREAMS, "a width for each streamed operand");

@@ -7,12 +7,12 @@
 
 namespace kforge::attention {
 
-// A tile's two GEMMs. Each can take just some of its columns, from the `first` on.
+// A tile's two GEMMs.
 template <class Sweep, int WARPS, int BN, int STAGES, int... WIDTHS>
 class WgmmaTile : public RowTile<Sweep, WARPS, 1, BN, STAGES, Operands<Sweep, WARPS * 16, BN, true, true, WIDTHS...>> {
   using Base = typename WgmmaTile::RowTile;
   using T = typename Sweep::T;
-  static constexpr int RESULTS = Sweep::RESULTS;
+  static constexpr int N = BN / 8, RESULTS = Sweep::RESULTS;
   static_assert(sizeof(T) == 2 && WARPS % 4 == 0 && RESULTS > 0, "whole warpgroups, and a second GEMM of 16-bit types");
 
  public:
@@ -33,48 +33,57 @@ class WgmmaTile : public RowTile<Sweep, WARPS, 1, BN, STAGES, Operands<Sweep, WA
     return reinterpret_cast<float (&)[COLUMNS / 2]>(fragments);
   }
 
-  template <int N>
-  static KFORGE_DEVICE void multiply(Fragments<Sweep, 1, N>& products, char* shared, unsigned stage, int first = 0) {
-    const unsigned first_row = warpgroup() * 64;
+  static KFORGE_DEVICE void multiply(Fragments<Sweep, 1, N>& products, char* shared, unsigned stage, unsigned rows_at = 0) {
+    const unsigned own = rows_at + warpgroup() * sizeof(Box);
     wgmma_fence();
     for_each<Sweep::PRODUCTS>([&](auto n) {
       constexpr int P = decltype(n)::value, ROW = BOX * sizeof(T);
-      const uint64_t rows = box_descriptor<true>(shared + Tiles::template rows<P>(shared).offset + first_row * ROW, 0);
+      const uint64_t rows = box_descriptor<true>(shared + Tiles::template rows<P>(shared).offset + own, 0);
       const uint64_t columns = box_descriptor<true>(shared + Tiles::template columns<P>(shared, stage).offset, 0);
 #pragma unroll
       for (int k = 0; k < Tiles::width(P); k += 16)
         wgmma<T, N * 8, true, true>(flat<N * 8>(products.fragments[P]),
                                     advance_descriptor<true>(rows, k / BOX * Base::BM * ROW, k % BOX),
-                                    advance_descriptor<true>(columns, (k / BOX * BN + first) * ROW, k % BOX), k > 0);
+                                    advance_descriptor<true>(columns, k / BOX * BN * ROW, k % BOX), k > 0);
     });
     wgmma_commit();
   }
 
-  template <int N>
   static KFORGE_DEVICE void fence_products(Fragments<Sweep, 1, N>& products) {
     for_each<Sweep::PRODUCTS>([&](auto n) { fence_registers(flat<N * 8>(products.fragments[decltype(n)::value])); });
   }
 
-  template <int N>
-  KFORGE_DEVICE void keep(const float (&weights)[RESULTS][1][N][4], int first = 0) {
+  KFORGE_DEVICE void keep(const float (&weights)[RESULTS][1][N][4]) {
 #pragma unroll
     for (int n = 0; n < RESULTS; n++)
 #pragma unroll
       for (int i = 0; i < N * 2; i++) {
         const float* pair = weights[n][0][i / 2] + i % 2 * 2;
-        weights_[n][first / 16 + i / 4][i % 4] = pack<T>(pair[0], pair[1]);
+        weights_[n][i / 4][i % 4] = pack<T>(pair[0], pair[1]);
       }
   }
 
-  KFORGE_DEVICE void accumulate(char* shared, unsigned stage, int first = 0, int end = BN) {
-    fence_results(first, end);
+  // Without an online softmax. Each branch packs its own weights, so that their floats are never all live at once.
+  KFORGE_DEVICE void weigh_and_keep(Fragments<Sweep, 1, BN / 8>& products, const Sweep& sweep,
+                                    const typename Sweep::Batch& batch, const typename Sweep::Row* rows, Position first,
+                                    bool is_whole, const typename Sweep::Column* columns) {
+    Base::by_mask(sweep, first, is_whole, [&](auto masked, auto clamped) {
+      typename Base::Weights weights;
+      this->take_terms(masked, clamped, weights, products, sweep, batch, rows, first, columns);
+      keep(weights);
+      fence_weights();
+    });
+  }
+
+  KFORGE_DEVICE void accumulate(char* shared, unsigned stage) {
+    fence_results();
     wgmma_fence();
     for_each<RESULTS>([&](auto n) {
       constexpr int R = decltype(n)::value, STREAM = Sweep::stream_of(R), WIDTH = Tiles::width(STREAM);
       const unsigned offset = Tiles::template columns<STREAM>(shared, stage).offset;
       const uint64_t values = box_descriptor<false, BN>(shared + offset, 0);
 #pragma unroll
-      for (int k = first; k < end; k += 16)
+      for (int k = 0; k < BN; k += 16)
         wgmma_rs<T, WIDTH, false>(flat<WIDTH>(this->results_[R]), weights_[R][k / 16],
                                   advance_descriptor<false>(values, 0, k), true);
     });
@@ -83,17 +92,23 @@ class WgmmaTile : public RowTile<Sweep, WARPS, 1, BN, STAGES, Operands<Sweep, WA
 
   KFORGE_DEVICE void await_results() {
     wgmma_wait<0>();
-    fence_results(0, BN);
+    fence_results();
   }
 
   // Arithmetic on the results and the weights stays on its side of this.
-  KFORGE_DEVICE void fence_results(int first, int end) {
+  KFORGE_DEVICE void fence_results() {
     for_each<RESULTS>([&](auto n) {
       constexpr int R = decltype(n)::value;
       fence_registers(flat<Tiles::width(Sweep::stream_of(R))>(this->results_[R]));
-#pragma unroll
-      for (int i = first / 4; i < end / 4; i++) asm volatile("" : "+r"(weights_[R][i / 4][i % 4])::"memory");
     });
+    fence_weights();
+  }
+
+  KFORGE_DEVICE void fence_weights() {
+#pragma unroll
+    for (int n = 0; n < RESULTS; n++)
+#pragma unroll
+      for (int i = 0; i < BN / 4; i++) asm volatile("" : "+r"(weights_[n][i / 4][i % 4])::"memory");
   }
 };
 
@@ -135,7 +150,7 @@ class WgmmaFlash : public WgmmaTile<Sweep, WARPS, BN, 2 + LAGS, WIDTHS...> {
       wgmma_wait<BEHIND>();
       Base::fence_products(products);
 
-      typename Base::template Weights<> weights;
+      typename Base::Weights weights;
       float factors[2];
       state.weigh(weights, products, sweep, batch, Base::rows(block), tile.at, tile.is_whole,
                   Base::columns(boxes, stage), [&](int i, float factor) { factors[i] = factor; });
@@ -159,7 +174,7 @@ class WgmmaFlash : public WgmmaTile<Sweep, WARPS, BN, 2 + LAGS, WIDTHS...> {
       state.accumulate(boxes, before);
       state.await_results();
     }
-    state.store(sweep, job, block);
+    state.store(sweep, job, block, state.totals_);
   }
 };
 
