@@ -60,6 +60,7 @@ def test_a_mask_that_was_read_at_its_full_length_serves_shorter_ones(fill, emula
         assert differences(original, drop_in, [normal(*shape), normal(*shape)]) == []
 
 
+@pytest.mark.exhaustive
 def test_attention_with_a_mask_of_bool_and_grouped_keys(both, normal, maker):
     original, drop_in = both("Attend()", "q=2x4x16x8", "k=2x2x16x8", "v=2x2x16x8", "mask=2x1x16x16:bool")
     for batch, heads, queries, keys in ((2, 4, 16, 16), (3, 6, 5, 11)):
@@ -97,6 +98,7 @@ def test_a_drop_in_is_called_and_answers_as_its_original(both, normal):
         drop_in(x)
 
 
+@pytest.mark.exhaustive
 def test_keys_that_are_repeated_for_each_head(both, normal):
     original, drop_in = both("SharedKeys()", "q=2x4x16x8", "k=2x2x16x8")
     for batch, heads, length in ((2, 2, 16), (1, 3, 5)):

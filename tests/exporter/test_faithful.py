@@ -21,12 +21,12 @@ torch = pytest.importorskip("torch", reason="needs PyTorch, which is the extra `
 
 HERE = Path(__file__).parent
 modules = SimpleNamespace(**runpy.run_path(str(HERE / "modules.py")))
+names = (f"faithful{number}" for number in itertools.count())
 
 
 @pytest.fixture(scope="module")
 def drop_in(host, tmp_path_factory):
     """The class of the drop-in for a module with these inputs, or for a task file as kforge 0.1.0 wrote it."""
-    names = (f"faithful{number}" for number in itertools.count())
 
     @functools.cache
     def made(source, *inputs):

@@ -102,6 +102,7 @@ def test_indices_may_be_wider_than_the_tasks_and_not_narrower(tmp_path, kind, ve
     assert checked(tmp_path, f"def f(x):\n    return x.argmax(1).to(torch.{kind})", task).verdict == verdict
 
 
+@pytest.mark.exhaustive
 def test_its_own_module_comes_first_in_any_encoding_and_its_data_stays_behind(tmp_path):
     module = "#!/bin/python\n# -*- coding: gbk -*-\n# 这是一个用于计算的常数。它的值等于二。请不要修改它。\nTWO = 2\n"
     (tmp_path / "wave.py").write_bytes(module.replace("\n", "\r\n").encode("gbk"))  # the standard library has one too
@@ -193,6 +194,7 @@ def test_its_autograd_is_held_against_the_inputs_whatever_the_task_saves(tmp_pat
     assert "its result has no gradient" in result.reason
 
 
+@pytest.mark.exhaustive
 def test_two_files_with_modules_of_one_name_stay_apart(tmp_path):
     for name, factor in (("right", 2), ("wrong", 3)):
         (tmp_path / name).mkdir()

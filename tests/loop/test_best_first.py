@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import threading
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from endpoint import endpoint, error
 from kforge.runs.folder import read_history
 from kforge_toolchain import jobs
 from simulated_gpu import PlannedPool, SimulatedPool, kernel, kernels, optimize, resume, schedule_in
-from support import events, write_task
+from support import ROOT, events, write_task
 
 ROWS = "y = x / x.sum(axis=1, keepdims=True)"
 MLP = {
@@ -35,6 +36,18 @@ def is_fused(code):
 
 def price(code):
     return 40 if is_fused(code) else 100 if "Wgmma" in code else 900 if "FmaGemm" in code else 200
+
+
+def test_only_the_compilers_kernels_are_taken_to_cache_nothing(tmp_path):
+    with endpoint(kernels("10 us")) as server:
+        optimize(tmp_path, server, pool := PlannedPool(), max_rounds=1, judge_model="builtin", no_builtin=False)
+    checks = [job for job in pool.jobs if isinstance(job, jobs.Check) and job.only is None]
+    assert {job.source.text[:6] for job in checks if not job.stateless} == {"// 100", "// 10 "}
+    assert {"kforge's built-in Coder" in job.source.text for job in checks if job.stateless} == {True}
+    folders = ("toolchain/kforge_toolchain/include", "agents/kforge/codegen", "agents/kforge/compiler")
+    paths = [x for each in folders for x in (ROOT / each).rglob("*") if x.suffix in (".cuh", ".jinja", ".py")]
+    variable = re.compile(r"^(?!//|#define).*__(device|constant|managed)__", re.MULTILINE)
+    assert [path for path in paths if variable.search(path.read_text())] == []
 
 
 def search(folder, pool, task=mlp, **options):

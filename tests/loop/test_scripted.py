@@ -91,6 +91,7 @@ def test_a_refusing_endpoint_stops_the_run_and_resume_goes_on_elsewhere(optimize
     assert len(server.prompts["Judge"]) == 1
 
 
+@pytest.mark.exhaustive
 def test_a_killed_run_resumes_without_asking_anything_twice(optimize, tmp_path):
     asked, killed = threading.Event(), threading.Event()
 

@@ -211,6 +211,7 @@ def test_a_baseline_that_fails_only_the_audit_gives_way(tmp_path):
     assert (result.winner, result.speedup_over) == (1, "baseline")
 
 
+@pytest.mark.exhaustive
 def test_over_200_rounds_neither_prompts_nor_the_time_of_a_round_grow(tmp_path):
     fates = (f"design: kind {n % 40}\n// {50 + n % 7} us{', fails small' * (n % 5 == 4)}, {n}" for n in range(200))
     model, clock = ScriptedModel(fates), []

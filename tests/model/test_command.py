@@ -90,6 +90,7 @@ def test_a_large_model_with_a_graph_break_is_searched_shown_and_resumed(here):
     assert len(list(here.folder.glob("winners/Simulated-B-*/regions/*/*/entry.json"))) == 2
 
 
+@pytest.mark.exhaustive
 def test_a_search_that_waits_for_a_reply_holds_up_nothing_else(here):
     options = "--forward", "--model", "manual", "--no-builtin", "--json"
     done = quick_kforge("optimize", 'net.py:MODELS["small"]', *options)

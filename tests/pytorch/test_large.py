@@ -134,7 +134,11 @@ def test_reduced_sizes_stay_beyond_an_index_in_the_code(read_function, monkeypat
 
 
 @pytest.mark.parametrize(
-    ("layer", "gates"), [("LSTM(8, 16, 2, batch_first=True)", 4), ("GRU(8, 16, 2)", 3), ("RNN(8, 16, 2)", 1)]
+    ("layer", "gates"),
+    [
+        ("LSTM(8, 16, 2, batch_first=True)", 4),
+        *(pytest.param(*each, marks=pytest.mark.exhaustive) for each in (("GRU(8, 16, 2)", 3), ("RNN(8, 16, 2)", 1))),
+    ],
 )
 def test_a_recurrence_is_one_operator_with_a_bound_and_a_cost(layer, gates, read_function, tmp_path):
     task, module = read_function("m.rnn(x)[0]", "x=5000x6000x8", parts=f"rnn=nn.{layer}", backward=True)

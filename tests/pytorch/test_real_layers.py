@@ -49,6 +49,7 @@ def test_a_layer_tuned_at_4096_tokens_runs_its_tuned_plan_at_4000(read, tmp_path
     assert shapes.shorten(task, task.shapes["main"], 300) == task.shapes["main"] | {"B": 300}
 
 
+@pytest.mark.exhaustive
 def test_a_decoder_block_of_a_billion_parameter_model(read, tmp_path):
     task = read("Decoder(2048, 32, 8, 2048).bfloat16()", "x=4x2048x2048:bfloat16")
     assert (task.dynamic, task.constraints, task.module.obstacle) == (("B", "T"), ("T <= 2048",), None)

@@ -91,6 +91,13 @@ def test_the_parts_of_a_packed_input_are_opposed(setting, shape):
     assert to_host(case.inputs["x"]).reshape(41, 3, 67).mean(axis=(0, 2)) == pytest.approx([16, -16, 16], abs=1)
 
 
+def test_inputs_that_do_not_change_alone_meet_every_other_kind_of_data(setting):
+    made = setting("y = x * w", inputs=TWO)
+    alone, at_once = ([x.data for x in variety.varied_cases(made, random.Random(0), alone=y)] for y in (True, False))
+    assert [each.redrawn for each in at_once[:2]] == [(), ("x", "w")]
+    assert at_once[2:] == alone[3:] != []
+
+
 def test_any_two_of_many_inputs_are_opposed(setting):
     names = "abcde"
     own = setting("y = a + b + c + d + e", inputs=f"{{{', '.join(f'{name}: [R, C]' for name in names)}}}")

@@ -97,6 +97,7 @@ class Evaluator:
     """A fault of the machine or of the task is raised, as `MachineError` or `InputError`, and blames no kernel.
 
     A kernel that hides a NaN is rejected if it is `by_agent` or stands in for a module, and else gets a note.
+    Only a caller that generated a kernel itself can know it to be `stateless`: see `Check`.
     """
 
     def __init__(self, pool: Pool, task: Task) -> None:
@@ -142,10 +143,15 @@ class Evaluator:
         return Report(verdict="unchecked", seed=0, built=outcome)
 
     def challenge(
-        self, source: Source, rival: Source | None = None, seed: int | None = None, by_agent: bool = False
+        self,
+        source: Source,
+        rival: Source | None = None,
+        seed: int | None = None,
+        by_agent: bool = False,
+        stateless: bool = False,
     ) -> Report:
         """Checks and times a kernel. One that would take the lead from `rival` also meets the sanitizers."""
-        return self._evaluate(source, rival, seed, by_agent, "challenge")
+        return self._evaluate(source, rival, seed, by_agent, "challenge", stateless)
 
     def screen(
         self, source: Source, rival: Source | None = None, seed: int | None = None, by_agent: bool = False
@@ -154,10 +160,15 @@ class Evaluator:
         return self._evaluate(source, rival, seed, by_agent, "screen")
 
     def audit(
-        self, source: Source, rival: Source | None = None, seed: int | None = None, by_agent: bool = False
+        self,
+        source: Source,
+        rival: Source | None = None,
+        seed: int | None = None,
+        by_agent: bool = False,
+        stateless: bool = False,
     ) -> Report:
         """Every stage, with a seed of its own and the shapes that only the audit tries."""
-        return self._evaluate(source, rival, seed, by_agent, "audit")
+        return self._evaluate(source, rival, seed, by_agent, "audit", stateless)
 
     def second_look(self, source: Source, report: Report) -> Report:
         """For a user's own kernel: one that is rejected only for other shapes than the timed ones becomes `partial`.
@@ -235,12 +246,17 @@ class Evaluator:
         )
         return Profile(missing=outcome.reason) if isinstance(outcome, Failure) else outcome
 
-    def _evaluate(self, source: Source, rival: Source | None, seed: int | None, by_agent: bool, how: _How) -> Report:
+    def _evaluate(
+        self, source: Source, rival: Source | None, seed: int | None, by_agent: bool, how: _How, stateless: bool = False
+    ) -> Report:
         seed, built, task = secrets.randbits(32) if seed is None else seed, None, self._task
         overlaps = getattr(self._pool, "overlaps", False)
 
         def check(stage: Literal["small", "timed", "audit"]) -> Checked:
-            return self._run(Check(task=task, source=source, seed=seed, stage=stage, strict=by_agent or task.stands_in))
+            strict = by_agent or task.stands_in
+            return self._run(
+                Check(task=task, source=source, seed=seed, stage=stage, strict=strict, stateless=stateless)
+            )
 
         def sanitize(times_us: dict[str, float]) -> Checked:
             return self._run(Sanitize(task=task, source=source, seed=seed, thorough=how == "audit", times_us=times_us))

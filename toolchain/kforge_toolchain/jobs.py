@@ -74,7 +74,7 @@ class Weigh(Job[Workload]):
 class Check(Job[Checked]):
     """With `only`, that is done in place of the stage's own work. With `strict`, hiding a NaN is a fault.
 
-    `shapes` are those that `only` may name.
+    `shapes` are those that `only` may name. A `stateless` kernel is known to keep nothing from one launch to the next.
     """
 
     gives: ClassVar[type[Checked]] = Checked
@@ -86,6 +86,7 @@ class Check(Job[Checked]):
     only: Literal["timed shapes", "workspace", "shapes"] | None = None
     shapes: tuple[dict[str, int], ...] = ()
     strict: bool = False
+    stateless: bool = False
 
 
 class Sized(Checked):

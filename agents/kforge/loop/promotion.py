@@ -7,7 +7,7 @@ from kforge.runs import events as ev
 from kforge.runs.errors import Waiting
 from kforge.runs.folder import Run
 from kforge.runs.text.describe import partial_warning
-from kforge.runs.types import BASELINE, TUNER, label
+from kforge.runs.types import BASELINE, BUILTIN, TUNER, label
 from kforge_toolchain.check.shapes import stand_ins
 from kforge_toolchain.device import Device
 from kforge_toolchain.errors import InputError, KforgeError
@@ -91,11 +91,18 @@ class Promoter:
                 raise self._waiting(f"{label(candidate)} is built, and must be timed")
         else:
             other = None if rival is None else self._run.source(rival)
-            report = self._evaluator.challenge(source, other, by_agent=self._is_by_agent(candidate))
+            report = self._evaluator.challenge(
+                source, other, by_agent=self._is_by_agent(candidate), stateless=self._is_planned(candidate)
+            )
             report = self._evaluator.second_look(source, report) if candidate == BASELINE else report
         with self._run.lock:
             if rival in (None, history.leader):  # else it has failed in another attempt's benchmark meanwhile
                 self._log(ev.Evaluated(candidate=candidate, rival=rival, report=report))
+
+    def _is_planned(self, candidate: int) -> bool:
+        """Whether the compiler generated it, whose kernels have no variable that outlives a launch."""
+        made = self._history.candidates[candidate]
+        return made.author == BUILTIN and made.plan is not None
 
     def _is_by_agent(self, candidate: int) -> bool:
         """The user's kernel stays theirs when its constants are tuned."""
@@ -154,7 +161,9 @@ class Promoter:
             return
         rival = history.origin if history.origin != leader and self._device.is_gpu else None
         other = None if rival is None else self._run.source(rival)
-        report = self._evaluator.audit(self._run.source(leader), other, by_agent=self._is_by_agent(leader))
+        report = self._evaluator.audit(
+            self._run.source(leader), other, by_agent=self._is_by_agent(leader), stateless=self._is_planned(leader)
+        )
         report = self._evaluator.second_look(self._run.source(leader), report) if leader == BASELINE else report
         self._log(ev.Audited(candidate=leader, rival=rival, report=report))
 

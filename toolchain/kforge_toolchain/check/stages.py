@@ -127,7 +127,9 @@ class Checker:
             setting = choose_setting(self._backend, task, self._folder, sizes)
             names = carriers[:1] + rng.sample(carriers[1:], min(len(carriers[1:]), 1))
             spoiled = variety.spoiled_cases(setting, rng, names, math.nan)
-            self._trials.run(setting, itertools.chain(variety.varied_cases(setting, rng, both_ways=False), spoiled))
+            # Inputs change alone only to show a cached result. With many of them, that is most of a large check.
+            varied = variety.varied_cases(setting, rng, both_ways=False, alone=not self._job.stateless)
+            self._trials.run(setting, itertools.chain(varied, spoiled))
             for scalars in others:
                 self._try_scalars(setting, scalars)
 

@@ -37,8 +37,8 @@ def long_cases(setting: Setting, rng: random.Random) -> Iterator[Case]:
     yield from _index_cases(setting, rng, {})
 
 
-def varied_cases(setting: Setting, rng: random.Random, both_ways: bool = True) -> Iterator[Case]:
-    """The usual data; each input changed alone; all changed together, in each of the unusual ways.
+def varied_cases(setting: Setting, rng: random.Random, both_ways: bool = True, alone: bool = True) -> Iterator[Case]:
+    """The usual data; each input changed `alone`, or else all at once; all changed in each of the unusual ways.
 
     Any two inputs are shifted in opposite ways once, and with `both_ways` once more the other way round.
     """
@@ -47,9 +47,10 @@ def varied_cases(setting: Setting, rng: random.Random, both_ways: bool = True) -
     escapes = _usual_escapes(case)
     yield case
     del case  # there is room for two at a time
-    for tensor in inputs:
-        name = f"usual (with only `{tensor.name}` changed since the last launch)"
-        data = dataclasses.replace(data, name=name, redrawn=(*data.redrawn, tensor.name))
+    names = [tensor.name for tensor in inputs]
+    for changed in [[each] for each in names] if alone else [names]:
+        name = f"usual (with {f'only `{changed[0]}`' if alone else 'every input'} changed since the last launch)"
+        data = dataclasses.replace(data, name=name, redrawn=(*data.redrawn, *changed))
         yield Case(setting, data)
     yield from _index_cases(setting, rng, {"half ignored": 0.5, "all ignored": 1})
     kinds = [_stressed(name, *stress, _STRENGTHS, rng) for name, stress in _STRESSES.items()]
