@@ -101,7 +101,7 @@ def older_plan(arch, name, engine):
 
 
 @pytest.mark.parametrize(
-    ("arch", "name", "engine"), [*OLDER[::2], pytest.param(*OLDER[1], marks=pytest.mark.exhaustive)]
+    ("arch", "name", "engine"), [OLDER[0], *(pytest.param(*each, marks=pytest.mark.exhaustive) for each in OLDER[1:])]
 )
 def test_older_cards_plans_on_the_emulator(arch, name, engine):
     assert_passes_small_stage(*older_plan(arch, name, engine), emulated(arch))

@@ -45,7 +45,10 @@ int main() {
 
 
 @pytest.mark.device
-@pytest.mark.parametrize(("dtype", "c_type"), [("bfloat16", "__nv_bfloat16"), ("float16", "__half")])
+@pytest.mark.parametrize(
+    ("dtype", "c_type"),
+    [("bfloat16", "__nv_bfloat16"), pytest.param("float16", "__half", marks=pytest.mark.exhaustive)],
+)
 def test_wgmma_from_registers_and_tensor_maps_of_any_rank_agree_with_numpy(dtype, c_type, tmp_path):
     device = local_device()
     if device.is_gpu and device.capability != 90:
