@@ -76,21 +76,25 @@ class RowTile {
     if (threadIdx.x < BM) rows(block)[threadIdx.x] = sweep.row(batch, block.rows.clamped(threadIdx.x));
   }
 
-  // Calls `f(masked, clamped)` with two types. Beside wgmma, every instruction shows, so there a masked tile that
-  // ends before the last column has a branch of its own.
+  // Beside wgmma every instruction shows, so there a masked tile that needs no clamp has a branch of its own.
+  static KFORGE_DEVICE bool is_inside(const Sweep& sweep, Position first) {
+    return Tiles::BOXED && __all_sync(ALL_LANES, first.column + BN <= int(sweep.extent().columns));
+  }
+
+  // Calls `f(masked, clamped)` with two types.
   template <class F>
-  static KFORGE_DEVICE void by_mask(const Sweep& sweep, Position first, bool is_whole, F f) {
+  static KFORGE_DEVICE void by_mask(bool is_whole, bool is_inside, F f) {
     if (is_whole) return f(std::false_type{}, std::false_type{});
     if constexpr (Tiles::BOXED)
-      if (__all_sync(ALL_LANES, first.column + BN <= int(sweep.extent().columns)))
-        return f(std::true_type{}, std::false_type{});
+      if (is_inside) return f(std::true_type{}, std::false_type{});
     f(std::true_type{}, std::true_type{});
   }
 
-  template <bool MASKED, bool CLAMPED>
+  // Calls `done(columns)` whenever it has the weights of 16 more.
+  template <bool MASKED, bool CLAMPED, class Done>
   KFORGE_DEVICE void take_terms(std::bool_constant<MASKED>, std::bool_constant<CLAMPED>, Weights& weights,
                                 Fragments<Sweep, M, N>& products, const Sweep& sweep, const Batch& batch,
-                                const Row* rows, Position first, const Column* columns) {
+                                const Row* rows, Position first, const Column* columns, Done done) {
     const int end = int(sweep.extent().columns);
     for_elements<CLAMPED, M, N>(rows, first, columns, end, [&](Element own, auto row, Position at, auto column) {
       const auto terms = sweep.template terms<MASKED>(batch, row, at, column, products.at(own));
@@ -99,6 +103,7 @@ class RowTile {
       for (int n = 0; n < RESULTS; n++) own.of(weights[n]) = counts ? terms[n] : 0.0f;
 #pragma unroll
       for (int n = 0; n < Sweep::SUMS; n++) totals_[own.i].sums[n] += counts ? terms[RESULTS + n] : 0.0f;
+      if (own.i == M * 2 - 1 && own.j % 4 == 3) done(own.j * 4 + 4);
     });
   }
 
@@ -108,11 +113,11 @@ class RowTile {
                            const Batch& batch, const Row* rows, Position first, bool is_whole, const Column* columns,
                            Rescale rescale) {
     const auto take = [&](auto masked, auto clamped) {
-      take_terms(masked, clamped, weights, products, sweep, batch, rows, first, columns);
+      take_terms(masked, clamped, weights, products, sweep, batch, rows, first, columns, [](int) {});
     };
     if constexpr (Sweep::ONLINE) {
       const int end = int(sweep.extent().columns);
-      by_mask(sweep, first, is_whole, [&](auto masked, auto clamped) {
+      by_mask(is_whole, is_inside(sweep, first), [&](auto masked, auto clamped) {
         constexpr bool MASKED = decltype(masked)::value, CLAMPED = decltype(clamped)::value;
         for_elements<CLAMPED, M, N>(rows, first, columns, end, [&](Element own, auto row, Position at, auto column) {
           const float value = sweep.template score<MASKED>(batch, row, at, column, products.at(own));
@@ -122,7 +127,7 @@ class RowTile {
       exponentiate(products.fragments[0], sweep.scale(batch) * LOG2_E, rescale);
       take(std::true_type{}, std::true_type{});
     } else {
-      by_mask(sweep, first, is_whole, take);
+      by_mask(is_whole, is_inside(sweep, first), take);
     }
   }
 
@@ -144,7 +149,7 @@ class RowTile {
   template <bool MAY_BE_SPLIT = true>
   KFORGE_DEVICE void store(const Sweep& sweep, const Job& job, const Block& block, RowTotals<Sweep> (&rows)[M * 2]) {
     const int64_t width = Job::result_floats(sweep);
-    const int count = block.rows.count, lane = threadIdx.x % 4;
+    const int lane = threadIdx.x % 4;
     for_each<M * 2>([&](auto i) {
       constexpr int I = decltype(i)::value, VECTORS = (widest() + 31) / 32;
       RowTotals<Sweep>& totals = rows[I];
@@ -167,7 +172,7 @@ class RowTile {
 
       const int own = row_of<M>(I);
       const int64_t row = block.first_row + own;
-      if (own >= count) return;
+      if (own >= block.rows.count) return;
       if (MAY_BE_SPLIT && job.splits > 1) {
         float* const record = job.partial(row, block.split);
         if (lane == 0) {

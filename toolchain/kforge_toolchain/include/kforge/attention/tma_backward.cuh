@@ -42,6 +42,7 @@ class TmaFlashBackward : public Pipeline<Sweep, 8, BN, ROW_STAGES, STAGES, 512 *
     for (unsigned n = 0; const int tiles = Base::await_item(control, n); n++) {
       const auto& item = control.items[n % Base::ITEMS];
       Base::await_rows(control, n);
+      const bool has_all_rows = __all_sync(ALL_LANES, item.rows.count == Base::BM);
       Position before = {};
 #pragma unroll 1
       for (int tile = 0; tile < tiles; tile++, ring.advance()) {
@@ -52,12 +53,21 @@ class TmaFlashBackward : public Pipeline<Sweep, 8, BN, ROW_STAGES, STAGES, 512 *
         const auto& note = control.notes[ring.stage];
         const Position at = note.at;
         const bool is_whole = __any_sync(ALL_LANES, note.is_whole);
+        const auto batch = item.batch;
         weights_empty(control, shared_).wait(shared_ / 2 % 2 ^ 1);
         wgmma_wait<0>();
         Base::fence_products(products);
 
-        this->weigh_and_keep(products, sweep, item.batch, control.rows[n % ROW_STAGES], at, is_whole, note.columns);
-        share_weights(shared, control, item.rows.count);
+        const auto share = [&](auto masked, auto clamped) {
+          typename Base::Weights weights;
+          this->take_terms(masked, clamped, weights, products, sweep, batch, control.rows[n % ROW_STAGES], at,
+                           note.columns, [&](int end) {
+                             share_weights(shared, weights, end, decltype(clamped)::value ? item.rows.count : Base::BM);
+                           });
+        };
+        Base::by_mask(is_whole && has_all_rows, has_all_rows && Base::is_inside(sweep, at), share);
+        fence_proxy_async();
+        Base::arrive(weights_full(control, shared_));
         if (tile) {
           Square dq;
           multiply_dq(dq, shared, control, n, shared_ - 1);
@@ -89,19 +99,17 @@ class TmaFlashBackward : public Pipeline<Sweep, 8, BN, ROW_STAGES, STAGES, 512 *
     if constexpr (STAGED) tma_store_wait<0>();
   }
 
-  // The weights of rows past the `count` may be infinite, and become zeros.
-  KFORGE_DEVICE void share_weights(char* shared, Control& control, int count) {
-    auto& weights = this->weights_[Sweep::DQ_WEIGHTS];
-    if (__any_sync(ALL_LANES, count < Base::BM)) {
+  // Keeps the weights of the 16 columns before that `end`, and leaves dQ's in shared memory. Those of rows past the
+  // `count` may be infinite, and become zeros.
+  KFORGE_DEVICE void share_weights(char* shared, const typename Base::Weights& weights, int end, int count) {
+    const int k = end / 16 - 1, lane = threadIdx.x % 32;
+    this->keep(weights, end - 16, end);
+    auto& own = this->weights_[Sweep::DQ_WEIGHTS][k];
 #pragma unroll
-      for (int i = 0; i < BN / 4; i++) weights[i / 4][i % 4] = row_of<1>(i % 2) < count ? weights[i / 4][i % 4] : 0;
-    }
-    const Shared tile = {shared, weights_at(shared_)};
-    const unsigned lane = threadIdx.x % 32;
-#pragma unroll
-    for (int k = 0; k < BN / 16; k++) stmatrix(tile.at(lane % 16, lane / 16, threadIdx.x / 32 * 16, k * 2), weights[k]);
-    fence_proxy_async();
-    Base::arrive(weights_full(control, shared_));
+    for (int i = 0; i < 4; i++) own[i] = count == Base::BM || row_of<1>(i % 2) < count ? own[i] : 0;
+    stmatrix(Shared{shared, weights_at(shared_)}.at(lane % 16, lane / 16, threadIdx.x / 32 * 16, k * 2), own);
+    // Or ptxas puts off dV's weights to the end, and spills what they are made of.
+    if constexpr (Sweep::RESULTS == 2) keep_live(this->weights_[1 - Sweep::DQ_WEIGHTS][k]);
   }
 
   static KFORGE_DEVICE void multiply_dq(Square& dq, char* shared, Control& control, unsigned n, unsigned tile) {

@@ -53,26 +53,14 @@ class WgmmaTile : public RowTile<Sweep, WARPS, 1, BN, STAGES, Operands<Sweep, WA
     for_each<Sweep::PRODUCTS>([&](auto n) { fence_registers(flat<N * 8>(products.fragments[decltype(n)::value])); });
   }
 
-  KFORGE_DEVICE void keep(const float (&weights)[RESULTS][1][N][4]) {
+  KFORGE_DEVICE void keep(const float (&weights)[RESULTS][1][N][4], int first = 0, int end = BN) {
 #pragma unroll
     for (int n = 0; n < RESULTS; n++)
 #pragma unroll
-      for (int i = 0; i < N * 2; i++) {
+      for (int i = first / 4; i < end / 4; i++) {
         const float* pair = weights[n][0][i / 2] + i % 2 * 2;
         weights_[n][i / 4][i % 4] = pack<T>(pair[0], pair[1]);
       }
-  }
-
-  // Without an online softmax. Each branch packs its own weights, so that their floats are never all live at once.
-  KFORGE_DEVICE void weigh_and_keep(Fragments<Sweep, 1, BN / 8>& products, const Sweep& sweep,
-                                    const typename Sweep::Batch& batch, const typename Sweep::Row* rows, Position first,
-                                    bool is_whole, const typename Sweep::Column* columns) {
-    Base::by_mask(sweep, first, is_whole, [&](auto masked, auto clamped) {
-      typename Base::Weights weights;
-      this->take_terms(masked, clamped, weights, products, sweep, batch, rows, first, columns);
-      keep(weights);
-      fence_weights();
-    });
   }
 
   KFORGE_DEVICE void accumulate(char* shared, unsigned stage) {
@@ -100,15 +88,9 @@ class WgmmaTile : public RowTile<Sweep, WARPS, 1, BN, STAGES, Operands<Sweep, WA
     for_each<RESULTS>([&](auto n) {
       constexpr int R = decltype(n)::value;
       fence_registers(flat<Tiles::width(Sweep::stream_of(R))>(this->results_[R]));
+#pragma unroll
+      for (int i = 0; i < BN / 4; i++) asm volatile("" : "+r"(weights_[R][i / 4][i % 4])::"memory");
     });
-    fence_weights();
-  }
-
-  KFORGE_DEVICE void fence_weights() {
-#pragma unroll
-    for (int n = 0; n < RESULTS; n++)
-#pragma unroll
-      for (int i = 0; i < BN / 4; i++) asm volatile("" : "+r"(weights_[n][i / 4][i % 4])::"memory");
   }
 };
 
