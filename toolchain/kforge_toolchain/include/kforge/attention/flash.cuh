@@ -26,7 +26,6 @@ class Flash : public RowTile<Sweep, WARPS, M, BN, 2, Operands<Sweep, WARPS * M *
 
     // One barrier a tile: past it, this stage has landed, and no warp still reads the other.
     Flash state;
-    const bool has_rows = int(threadIdx.x / 32 * M * 16) < block.rows.count;  // or the warp only loads
     for (unsigned stage = FIRST; tile.exists; stage ^= BOTH) {
       const ColumnTile next = tiles.next(sweep, job, block);
       cp_async_wait<0>();
@@ -35,6 +34,7 @@ class Flash : public RowTile<Sweep, WARPS, M, BN, 2, Operands<Sweep, WARPS * M *
       cp_async_commit();
       const auto own = [&] { return Base::own_column(sweep, next.at); };
       const auto loaded = sweep.load_column(batch, own());  // used after the tile, which hides the wait
+      const bool has_rows = int(threadIdx.x / 32 * M * 16) < block.rows.count;  // or the warp only loads
       if (has_rows) state.add(sweep, batch, Base::rows(block), tile.at, tile.is_whole, shared, stage);
       if (Base::HAS_COLUMNS && threadIdx.x < BN)
         Base::columns(shared, stage ^ BOTH)[threadIdx.x] = sweep.column(batch, own(), loaded);
