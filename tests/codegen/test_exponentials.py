@@ -12,8 +12,9 @@ from ir.evaluate import truth
 from kforge.codegen import Planner
 from kforge.codegen.designs import Designs
 from kforge.compiler.frontend.passes import split_pair
-from kforge.compiler.kernels.gemm.config import Engine
+from kforge.compiler.kernels.gemm.config import Engine, WgmmaConfig
 from kforge_toolchain.task.draw import Data, draw_inputs
+from support import hopper
 
 FITTING = ("bias", "shift", "weights", "z_loss", "tied", "norm")
 
@@ -67,13 +68,23 @@ def test_a_backward_pass_that_makes_the_logits_again():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("ping_pong", [False, True])
+@pytest.mark.parametrize("ping_pong", [True, False])
 def test_on_wgmma_in_several_chunks(ping_pong):
-    def change(planner, plan):
-        return fused(planner, plan, lambda config: config.engine is Engine.WGMMA and config.ping_pong == ping_pong)
+    """TMA adds up the weights' gradient, whose last tiles are cut on both sides."""
 
+    def change(planner, plan):
+        config = WgmmaConfig(
+            tile=(128, 192, 64), stages=4, epilogue="tma_store", cluster=(2, 1, 1), ping_pong=ping_pong
+        )
+        main = fused(planner, plan).shapes["main"]
+        steps = (
+            x.model_copy(update={"config": config}) if x.fuses or x.name == "w_gradient" else x for x in main.steps
+        )
+        return planner.plan({"main": main.model_copy(update={"steps": tuple(steps)})})
+
+    hopper()
     with small_chunks():
-        assert_passes(step_of(loss("bias", sizes={"B": 2, "T": 500, "K": 328, "V": 9001})).forward, change, ["timed"])
+        assert_passes(step_of(loss("bias", sizes={"B": 2, "T": 300, "K": 264, "V": 20001})).forward, change, ["timed"])
 
 
 @pytest.mark.parametrize(("variant", "dtype"), [("cap", "bfloat16"), ("smoothing", "bfloat16"), ("bias", "float16")])

@@ -43,9 +43,10 @@ def on_mma(planner, gemm):
 
 
 @pytest.mark.parametrize("form", Float32)
-def test_only_the_tuner_chooses_it_and_only_for_whole_rows_on_hopper(form):
+def test_the_move_to_wgmma_chooses_it_and_only_for_whole_rows_on_hopper(form):
     planner = planner_of("y = a @ b", LARGE, form)
-    assert planner.apply(planner.first(), Move.WARPGROUP_MMA) is None
+    (step,) = planner.apply(planner.first(), Move.WARPGROUP_MMA).shapes["main"].steps
+    assert form_of(step.config) is form
     (trial,) = (each for each in planner.trials(planner.first()) if len(each.schedules) > 2)
     forms = Counter({each.steps[0].code: form_of(each.steps[0].config) for each in trial.schedules}.values())
     assert forms == {None: 3, form: 7}
@@ -53,10 +54,11 @@ def test_only_the_tuner_chooses_it_and_only_for_whole_rows_on_hopper(form):
     assert not on_wgmma(planner_of("y = a @ b", LARGE, form, emulated("sm_80")))
 
 
-def test_no_fallback_takes_it():
+def test_statistics_give_way_to_it_and_the_later_fallbacks_do_without():
     reference, sizes = "y = np.log(np.exp(a @ b.T).sum(axis=1))", {"M": 1024, "N": 1024, "K": 4096}
     planner = Planner(make_task("a[M,K] b[N,K]", "y[M]", reference, shapes={"main": sizes}), emulated())
-    assert not any("WgmmaGemm" in planner.render(plan) for plan in Designs(planner).fallbacks())
+    assert "Sliced<" in planner.render(planner.apply(planner.first(), Move.WARPGROUP_MMA))
+    assert not any("WgmmaGemm" in planner.render(plan) for plan in Designs(planner).fallbacks()[1:])
 
 
 def test_a_long_sum_is_not_left_to_tf32():

@@ -121,7 +121,7 @@ class Ranking:
         if move in new.config.moves and self.cost(new, sizes) > self.cost(step, sizes):
             new = step
         if not step.parts:
-            if not (self.kernel.is_optional and move is Move.WARPGROUP_MMA):
+            if not (self._parts and move is Move.WARPGROUP_MMA and (self.kernel.is_optional or new == step)):
                 return new
             parts = (part.moved(part.first(sizes), move, sizes, ()) for part in self._parts.values())
             return self._cheaper(new, self.unfused(parts), sizes)  # they have forms on wgmma that it lacks

@@ -24,7 +24,11 @@ def instructions(program: Program, each: Node) -> int:
 
 def epilogue_instructions(program: Program, regions: Iterable[Region]) -> int:
     """For one element of regions that are computed together, and so share what they have in common."""
-    maps = [each for region in regions for each in region.writes if each.kind is Kind.MAP]
+    return instructions_of(program, [each for region in regions for each in region.writes])
+
+
+def instructions_of(program: Program, values: Iterable[Node]) -> int:
+    maps = [each for each in values if each.kind is Kind.MAP]
     seen = set(maps)
     for each in maps:
         operands = (edge.node for edge in each.operands if edge.node.kind is Kind.MAP and edge.node.shape)

@@ -32,9 +32,10 @@ struct TmaLoader {
   uint16_t mask;  // the multicast mask, or 0 without multicast
 
   static CUtensorMap map(const Pitched& matrix, int64_t size, int64_t k_size, int multicast_size) {
+    constexpr CUtensorMapDataType TYPE = IN_TF32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
     const int64_t rows = K_MAJOR ? size : k_size, columns = K_MAJOR ? k_size : size;
-    return make_tensor_map<2, IN_TF32>(matrix.first, {rows, columns}, {matrix.pitch ? matrix.pitch : columns},
-                                       {BOX_ROWS / multicast_size, IN_TF32 ? BOX / 2 : BOX});
+    return make_tensor_map<2, TYPE>(matrix.first, {rows, columns}, {matrix.pitch ? matrix.pitch : columns},
+                                    {BOX_ROWS / multicast_size, IN_TF32 ? BOX / 2 : BOX});
   }
 
   // With two axes of batches. Each has its own bounds, so no tile reaches into the next matrix.
@@ -429,6 +430,8 @@ struct WgmmaGemm {
       // The schedule places a warp by its index in the block, so it is given each half as a tile that begins higher up
       Tile half = tile_of(job, unit);
       half.row -= group * 64, half.first = 0, half.last = job.steps;
+      Tile next = half;
+      next.row += 64;
 
       // Mainloop. Zeroed here, the accumulators are dead once the epilogue has read them, and it gets their registers
       float upper[BN / 2] = {}, lower[BN / 2] = {};
@@ -451,6 +454,7 @@ struct WgmmaGemm {
         wgmma_wait<1>();
         if (step > 0) release(previous);
         schedule.before_step(step, job, half, epilogue);
+        if (step == prefetch_step(next)) prefetch_inputs<WIDTH, true>(job, next, warp, epilogue);
       }
       if (has(job, unit + cluster_count())) named_barrier_arrive(3 - group, CONSUMERS);
       wgmma_wait<0>();
@@ -459,9 +463,6 @@ struct WgmmaGemm {
 
       // Epilogue
       fence_registers(upper), fence_registers(lower);
-      Tile next = half;
-      next.row += 64;
-      prefetch_inputs<WIDTH, true>(job, next, warp, epilogue);
       schedule.run(upper, job, half, epilogue, nullptr);
       schedule.load_source(next);
       schedule.run(lower, job, next, epilogue, nullptr);

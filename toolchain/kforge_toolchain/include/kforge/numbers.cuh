@@ -57,7 +57,7 @@ KFORGE_DEVICE float fast_exp2(float a) {
 KFORGE_DEVICE float fast_exp(float a) { return fast_exp2(a * 1.44269504f); }
 // These two have an absolute error of about 2^-22, so they suit a result that is added to 1, as in GELU. Each takes
 // under half the instructions of the exact function.
-KFORGE_DEVICE float rough_tanh(float a) { return 1 - __fdividef(2, 1 + fast_exp(2 * a)); }
+KFORGE_DEVICE float rough_tanh(float a) { return 1 - __fdividef(2, 1 + fast_exp2(a * (2 * 1.44269504f))); }
 KFORGE_DEVICE float rough_erf(float a) {
   // A minimax fit of -log2(erfc(x)) / x on [0, 4]. It keeps rising past 4, so it needs no clamp.
   constexpr float TERMS[] = {4.5358516e-05f, -0.000445507f, 0.0014894396f, 0.00077463273f,

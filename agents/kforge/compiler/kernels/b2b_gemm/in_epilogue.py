@@ -22,7 +22,7 @@ _SECOND_N = 32  # as in b2b_gemm/epilogue.cuh
 class EpilogueGemm(JoinedGemm):
     """Each of the two keeps its epilogue, and the first result reaches memory even if nothing else reads it."""
 
-    MOVE, ENGINES = Move.FUSE_PRODUCTS, (Engine.WGMMA,)
+    MOVE, ENGINES, PING_PONGS = Move.FUSE_PRODUCTS, (Engine.WGMMA,), False
     IDEA = "a narrow GEMM runs in the epilogue that makes its left operand"
 
     def __init__(self, program: Program, fusion: Fusion, device: Device) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from kforge.compiler.ir import Kind, Node, Size
 from kforge.compiler.ir.sizes import ONE
 from kforge.compiler.kernels import epilogue, expressions
+from kforge.compiler.kernels.gemm import wgmma_model
 from kforge.compiler.kernels.gemm.config import Engine, EpilogueSchedule, GemmConfig, WgmmaConfig
 from kforge.compiler.kernels.gemm.kernel import Gemm, multiples_of_8
 from kforge.compiler.kernels.gemm.model import Problem
@@ -66,7 +67,8 @@ class ChunkGemm(Gemm):
         problem = super()._problem(sizes)
         if self._makes:
             return problem._replace(n=-(-problem.n // 8) * 8)
-        return problem._replace(epilogue_reads=4) if self._adds else problem
+        # Floats take the room of two results
+        return problem._replace(epilogue_reads=4, results=2, adds=True) if self._adds else problem
 
     def _configs(self, sizes: Sizes, *wanted: Engine) -> list[GemmConfig]:
         return list(filter(self._takes, super()._configs(sizes, *wanted)))
@@ -92,7 +94,15 @@ class ChunkGemm(Gemm):
     # ---- Emitting
 
     def headers(self, config: GemmConfig) -> set[str]:
-        return super().headers(config) | {"chunked/operand.cuh"}
+        return super().headers(config) | {"chunked/operand.cuh", *["chunked/sums.cuh"] * self._adds_by_tma(config)}
+
+    def _adds_by_tma(self, config: GemmConfig) -> bool:
+        return self._adds and isinstance(config, WgmmaConfig) and config.epilogue is EpilogueSchedule.TMA_STORE
+
+    def _epilogue_schedule(self, config: WgmmaConfig) -> str:
+        if self._adds_by_tma(config):
+            return f"kforge::StagedSums<{wgmma_model.staged_columns(config, 2, 1)}>"
+        return super()._epilogue_schedule(config)
 
     def _epilogue(self, tma: bool) -> str:
         if self._adds:
@@ -116,7 +126,8 @@ class ChunkGemm(Gemm):
         return [first if self._makes else f"kforge::rows_at({first}, {pitch})" for first, pitch in both]
 
     def _tma_tensors(self) -> str:
-        first, pitch = self._rows_of(self.anchor, self.n)
+        whole = [self._pointer(self.anchor), expressions.size(self.n).text]
+        first, pitch = whole if self._adds else self._rows_of(self.anchor, self.n)
         return f"{{/*source=*/nullptr, /*results=*/{{{first}}}, /*pitches=*/{{{pitch}}}}}"
 
     def describe(self, config: GemmConfig) -> str:

@@ -74,11 +74,7 @@ class GemmConfig(Config):
         if other.split_tail or other.stream_k:
             return False
         if move is Move.WARPGROUP_MMA:
-            return (
-                isinstance(other, WgmmaConfig)
-                and not (other.batched or other.float32)
-                and self.engine is not Engine.WGMMA
-            )
+            return isinstance(other, WgmmaConfig) and not other.batched and self.engine is not Engine.WGMMA
         growth, same_tile = other.tile.m * other.tile.n - self.tile.m * self.tile.n, other.tile == self.tile
         return other.engine is self.engine and {
             Move.LARGER_TILES: growth > 0,
@@ -110,7 +106,7 @@ class WgmmaConfig(GemmConfig):
     """`cluster` is its blocks along M, N and K. `raster_group` is the rows of tiles that it goes down before across.
 
     A `padded` GEMM takes operands of any row length, and an `unaligned` one such a result. Only the tuner, which
-    checks and times it, chooses a `batched` one, or one for `float32`.
+    checks and times it, chooses a `batched` one. In a `ping_pong`, two warpgroups take whole tiles in turn.
     """
 
     TAG = "wgmma_gemm"

@@ -12,6 +12,7 @@ from kforge_toolchain.device import Device
 
 _LENGTHS = {Float32.IN_TF32: 2, Float32.SLICED: 6}  # times K
 _LARGEST_SLICED = 128, 192  # since a tile's sums are held twice
+_PROMOTING = 1.15  # an estimate: the tensor cores wait while FADDs take over their sums
 _LAUNCH_US, _SLICING_BYTES, _TRANSPOSING_BYTES = 2.0, 4 + 3 * 2, 4 + 4
 
 
@@ -30,7 +31,8 @@ def microseconds(config: WgmmaConfig, problem: Problem, left_k_major: bool, devi
     if config.float32 is Float32.IN_TF32:
         copied, each = [problem.m] * (not left_k_major) + [problem.n] * (not problem.right_k_major), _TRANSPOSING_BYTES
     copying = sum(_LAUNCH_US + size * problem.k * each / device.bytes_per_us for size in copied)
-    return copying + wgmma_model.microseconds(config, _in_16_bits(config.float32, problem), device)
+    share = _PROMOTING if config.float32 is Float32.SLICED else 1
+    return copying + share * wgmma_model.microseconds(config, _in_16_bits(config.float32, problem), device)
 
 
 def form_of(config: GemmConfig) -> Float32 | None:

@@ -19,7 +19,7 @@ _ENGINES = (Engine.MMA, Engine.TF32X3, Engine.TF32, Engine.WGMMA)
 class GemmWithReduction(Gemm):
     """It is one more argument of the GEMM's own template, and so has that one's name."""
 
-    ANY_SIZE, MOVE = False, Move.FUSE_REDUCTIONS
+    ANY_SIZE, MOVE, PING_PONGS = False, Move.FUSE_REDUCTIONS, False
     IDEA = "column sums are fused into the GEMM that reads the same tensor"
 
     @classmethod

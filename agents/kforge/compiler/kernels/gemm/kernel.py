@@ -23,6 +23,7 @@ from kforge.compiler.schedule.aliases import count_batch_axes
 from kforge.compiler.schedule.kernel import Kernel
 from kforge.compiler.schedule.program import Program
 from kforge.compiler.schedule.region import Fusion, Read, Refusal, Region, merged
+from kforge.compiler.schedule.work import instructions_of
 from kforge_toolchain.device import Device
 from kforge_toolchain.task import DType, Sizes
 
@@ -34,7 +35,7 @@ MOST_RESULTS = 3  # that TMA can store
 class Gemm(Kernel[GemmConfig]):
     KIND, CONFIG, COST_IS_TIME = "product", GemmConfig, True
     IDEA = "the elementwise work after a GEMM is its epilogue"
-    SIDES = 1
+    SIDES, PING_PONGS = 1, True
 
     def __init__(self, program: Program, fusion: Fusion, device: Device) -> None:
         super().__init__(program, fusion, device)
@@ -128,6 +129,8 @@ class Gemm(Kernel[GemmConfig]):
                 sides=self.SIDES,
                 odd=(left, right),
                 right_k_major=self.right_k_major,
+                instructions=instructions_of(self.program, [each.value for each in self.stored]) / self.SIDES,
+                ping_pongs=self.PING_PONGS and self.portable is Engine.MMA,
             )
         return self._problems[key]
 
@@ -214,6 +217,8 @@ class Gemm(Kernel[GemmConfig]):
     def adapt(self, config: GemmConfig) -> GemmConfig | str:
         if float32_wgmma.form_of(config) and type(self) is not Gemm:
             return "a float32 GEMM on wgmma joins no other work"
+        if isinstance(config, WgmmaConfig) and not self.PING_PONGS:
+            config = config.model_copy(update={"ping_pong": False})
         return (config if type(self) is Gemm else split_tail.without_tail(config)).model_copy(
             update={"left_sums": False}
         )
@@ -302,7 +307,9 @@ class Gemm(Kernel[GemmConfig]):
         return is_fixed and not self._is_strided and self.program.cover.regions[0] is not self.fusion.parts[0]
 
     def _epilogue_schedule(self, config: WgmmaConfig) -> str:
-        return library.epilogue_schedule(config, len(self._results), self._source is not None, self.SIDES)
+        return library.epilogue_schedule(
+            config, len(self._results), len(self._tile_reads), bool(self._source), self.SIDES
+        )
 
     def describe(self, config: GemmConfig) -> str:
         fused = [f"{', '.join(part.name for part in self.fusion.parts)} in one kernel"] * self.REVERSIBLE

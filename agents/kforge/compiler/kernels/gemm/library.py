@@ -45,13 +45,16 @@ def headers(config: GemmConfig) -> set[str]:
     return found
 
 
-def epilogue_schedule(config: WgmmaConfig, results: int, has_source: bool, sides: int) -> str:
+def epilogue_schedule(config: WgmmaConfig, results: int, reads: int, has_source: bool, sides: int) -> str:
     if config.epilogue is not EpilogueSchedule.TMA_STORE:
         name = "Direct" if config.epilogue is EpilogueSchedule.DIRECT else "Pooled"
         return f"kforge::{name}<{'/*ALIGNED=*/false' * config.unaligned}>"
-    has_source &= wgmma_model.staged_columns(config, results, sides) == config.tile.n // sides
+    columns = wgmma_model.staged_columns(config, results, sides)
+    has_source &= columns == config.tile.n // sides
+    if config.ping_pong and config.tile.n > 128 and reads and columns % 64 == 0 and not has_source:
+        columns -= 32  # a narrower box has fewer loads in flight, for which registers are short
     extras = [str(results), "/*SOURCE=*/true"][: 2 if has_source else results > 1]
-    return f"kforge::Staged<{', '.join([str(wgmma_model.staged_columns(config, results, sides)), *extras])}>"
+    return f"kforge::Staged<{', '.join([str(columns), *extras])}>"
 
 
 def portable_call(name: str, config: GemmConfig, prefetches: bool) -> str:

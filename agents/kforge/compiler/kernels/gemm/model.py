@@ -35,6 +35,7 @@ class Problem(NamedTuple):
 
     `results` counts its outputs if TMA can store them all, and `source` is whether it can fetch one of its inputs.
     A dual GEMM has two `sides`, and `n` counts the columns of both. An `odd` operand has 16-bit rows of odd length.
+    The epilogue takes `instructions` for each element, and one that `adds` to its result may leave that to TMA.
     """
 
     batches: int
@@ -51,6 +52,8 @@ class Problem(NamedTuple):
     odd: tuple[bool, bool] = (False, False)
     right_k_major: bool = True
     instructions: float = 0
+    adds: bool = False
+    ping_pongs: bool = False
 
 
 class _Traits(NamedTuple):

@@ -19,6 +19,8 @@ def configs(plain: Iterable[GemmConfig], problem: Problem, device: Device) -> It
         if isinstance(config, WgmmaConfig):
             if config.epilogue is EpilogueSchedule.CLUSTER_SPLIT_K or config.padded or math.prod(config.cluster) > 2:
                 continue
+            if config.ping_pong:
+                continue
             blocks = wgmma_model.occupancy(config, problem)
         else:
             blocks = model.occupancy(config, device)

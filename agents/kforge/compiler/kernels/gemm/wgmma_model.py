@@ -28,7 +28,14 @@ _LATENCY_US, _ISSUE_US, _START_US, _CLUSTER_US, _FILL_US_PER_BYTE = 0.75, 0.11, 
 _FINISH_US = {_TMA_STORE: 0.26, _DIRECT: 1.14, _CLUSTER_SPLIT_K: 5.0}  # of a 128 x 128 tile
 _TURN_US, _SOURCE_US = 0.3, 1.5  # estimated, not fitted
 _READ_COST, _WRITE_COST, _MULTICAST_COST = 1.22, 0.85, 1.02
+_PING_PONG_MULTICAST_COST = 0.99
 _SECOND_STAGE_US, _PARTIALS_TRAFFIC = 2.0, 4.7
+# Fitted to a dozen GEMMs with large results on an H200
+_INSTRUCTION_US = 6e-6  # of an epilogue, for one element
+_PLAIN_INSTRUCTIONS, _HIDDEN_INSTRUCTIONS = 3, 7  # that _FINISH_US holds, and that another tile's mainloop hides
+_LOAD_INSTRUCTIONS = 16  # for a byte that is read in the accumulators' layout
+_SHORT_OF_REGISTERS = 0.35  # what such a byte, or a source's, slows the epilogue of the widest ping-pong
+_HELD_OVER_L2, _K_IN_STEP, _LEAST_TURNS, _PING_PONG_COST = 1.1, 1024, 4, 1.02
 _CLUSTERED_SHARE = 0.92  # of the multiprocessors, that clusters of over two blocks can use
 
 
@@ -55,9 +62,18 @@ def _configs(problem: Problem, device: Device) -> Iterator[WgmmaConfig]:
         kernel = WgmmaConfig(
             tile=Tile(m, n, _BOX), stages=0, epilogue=epilogue, padded=not problem.aligned, unaligned=unaligned
         )
-        for stages in _stage_counts(kernel, problem):
-            for division in _divisions(kernel, problem, device):
-                yield kernel.model_copy(update={"stages": stages, **division})
+        for each in (kernel, *_ping_pongs(kernel, problem, device)):
+            for stages in _stage_counts(each, problem):
+                for division in _divisions(each, problem, device):
+                    yield each.model_copy(update={"stages": stages, **division})
+
+
+def _ping_pongs(config: WgmmaConfig, problem: Problem, device: Device) -> list[WgmmaConfig]:
+    """Only where both warpgroups get several tiles."""
+    m, n, _ = config.tile
+    has_turns = problem.m * problem.n >= _LEAST_TURNS * m * n * device.multiprocessors
+    suits = problem.ping_pongs and config.epilogue is _TMA_STORE and m == 128 and n in (128, 192)
+    return [config.model_copy(update={"ping_pong": True})] * (suits and has_turns)
 
 
 def _stage_counts(config: WgmmaConfig, problem: Problem) -> set[int]:
@@ -66,12 +82,14 @@ def _stage_counts(config: WgmmaConfig, problem: Problem) -> set[int]:
     stage, results, sides = _stage_bytes(config), problem.results, problem.sides
     narrowest = _BOX if results < 3 else 32  # three results in whole boxes would cost the largest tile a stage
     least = {_ALL_BYTES: _finish_bytes(config, results, sides, n if problem.source else narrowest)}
+    if config.ping_pong:  # its loads are hidden, so a source need not come by TMA
+        least = {_ALL_BYTES: _finish_bytes(config, results, sides, narrowest)}
     if m * n <= 64 * 128:
         least[_HALF_BYTES] = _finish_bytes(config, results, sides, n)
     rooms = {budget - taken for budget, taken in least.items()} | {
         _ALL_BYTES - _finish_bytes(config, results, sides, n)
     }
-    return {count for room in rooms if (count := min(room // stage, _MOST_STAGES)) >= 3}
+    return {count for room in rooms if (count := min(room // stage, _MOST_STAGES)) >= 3 + config.ping_pong}
 
 
 def _divisions(config: WgmmaConfig, problem: Problem, device: Device) -> Iterator[dict[str, object]]:
@@ -129,6 +147,36 @@ def occupancy(config: WgmmaConfig, problem: Problem) -> int:
     return 2 if is_small and shared_bytes(config, problem.results, problem.sides) <= _HALF_BYTES + 1024 else 1
 
 
+def _stall(config: WgmmaConfig, problem: Problem, device: Device) -> float:
+    """What a long epilogue adds to a tile, or a result that L2 cannot hold.
+
+    All blocks finish their tiles together, so what they cannot leave in shared memory waits for DRAM. Over a
+    long K they drift apart.
+    """
+    area, width = config.tile.m * config.tile.n, config.tile.n // problem.sides
+    by_tma = config.epilogue is _TMA_STORE
+    loads = _LOAD_INSTRUCTIONS * (problem.epilogue_reads * problem.sides - 2 * problem.source) * by_tma
+    free = _HIDDEN_INSTRUCTIONS if occupancy(config, problem) > 1 else _PLAIN_INSTRUCTIONS
+    computing = max(problem.instructions + loads * (not problem.adds) - free, 0) * area * _INSTRUCTION_US
+    written = problem.batches * problem.m * problem.n * problem.epilogue_writes
+    if written <= _HELD_OVER_L2 * device.l2_bytes:
+        return computing
+    staged = staged_columns(config, problem.results, problem.sides) if by_tma else 0
+    burst = area * (1 - staged / width) * problem.epilogue_writes * device.multiprocessors
+    burst *= (2 if problem.adds else min(_K_IN_STEP / problem.k, 1)) * (1 - device.l2_bytes / written)
+    return math.hypot(computing, burst / device.bytes_per_us)
+
+
+def _in_turn(config: WgmmaConfig, problem: Problem, turns: int, mainloop: float, finish: float) -> float:
+    """A ping-pong. One warpgroup takes twice as long over an epilogue as two, and only a short one is free."""
+    area = config.tile.m * config.tile.n
+    loaded = problem.epilogue_reads * (config.tile.n > 128 and not problem.adds)
+    each = area * _INSTRUCTION_US * (1 + _SHORT_OF_REGISTERS * loaded)
+    mainloop = _PING_PONG_COST * mainloop + max(problem.instructions - _HIDDEN_INSTRUCTIONS, 0) * each
+    alone = 2 * (finish + problem.instructions * each)
+    return turns * max(mainloop, (mainloop + alone) / 2) + alone
+
+
 def microseconds(config: WgmmaConfig, problem: Problem, device: Device) -> float:
     (m, n, _), (down, across, along_k) = config.tile, config.cluster
     flops_per_us, bytes_per_us = rates(Engine.WGMMA, device)
@@ -143,12 +191,17 @@ def microseconds(config: WgmmaConfig, problem: Problem, device: Device) -> float
     together = min(turns, occupancy(config, problem))
     multiply = 2 * area * _BOX / (_PEAK * flops_per_us / device.multiprocessors)
     loads = _stage_bytes(config) / _INGEST_BYTES_PER_US, _LATENCY_US / (config.stages - 1) / together
-    each = slowest(multiply, *loads, _ISSUE_US, sharpness=_SHARPNESS) * (_MULTICAST_COST if down * across > 1 else 1)
+    each = slowest(multiply, *loads, _ISSUE_US, sharpness=_SHARPNESS)
+    each *= (_PING_PONG_MULTICAST_COST if config.ping_pong else _MULTICAST_COST) if down * across > 1 else 1
     finish = _FINISH_US[config.epilogue] * area / 128**2 * (1 - 1 / along_k if along_k > 1 else 1)
     finish *= 2 if config.unaligned or (problem.source and config.epilogue is _DIRECT) else 1
     # Between two tiles a block waits, unless another takes its turn; for a source too, if the sum is short
     gap = _TURN_US + (problem.source * max(0, _SOURCE_US - steps * each))
-    busy = turns * (steps * each + finish) + (turns - 1) * gap / together**2
+    if config.ping_pong:
+        busy = _in_turn(config, problem, turns, steps * each, finish + gap)
+    else:
+        finish += _stall(config, problem, device) * (config.splits * along_k == 1)
+        busy = turns * (steps * each + finish) + (turns - 1) * gap / together**2
     busy += (config.epilogue is _CLUSTER_SPLIT_K) * (math.ceil(turns / together) - 1) * _START_US
 
     # Memory, and what comes before and after

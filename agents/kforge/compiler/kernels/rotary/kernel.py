@@ -32,7 +32,7 @@ class _Rotary(Fusion):
 class RotaryGemm(JoinedGemm):
     """Its parts are the GEMM and a pointwise kernel."""
 
-    ENGINES = (Engine.MMA, Engine.WGMMA)
+    ENGINES, PING_PONGS = (Engine.MMA, Engine.WGMMA), False
     IDEA = "a rotary embedding is its projection's epilogue"
     fusion: _Rotary
 

@@ -32,7 +32,7 @@ _INSTRUCTIONS_PER_US, _FINISH_US = 128 * 1750, 2.0  # of a multiprocessor
 class GemmWithStatistics(JoinedGemm):
     """Its parts are the GEMM, a row kernel that stores only `weighted` rows, and those that pick an element a row."""
 
-    ENGINES = (Engine.MMA, Engine.TF32X3, Engine.TF32, Engine.WGMMA)
+    ENGINES, PING_PONGS = (Engine.MMA, Engine.TF32X3, Engine.TF32, Engine.WGMMA), False
     IDEA = "a GEMM's epilogue takes the statistics of its rows"
 
     def __init__(self, program: Program, fusion: Fusion, device: Device) -> None:

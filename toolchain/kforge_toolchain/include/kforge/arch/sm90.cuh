@@ -134,13 +134,12 @@ KFORGE_DEVICE uint32_t swizzle(uint32_t offset) {
 
 // A tensor map of a 16-bit tensor. Axes go outermost first, as in NumPy, and the last is contiguous. `strides` are
 // those of the others, in elements and multiples of 8. A box is at most 256 along each axis, and 16, 32 or 64 along the
-// last. In shared memory it is dense and swizzled. With IN_TF32 the elements are floats, which are rounded as they are
-// loaded, and half as many make a stride or a box's row.
-template <int RANK, bool IN_TF32 = false>
+// last. In shared memory it is dense and swizzled. TYPE may be FLOAT32, or TFLOAT32, which rounds floats as it loads
+// them. Then half as many elements make a stride or a box's row.
+template <int RANK, CUtensorMapDataType TYPE = CU_TENSOR_MAP_DATA_TYPE_UINT16>
 KFORGE_HOST CUtensorMap make_tensor_map(const void* tensor, const int64_t (&sizes)[RANK],
                                         const int64_t (&strides)[RANK - 1], const int64_t (&box)[RANK]) {
-  constexpr int BYTES = IN_TF32 ? 4 : 2;
-  constexpr CUtensorMapDataType TYPE = IN_TF32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
+  constexpr int BYTES = TYPE == CU_TENSOR_MAP_DATA_TYPE_UINT16 ? 2 : 4;
   static_assert(2 <= RANK && RANK <= 5, "a tensor map has 2 to 5 axes");
   static void* encode = nullptr;
   if (!encode) cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &encode, 12000, cudaEnableDefault, nullptr);
@@ -192,6 +191,12 @@ KFORGE_DEVICE void tma_load(void* to, const CUtensorMap& map, int row, int colum
 // Out-of-bounds elements are dropped.
 KFORGE_DEVICE void tma_store(const void* from, const CUtensorMap& map, int row, int column) {
   asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
+               ::"l"(&map), "r"(column), "r"(row), "r"(shared_address(from)) : "memory");
+}
+
+// The same, but it adds the box to what is there, by atomics. The map's type is FLOAT32.
+KFORGE_DEVICE void tma_add(const void* from, const CUtensorMap& map, int row, int column) {
+  asm volatile("cp.reduce.async.bulk.tensor.2d.global.shared::cta.add.bulk_group [%0, {%1, %2}], [%3];"
                ::"l"(&map), "r"(column), "r"(row), "r"(shared_address(from)) : "memory");
 }
 
