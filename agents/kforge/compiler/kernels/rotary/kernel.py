@@ -10,6 +10,7 @@ from kforge.compiler.kernels import epilogue
 from kforge.compiler.kernels.gemm.config import Engine, EpilogueSchedule, GemmConfig, WgmmaConfig
 from kforge.compiler.kernels.gemm.joined import JoinedGemm
 from kforge.compiler.kernels.gemm.kernel import Gemm, under_tma_limit
+from kforge.compiler.kernels.gemm.model import Problem
 from kforge.compiler.kernels.pointwise.kernel import Pointwise
 from kforge.compiler.kernels.rotary.pairs import NoPairs, Pairs
 from kforge.compiler.kernels.rotary.printer import FRAGMENT, TOTALS, PairsBody
@@ -75,6 +76,10 @@ class RotaryGemm(JoinedGemm):
         """A skinny GEMM gains more as half of a dual one."""
         is_other = Engine.SKINNY in Gemm._engines(self, sizes) or not self._pairs.pinned.items() <= sizes.items()
         return [] if is_other or not self._fits_tma(sizes) else super()._engines(sizes)
+
+    def _problem(self, sizes: Sizes) -> Problem:
+        """Its `cost` counts the epilogue's instructions."""
+        return super()._problem(sizes)._replace(instructions=0)
 
     def _configs(self, sizes: Sizes, *wanted: Engine) -> list[GemmConfig]:
         return list(filter(self._holds_pairs, super()._configs(sizes, *wanted)))

@@ -65,8 +65,8 @@ class GemmWithStatistics(JoinedGemm):
     # ---- Planning
 
     def _problem(self, sizes: Sizes) -> Problem:
-        """With nothing to store, the length of the result's rows does not matter."""
-        problem = super()._problem(sizes)
+        """With nothing to store, the length of the result's rows does not matter. Its `cost` counts instructions."""
+        problem = super()._problem(sizes)._replace(instructions=0)
         return problem if self.stored else problem._replace(n=-(-problem.n // 8) * 8)
 
     def _engines(self, sizes: Sizes) -> list[Engine]:
