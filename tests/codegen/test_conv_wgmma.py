@@ -18,9 +18,12 @@ from kforge.codegen.tuning import replaced
 from kforge.compiler.kernels.conv.config import WgmmaConvConfig
 from kforge_toolchain.backends.cpu.emulator import Emulator, build_emulated
 from kforge_toolchain.device import emulated
+from kforge_toolchain.jobs import Sanitize
+from kforge_toolchain.outcomes import Checked
+from kforge_toolchain.pools.local import LocalPool
 from kforge_toolchain.source import Source
 from kforge_toolchain.task import Signature
-from support import hopper
+from support import ROOT, hopper
 
 SM90 = "kforge/arch/sm90.cuh"
 _BARRIERS = """
@@ -117,3 +120,16 @@ def test_the_search_begins_on_wgmma_and_other_sizes_stay_portable():
     plan = planner.plan({"main": Designs(planner).by_shape["main"][0]})
     schedules = plan.shapes["main"], plan.other, planner.first().shapes["main"]
     assert [each.steps[0].config.TAG for each in schedules] == ["wgmma_conv", "implicit_gemm", "implicit_gemm"]
+
+
+@pytest.mark.gpu
+@exhaustive
+def test_the_sanitizers_find_nothing():
+    """The ring goes round."""
+    task = sized(conv_task("conv_transpose", (3, 3), **STRIDED), C=40, K=24)
+    planner = Planner(task, device := hopper())
+    source = Source.of(planner.render(planner.plan({"main": on_wgmma(planner, 1)[0]})))
+    with LocalPool(device, ROOT) as pool:
+        outcome = pool.run(Sanitize(task=task, source=source, seed=1))
+    assert isinstance(outcome, Checked), outcome
+    assert outcome.sanitized, outcome

@@ -17,13 +17,14 @@ _ISSUES_PER_US = 128 * 1700 * 0.8  # of a multiprocessor, counted by threads
 _SETUP, _LOAD, _STORE = 90, 3, 10  # instructions
 _L1_SLOTS = 4  # the issue slots that pass while L1 serves one line
 _FULL = 384  # threads on a multiprocessor that hide its latencies
-_BYTES_IN_FLIGHT = 32  # that a thread must load to keep memory busy
+_FEW_BYTES = 10  # with so many in flight for each thread, memory runs at half its rate
+_GRADIENT_BLOCKS, _MOST_BLOCKS = 2, 2112  # on a multiprocessor, and in all
 _LAUNCH_US = 2.0
 _CODE_SHARE = 1 / 4000  # for each unrolled load, so that a tie goes to the kernel that compiles faster
 _WIDTHS = (1, 2, 4, 7, 8)
 
 
-def configs(problem: Problem) -> Iterator[DirectConfig]:
+def configs(problem: Problem, device: Device) -> Iterator[DirectConfig]:
     """Those that fit the registers. The one with all taps rolled and a single output fits any window."""
     is_gradient, is_line = problem.op == "conv_weight", problem.pixels[:2] == (1, 1)
     for rolled in range(4):
@@ -42,7 +43,24 @@ def configs(problem: Problem) -> Iterator[DirectConfig]:
                 own < 2 * size or own == least for own, size, least in zip(tile, problem.pixels, phases, strict=True)
             )
             if (is_needed and _fits(config, problem)) or (rolled == 3 and config.area == 1):
-                yield from (config.model_copy(update={"splits": n}) for n in ((8, 64, 512) if is_gradient else (1,)))
+                counts = _splits(config, problem, device) if is_gradient else [1]
+                yield from (config.model_copy(update={"splits": n}) for n in counts)
+
+
+def _columns(config: DirectConfig, problem: Problem) -> int:
+    """The blocks of one split of a filter's gradient."""
+    pairs = math.ceil(problem.groups / config.channels) * problem.outputs * problem.inputs
+    return math.ceil(pairs / _lanes(problem)) * problem.taps // math.prod(_inner(config, problem))
+
+
+def _lanes(problem: Problem) -> int:
+    return 16 if problem.channels_last else 1
+
+
+def _splits(config: DirectConfig, problem: Problem, device: Device) -> list[int]:
+    """Those that make whole waves of blocks."""
+    wave = _GRADIENT_BLOCKS * device.multiprocessors
+    return sorted({max(waves * wave // _columns(config, problem), 1) for waves in (1, 2, 6)})
 
 
 def is_short(config: DirectConfig, problem: Problem) -> bool:
@@ -71,6 +89,12 @@ def _halo(config: DirectConfig, problem: Problem) -> list[int]:
         extent = math.ceil(((tile - 1) * step + (taps - 1) * axis.dilation + 1) / problem.phases[at])
         found.append(min(extent, tile * taps))
     return found
+
+
+def _new_inputs(config: DirectConfig, problem: Problem) -> int:
+    """That one sweep takes from memory, for each output."""
+    steps = (1 if problem.op == "conv_transpose" else axis.stride for axis in problem.window)
+    return math.prod(map(min, steps, _inner(config, problem)))
 
 
 def _fits(config: DirectConfig, problem: Problem) -> bool:
@@ -108,16 +132,17 @@ def microseconds(config: DirectConfig, problem: Problem, device: Device) -> floa
     if is_gradient:
         whole = math.prod(size // own * own / size for size, own in zip(problem.pixels, spans, strict=True))
         alone = math.prod(config.tile) * (taps * (_LOAD + 2 * vector) + _SETUP)
-        lanes = 16 if problem.channels_last else 1
-        columns = math.ceil(vectors * problem.inputs / lanes) * problem.taps // taps
-        splits = max(1, min(config.splits, tiles * lanes // _THREADS, 2112 // columns))
+        lanes, columns = _lanes(problem), _columns(config, problem)
+        splits = max(1, min(config.splits, tiles * lanes // _THREADS, _MOST_BLOCKS // columns))
         threads = columns * splits * _THREADS
         issues = tiles * columns * lanes * (sweep + _SETUP + (1 - whole) * alone) + threads * taps * vector * 12
+        waves = columns * splits / (_GRADIENT_BLOCKS * device.multiprocessors)
+        idle = math.ceil(waves) / waves * _FULL / (_GRADIENT_BLOCKS * _THREADS)
         moved = problem.bytes + 8 * splits * 4 * problem.groups * problem.outputs * problem.inputs * problem.taps
     else:
         threads, moved = tiles * vectors, problem.bytes
         issues = threads * (sweeps * sweep + _SETUP + config.area * (problem.epilogue_instructions + _STORE / vector))
-    idle = max(1.0, _FULL * device.multiprocessors / threads)
-    starved = max(1.0, _BYTES_IN_FLIGHT / (config.area * problem.operand_bytes[0])) ** 0.5
+        idle = max(1.0, _FULL * device.multiprocessors / threads)
+    starved = 1 + _FEW_BYTES / (config.area * _new_inputs(config, problem) * problem.operand_bytes[0])
     times = issues * idle / (_ISSUES_PER_US * device.multiprocessors), moved * starved / device.bytes_per_us
     return slowest(*times) * (1 + loads * _CODE_SHARE) + _LAUNCH_US * len(problem.operand_bytes)

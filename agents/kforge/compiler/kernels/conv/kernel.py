@@ -102,7 +102,7 @@ class Convolution(Kernel[WindowConfig]):
 
     def _portable(self, sizes: Sizes) -> list[WindowConfig]:
         problem = self._problem(sizes)
-        found: list[WindowConfig] = list(direct_model.configs(problem))
+        found: list[WindowConfig] = list(direct_model.configs(problem, self.device))
         if self._has_cores and not self._is_depthwise:
             found += implicit_model.configs(problem, self._core_type.size, self.device)
         return found
@@ -120,9 +120,8 @@ class Convolution(Kernel[WindowConfig]):
     def simplest_configs(self, sizes: Sizes) -> list[WindowConfig]:
         """Direct kernels that take any size, and compile quickly."""
         problem = self._problem(sizes)
-        return [
-            x for x in direct_model.configs(problem) if direct_model.is_short(x, problem) and not self.conditions(x)
-        ]
+        found = direct_model.configs(problem, self.device)
+        return [x for x in found if direct_model.is_short(x, problem) and not self.conditions(x)]
 
     def cost(self, config: WindowConfig, sizes: Sizes) -> float:
         if isinstance(config, ImplicitConfig):

@@ -15,7 +15,10 @@ _MASK_BITS, _MOST_PHASES = 31, 64
 _SPARE_REGISTERS = 32
 _LEAST_L1 = 32 << 10
 _CLOCKS_PER_US = 1700
-_LAUNCH_US = 2.0
+_LAUNCHES_US = 5.0
+# Fitted on an H200
+_STEP, _OWN_LOADS, _TENSOR_SHARE, _LOADS = 500, 2.0, 0.58, 3.7
+_EPILOGUE, _INSTRUCTION, _STORE = 240, 0.62, 9.4
 
 
 def configs(problem: Problem, device: Device) -> Iterator[WgmmaConvConfig]:
@@ -49,12 +52,9 @@ def microseconds(config: WgmmaConvConfig, problem: Problem, device: Device) -> f
     slices, at_once = problem.groups * math.ceil(problem.outputs / n), device.multiprocessors * config.blocks
     tiles = math.ceil(problem.batch * pixels / m / max(at_once // slices, 1)) * math.ceil(slices / at_once)
 
-    # Clocks of a warpgroup's tile
-    products = (1 if problem.in_tf32 else 3) * k / 8
-    tensor = steps * products * max(n, 32) / 2
-    issue = steps * (3.5 * k + n / 2 + 60) + math.prod(problem.phases) * (
-        n / 2 * (problem.epilogue_instructions + 8) + 100
-    )
-    tile = slowest(tensor, issue, sharpness=2)
-    main = tiles * tile * m / 64 * config.blocks / _CLOCKS_PER_US
-    return slowest(main, problem.bytes / device.bytes_per_us) + 3 * _LAUNCH_US
+    # In clocks. A warpgroup's own work in a step comes in turn, and the others' hides only in part behind it.
+    warpgroups, tensor = m // 64 * config.blocks, (1 if problem.in_tf32 else 3) * k * n / 16
+    step = _STEP + _OWN_LOADS * k + tensor + warpgroups * (_TENSOR_SHARE * tensor + _LOADS * k)
+    epilogue = _EPILOGUE + warpgroups * n * (_INSTRUCTION * problem.epilogue_instructions + _STORE)
+    main = tiles * (steps * step + math.prod(problem.phases) * epilogue) / _CLOCKS_PER_US
+    return slowest(main, problem.bytes / device.bytes_per_us) + _LAUNCHES_US

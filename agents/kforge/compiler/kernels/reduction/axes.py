@@ -152,6 +152,7 @@ def _problem(program: Program, region: Region, code: AxesPrinter) -> Problem:
     early = len(code.early)
     return Problem(
         is_inner=code.is_inner,
+        element_bytes=program.task.dtype.size,
         reads=tuple(loaded(each.loads) or picked for each in (*code.levels, *[code.last] * bool(code.last.stores))),
         held_bytes=loaded(code.held),
         streamed_bytes=loaded([load for load in code.last.loads if load not in code.held]),

@@ -12,6 +12,7 @@ from kforge_toolchain.device import Device
 VECTOR, ENOUGH_BLOCKS, _THREADS, _WARP, _STREAMS = 8, 1056, 256, 32, 4  # as in the headers
 _REGISTERS, _MOST_HELD = 65536, 64
 _CLOCKS_PER_US, _PLACE_INSTRUCTIONS, _MERGE_INSTRUCTIONS = 1750, 25, 6
+_SHORT_PIECE = 28  # bytes; pieces of this length take memory twice as long
 _LATENCY_US, _BARRIER_US, _EXCHANGE_US, _LAUNCH_US, _L2_TRIP_US = 1.2, 0.2, 2.5, 2.0, 0.4
 
 
@@ -55,6 +56,7 @@ class Problem(NamedTuple):
     """Bytes and instructions are for one element. `reads` has the bytes of each pass, and `words` are of all totals."""
 
     is_inner: bool
+    element_bytes: int
     reads: tuple[int, ...]
     held_bytes: int
     streamed_bytes: int
@@ -128,7 +130,9 @@ def microseconds(config: AxesConfig, problem: Problem, device: Device) -> float:
         between = elements * moved * (1 if splits > 1 else at_once / blocks)
         moved += sum(problem.reads[1:]) * (1 - 0.8 * min(device.l2_bytes / 2 / max(between, 1), 1))
     # Short pieces use only a part of each line. Few blocks end unevenly, and blocks that wait have no loads in flight.
-    loss = (0.1 if problem.is_inner else 0.5) / width**2 + 0.05 * device.multiprocessors / blocks
+    piece = width * VECTOR * problem.element_bytes
+    loss = 0.1 / width**2 if problem.is_inner or problem.tiles(width) == 1 else (_SHORT_PIECE / piece) ** 2
+    loss += 0.05 * device.multiprocessors / blocks
     memory = elements * moved / device.bytes_per_us * (1 + loss + 0.1 * (config.resident and splits > 1))
 
     apart = 1 if problem.is_inner else width
@@ -142,6 +146,7 @@ def microseconds(config: AxesConfig, problem: Problem, device: Device) -> float:
     )
     trip += _EXCHANGE_US * levels * (config.resident and splits > 1) + 2 * own / _CLOCKS_PER_US
     launches = 0 if splits == 1 else 1 if config.resident else levels * (1 + (splits * apart > 2 * _THREADS))
-    # A thread fetches its share of the partials one after the other, while nothing else runs
-    fetches = (splits - 1) // (_THREADS // apart) * problem.totals
+    # A thread fetches its share of the partials in turns, while nothing else runs
+    together = 4 if problem.words == problem.totals and not (config.resident or problem.is_inner) else 1
+    fetches = math.ceil((splits - 1) // (_THREADS // apart) / together) * problem.totals
     return slowest(memory, issue, math.ceil(blocks / at_once) * trip) + _LAUNCH_US * launches + _L2_TRIP_US * fetches

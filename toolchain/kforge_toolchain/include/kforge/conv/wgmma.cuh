@@ -40,6 +40,7 @@ struct WgmmaConv {
     float weights[1 + SPLIT][OWN][BN][4];  // hi and lo, without a swizzle
     Places places[4];                      // for each lane of a quad
   };
+  static constexpr int STEP_BYTES = sizeof(Step::weights) + sizeof(Step::places);
   struct Shared {
     Step steps[STAGES];
     // A warp's results, with its phases along the width in turns. The padding avoids bank conflicts.
@@ -132,8 +133,8 @@ struct WgmmaConv {
       const unsigned stage = turn % STAGES;
       shared.empty[stage].wait(turn / STAGES % 2 ^ 1);
       if (elect_one()) {
-        shared.full[stage].arrive_expect_tx(sizeof(Step));
-        bulk_load(shared.steps + stage, packed + job.steps.take(turn), sizeof(Step), shared.full[stage]);
+        shared.full[stage].arrive_expect_tx(STEP_BYTES);
+        bulk_load(shared.steps + stage, packed + job.steps.take(turn), STEP_BYTES, shared.full[stage]);
       }
     };
     if (threadIdx.x < STAGES) {

@@ -45,29 +45,36 @@ struct Mailbox {
     return drawn;
   }
 
-  // `place` counts words.
+  // `place` counts words, and a value's lie `stride` apart.
   template <class T>
-  KFORGE_DEVICE void publish(int64_t place, const T& value) const {
+  KFORGE_DEVICE void publish(int64_t place, const T& value, int stride = 1) const {
     uint64_t* to = words + 1 + place;
     move_words(value, [&](uint32_t word) {
-      asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(to++), "l"(uint64_t(1) << 32 | word) : "memory");
-      return word;
+      asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(to), "l"(uint64_t(1) << 32 | word) : "memory");
+      return to += stride, word;
     });
   }
 
   template <class T>
-  KFORGE_DEVICE T await(int64_t place) const {
+  KFORGE_DEVICE T await(int64_t place, int stride = 1) const {
     for (;;) {
       const uint64_t* from = words + 1 + place;
       uint32_t ready = 1;
       const T value = move_words(T{}, [&](uint32_t) {
         uint64_t flagged;
-        asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(flagged) : "l"(from++) : "memory");
+        asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(flagged) : "l"(from) : "memory");
         ready &= uint32_t(flagged >> 32);
-        return uint32_t(flagged);
+        return from += stride, uint32_t(flagged);
       });
       if (ready) return value;
     }
+  }
+
+  // What an earlier launch has published. With no flag to test, several reads overlap.
+  template <class T>
+  KFORGE_DEVICE T read(int64_t place, int stride) const {
+    const uint64_t* from = words + 1 + place;
+    return move_words(T{}, [&](uint32_t) { return from += stride, uint32_t(from[-stride]); });
   }
 };
 

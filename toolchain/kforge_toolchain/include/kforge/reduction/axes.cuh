@@ -207,7 +207,7 @@ class AxesReduction {
     const bool is_own = RESIDENT || !is_split() || level == job_.level;
     const bool folds = !RESIDENT && job_.folds && level + 1 == job_.level;
     const auto publish = [&](const auto& own, int offset) {
-      if (threadIdx.x < apart()) job_.partials.publish(slot(own, offset, split_), own);
+      if (threadIdx.x < apart()) job_.partials.publish(slot(offset, split_), own, in_group());
     };
     // Over the block's own terms, and then over the splits' partials
 #pragma unroll 1
@@ -324,17 +324,20 @@ class AxesReduction {
     for (int other = far; other < size; other += far) merge(own, of_thread(first + other));
   }
 
-  template <class Op>
-  KFORGE_DEVICE int64_t slot(const Totals<Op>&, int offset, unsigned split) const {
-    return (group_ * job_.words + offset) * job_.splits * apart() + (split * apart() + (INNER ? 0 : lane_)) * WORDS<Totals<Op>>;
+  // A group's partials lie word by word, so that a warp's reads coalesce.
+  KFORGE_DEVICE int in_group() const { return job_.splits * apart(); }
+  KFORGE_DEVICE int64_t slot(int offset, unsigned split) const {
+    return (group_ * job_.words + offset) * in_group() + split * apart() + (INNER ? 0 : lane_);
   }
 
   template <class Op>
   KFORGE_DEVICE void gather(Totals<Op>& own, int offset, unsigned count) const {
     own = totals<Op>();
-#pragma unroll 1
-    for (unsigned split = INNER ? threadIdx.x : slice_; split < count; split += INNER ? THREADS : job_.slices)
-      merge(own, job_.partials.template await<Totals<Op>>(slot(own, offset, split)));
+#pragma unroll(RESIDENT || INNER || WORDS<Totals<Op>> > SPAN ? 1 : 4)
+    for (unsigned split = INNER ? threadIdx.x : slice_; split < count; split += INNER ? THREADS : job_.slices) {
+      if constexpr (RESIDENT) merge(own, job_.partials.template await<Totals<Op>>(slot(offset, split), in_group()));
+      else merge(own, job_.partials.template read<Totals<Op>>(slot(offset, split), in_group()));
+    }
   }
 
   const AxesGrid& job_;
