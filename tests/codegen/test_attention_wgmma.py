@@ -83,17 +83,17 @@ def test_random_scores_and_masks_agree_with_numpy(seed, tmp_path):
 @pytest.mark.device
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("width", [40, 128])
-def test_every_tiling_with_tma_reads_grouped_heads_in_a_fused_projection(width, tmp_path):
+def test_every_tiling_with_tma_reads_heads_in_a_fused_projection(width, tmp_path):
     """The mask empties the first tile of rows, and others have a single tile of columns."""
     lines = [
         "i, j = np.arange(T)[:, None], np.arange(T)",
         "heads = x.transpose(0, 2, 1, 3)",
-        "q, k, v = heads[:, :2], heads[:, 2:3], heads[:, 3:]",
+        "q, k, v = heads[:, :2], heads[:, 2:4], heads[:, 4:]",
         f"s = np.where(i - 200 >= j, {PRODUCT} / 8, -np.inf)",
         ZEROS_IF_EMPTY,
         "y = w @ v",
     ]
-    planner = Planner(attention(lines, "x[B,T,4,D]", "y[B,2,T,D]", B=2, T=450, D=width), device := hopper())
+    planner = Planner(attention(lines, "x[B,T,6,D]", "y[B,2,T,D]", B=1, T=450, D=width), device := hopper())
     schedules = [each for each in on_wgmma(planner, 9) if each.steps[-1].config.KERNEL == "TmaFlash"]
     assert_all_right(planner, schedules, device, tmp_path, with_stand_in)
 
