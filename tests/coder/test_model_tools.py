@@ -62,9 +62,10 @@ def test_a_skipped_attempt_costs_one_reply_and_is_a_round_without_a_gain(tmp_pat
     assert "as it saw no gain to be had" in text_of(requests[-1])
 
 
-def test_a_version_that_passed_its_check_is_not_lost_with_a_skip(tmp_path):
-    result, _ = one_round(tmp_path, [calls(write("50 us"), "check", write("fails build"), "skip")])
-    assert (result.winner, result.speedup) == (1, 2)
+@pytest.mark.parametrize(("fate", "winner"), [("50 us", 1), ("500 us", 0)])
+def test_a_skip_hands_in_a_checked_version_only_if_it_was_faster(tmp_path, fate, winner):
+    result, _ = one_round(tmp_path, [calls(write(fate), "check", write("fails build"), "skip")])
+    assert result.winner == max(read_history(Path(result.run)).candidates) == winner
 
 
 @pytest.mark.parametrize("has_chat", [True, False])

@@ -70,11 +70,16 @@ class Workspace:
 
     @property
     def best(self) -> str | None:
-        """The fastest new version that has passed a check, and where nothing is timed the last."""
+        """The fastest new version that has passed a check, and where nothing is timed the last.
+
+        After a skip, one that was timed counts only if it beat the leader.
+        """
         text, passed = self.start, list[tuple[float, int, str]]()
+        is_skipped = any(use.tool == "skip" and use.ok for use in self.attempt.uses)
         for use in self.attempt.uses:
             text = text if use.text is None else use.text
-            if use.passed and self.twin_of(text) is None:
+            is_given_up = is_skipped and use.speedup is not None and use.speedup <= 1
+            if use.passed and not is_given_up and self.twin_of(text) is None:
                 passed.append((use.speedup or 0, len(passed), text))
         return max(passed)[-1] if passed else None
 
