@@ -198,7 +198,14 @@ def test_a_mask_that_is_cut_to_the_length_leaves_every_length_up_to_its_own(leng
     assert task.constraints == ("T <= 16",) and "T" in task.dynamic
 
 
-@pytest.mark.parametrize("question", ["cut.is_contiguous()", "cut.contiguous() is cut"])
+@pytest.mark.parametrize(
+    "question",
+    [
+        "cut.is_contiguous()",
+        "cut.contiguous() is cut",
+        pytest.param("cut.flatten()._is_view()", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_a_module_that_asks_for_the_layout_of_a_cut_mask_gets_the_real_one(question, read_function):
     expression = f"(cut := m.mask[: x.shape[1], : x.shape[1]]) @ x * (1 + ({question}))"
     task, module = read_function(expression, "x=3x16x8", parts="mask=torch.ones(16, 16).tril()")

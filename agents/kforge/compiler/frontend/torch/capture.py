@@ -221,7 +221,7 @@ class _NoLayouts(TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         name = getattr(function, "__name__", "")
         may_copy = name == "contiguous" and any(torch._C._is_alias_of(args[0], each) for each in self._with_gaps)
-        if may_copy or name.startswith(("is_contiguous", "stride", "storage_offset", "dim_order")):
+        if may_copy or name.startswith(("is_contiguous", "stride", "storage_offset", "dim_order", "_is_view")):
             raise Unreadable("it asks for a tensor's layout")
         return function(*args, **(kwargs or {}))
 
