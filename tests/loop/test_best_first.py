@@ -48,6 +48,9 @@ def test_only_the_compilers_kernels_are_taken_to_cache_nothing(tmp_path):
     paths = [x for each in folders for x in (ROOT / each).rglob("*") if x.suffix in (".cuh", ".jinja", ".py")]
     variable = re.compile(r"^(?!//|#define).*__(device|constant|managed)__", re.MULTILINE)
     assert [path for path in paths if variable.search(path.read_text())] == []
+    static = re.compile(r"^ +(?:static|thread_local) (?!constexpr)[^(\n=]*?(\w+)(?:\[\w*\])*(?: =|;|\{)", re.MULTILINE)
+    found = {name for path in paths for name in static.findall(path.read_text())}
+    assert found == {"encode", "devices"}  # on the host: a function of the driver, and streams
 
 
 def search(folder, pool, task=mlp, **options):
