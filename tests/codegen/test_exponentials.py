@@ -9,6 +9,7 @@ from codegen.emulate import DEVICE, run
 from codegen.losses import SIZES, loss, pair_of, small_chunks, step_of
 from codegen.test_chunks import GPT2, HOPPER, assert_passes
 from ir.evaluate import truth
+from ir.references import make_task
 from kforge.codegen import Planner
 from kforge.codegen.designs import Designs
 from kforge.compiler.frontend.passes import split_pair
@@ -98,3 +99,27 @@ def test_the_first_round_times_it_first_and_the_row_kernel_too():
     has_rows = [any(x.kind == "chunk_rows" for step in each.steps for x in step.launches) for each in designs]
     assert not has_rows[0]
     assert any(has_rows)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("outputs", ["dx[B,K]:float32", "dw[K,V]:float32"])
+@small_chunks()
+def test_one_gradient_with_a_temperature_and_masked_columns(outputs):
+    """The weights are MN-major. A negative label is picked but is never hot, so its chunk is made again."""
+    reference = """
+        z = x @ w
+        scores = z / 0.7 + b
+        power = np.exp(scores - scores.max(1)[:, None])
+        total = power.sum(1)
+        y = (np.log(total) + scores.max(1) - z[np.arange(B), labels] / 0.7).sum()
+        d = (power / total[:, None] - (np.arange(V) == labels[:, None])) * g[:, None]
+        dx, dw = d @ w.T, x.T @ d
+        """
+    sizes, inputs = {"B": 40, "K": 12, "V": 131}, "x[B,K] w[K,V] b[V] g[B] labels[B]:int64"
+    task = make_task(inputs, f"y[]:float32 {outputs}", reference, "bfloat16", {"main": sizes})
+    planner, inputs = Planner(task, DEVICE), draw_inputs(task, Path(), sizes, Data(0))
+    inputs["labels"][:] = np.arange(40) * 3
+    inputs["labels"][35], inputs["g"][2], inputs["b"][1::3] = -2, 0, -np.inf
+    (found,) = run(task, planner.render(portable(planner, planner.first())), [(sizes, inputs)])
+    for name, expected in truth(task, sizes, inputs).items():
+        assert np.abs(found[name] - expected).max() <= 0.03 * np.abs(expected).max(), name
