@@ -1,7 +1,6 @@
 """Float32 convolutions on wgmma: on Hopper, or on the emulator with stand-ins for wgmma and the mbarriers."""
 
 import random
-import re
 
 import numpy as np
 import pytest
@@ -24,29 +23,6 @@ from kforge_toolchain.pools.local import LocalPool
 from kforge_toolchain.source import Source
 from kforge_toolchain.task import Signature
 from support import ROOT, hopper
-
-SM90 = "kforge/arch/sm90.cuh"
-_BARRIERS = """
-KFORGE_DEVICE bool elect_one() { return threadIdx.x % 32 == 0; }
-struct Mbarrier {
-  int expected, arrived;
-  KFORGE_DEVICE void init(int arrivals) { expected = arrivals, arrived = 0; }
-  KFORGE_DEVICE void arrive() { atomicAdd(&arrived, 1); }
-  KFORGE_DEVICE void arrive_expect_tx(int) {}
-  KFORGE_DEVICE void wait(int parity) { while (atomicAdd(&arrived, 0) / expected % 2 == parity) {} }
-};
-KFORGE_DEVICE void bulk_load(void* to, const void* from, int bytes, Mbarrier& full) {
-  memcpy(to, from, bytes);
-  full.arrive();
-}
-"""
-
-
-def with_barriers(source):
-    source = with_stand_in(source)
-    sm90 = re.sub(r"(?ms)^KFORGE_DEVICE (bool elect_one|void bulk_load)\(.*?^}$", "", source.headers[SM90])
-    sm90 = re.sub(r"(?ms)^struct Mbarrier {.*?^};$", _BARRIERS, sm90)
-    return source.model_copy(update={"headers": source.headers | {SM90: sm90}})
 
 
 def sized(task, **sizes):
@@ -78,7 +54,7 @@ CASES = {
 def test_it_agrees_with_numpy(case, tmp_path):
     (task, count), device = CASES[case], hopper()
     planner = Planner(task, device)
-    assert_all_right(planner, on_wgmma(planner, count), device, tmp_path, with_barriers)
+    assert_all_right(planner, on_wgmma(planner, count), device, tmp_path, with_stand_in)
 
 
 def outputs_of(task, calls):
@@ -86,7 +62,7 @@ def outputs_of(task, calls):
     text = planner.render(planner.plan({"main": on_wgmma(planner, 1)[0]}))
     if device.is_gpu:
         return run(task, text, calls, device)
-    built = build_emulated(with_barriers(Source.of(text)), Signature(task).header, device)
+    built = build_emulated(with_stand_in(Source.of(text)), Signature(task).header, device)
     return (_run(task, Emulator(built.library, device), sizes, inputs, 0) for sizes, inputs in calls)
 
 

@@ -65,6 +65,11 @@ inline void tma_load(void* to, const CUtensorMap& map, const int64_t (&at)[4], M
 
 inline void tma_prefetch(const CUtensorMap&, const int64_t (&)[4]) {}
 
+inline void bulk_load(void* to, const void* from, int bytes, Mbarrier& full) {
+  memcpy(to, from, bytes);
+  full.count(0, -bytes);
+}
+
 inline void bulk_add(float* to, const void* from, int bytes) {
   stand_in::stores().push_back([=] {
     for (int i = 0; i < bytes / 4; i++) to[i] += static_cast<const float*>(from)[i];

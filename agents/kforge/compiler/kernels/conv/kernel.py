@@ -5,7 +5,7 @@ from typing import ClassVar, NamedTuple
 
 from kforge.compiler.ir import Kind, Node
 from kforge.compiler.ir.geometry import Image
-from kforge.compiler.ir.sizes import ONE, Size, count
+from kforge.compiler.ir.sizes import ONE, Size
 from kforge.compiler.ir.windows import geometry_of
 from kforge.compiler.kernels import epilogue, expressions
 from kforge.compiler.kernels.conv import direct_model, implicit_model, wgmma_model
@@ -91,7 +91,7 @@ class Convolution(Kernel[WindowConfig]):
                 inputs=self._image.shape[1].at(sizes) // groups,
                 outputs=outputs // groups,
                 pixels=tuple(pixels),
-                image_elements=count(self._image.shape).at(sizes),
+                image=tuple(size.at(sizes) for size in five_axes(self._image.shape)[2:]),
                 operand_bytes=tuple(dtype.size for dtype in self._dtypes),
                 bytes=bytes_moved(self.program, self.region, sizes),
                 in_tf32=self._in_tf32,

@@ -22,7 +22,7 @@ class Problem(NamedTuple):
     inputs: int
     outputs: int
     pixels: tuple[int, ...]
-    image_elements: int
+    image: tuple[int, ...]
     operand_bytes: tuple[int, ...]
     bytes: int
     in_tf32: bool
@@ -32,6 +32,10 @@ class Problem(NamedTuple):
     @property
     def phases(self) -> list[int]:
         return [axis.stride if self.op == "conv_transpose" else 1 for axis in self.window]
+
+    @property
+    def image_elements(self) -> int:
+        return self.batch * self.groups * self.inputs * math.prod(self.image)
 
     @property
     def taps(self) -> int:

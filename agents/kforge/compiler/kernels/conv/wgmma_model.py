@@ -26,7 +26,8 @@ def configs(problem: Problem, device: Device) -> Iterator[WgmmaConvConfig]:
         return
     if sum(axis.taps for axis in problem.window) > _MASK_BITS or math.prod(problem.phases) > _MOST_PHASES:
         return
-    if max(problem.image_elements // problem.batch, problem.inputs * problem.taps) >> 30:
+    padded = (size + axis.reach + abs(axis.before) for size, axis in zip(problem.image, problem.window, strict=True))
+    if problem.inputs * math.prod(padded) >> 31:  # a tap's offset has 32 bits
         return
     for n, k, (warpgroups, blocks) in itertools.product(_WIDTHS, _DEPTHS, _BLOCKS):
         registers = n // 2 + (32 if n > 96 else n // 2) + k * (2 + (not problem.in_tf32)) // 2 + _SPARE_REGISTERS

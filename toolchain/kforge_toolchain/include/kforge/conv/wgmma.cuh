@@ -16,7 +16,7 @@
 
 namespace kforge::conv {
 
-// A warpgroup takes 64 pixels. A group's channels of one image must have under 2^31 elements.
+// A warpgroup takes 64 pixels. A group's channels of one padded image must have under 2^31 elements.
 template <class Window, int BN, int BK, int STAGES, int WARPGROUPS, int BLOCKS_, bool SPLIT>
 struct WgmmaConv {
   using D = typename Window::D;
