@@ -7,13 +7,17 @@ import pytest
 from codegen.attentions import HEADS, POSITIONS, PRODUCT, SOFTMAX, attention, masked, passes_of, random_attention
 from codegen.choices import assert_all_right, options, source_of
 from codegen.test_attention import GROUPED, GROUPED_HEADS, slow
-from codegen.test_attention_wgmma import HOPPER, on_few_blocks, with_stand_in
+from codegen.test_attention_wgmma import HOPPER, on_few_blocks, on_wgmma, with_stand_in
 from kforge.codegen import Move, Planner
 from kforge.codegen.designs import Designs
 from kforge.codegen.tuning import replaced
 from kforge_toolchain.build.library import build_library
+from kforge_toolchain.check.sanitize import sanitize
 from kforge_toolchain.device import emulated
+from kforge_toolchain.jobs import Sanitize
 from kforge_toolchain.pools.local import local_device
+from kforge_toolchain.source import Source
+from support import ROOT, hopper
 
 PADDED = "(i + 100 >= j) & (d[:, None, None] > -2)", "d[B,S]:int32"
 
@@ -25,17 +29,17 @@ def fused(planner):
     return schedule, step
 
 
-def tilings(planner, on_wgmma):
+def tilings(planner, has_wgmma):
     """A schedule for each of that engine's configs, the most promising first."""
     (schedule, step), sizes = fused(planner), planner.task.shapes["main"]
     steps = sorted(options(planner, step, sizes), key=lambda each: planner.selector[step].cost(each, sizes))
-    return [replaced(schedule, step, on_few_blocks(each)) for each in steps if bool(each.config.moves) == on_wgmma]
+    return [replaced(schedule, step, on_few_blocks(each)) for each in steps if bool(each.config.moves) == has_wgmma]
 
 
 def assert_right(task, folder, count, device=None):
     """So many tilings on each engine."""
     planner, rng = Planner(task, device := device or local_device()), random.Random(task.reference)
-    found = (tilings(planner, on_wgmma) for on_wgmma in (False, True))
+    found = (tilings(planner, has_wgmma) for has_wgmma in (False, True))
     chosen = [each for own in found for each in rng.sample(own, min(count, len(own)))]
     assert_all_right(planner, chosen, device, folder, with_stand_in)
 
@@ -131,3 +135,14 @@ def test_the_designs_do_not_spill_and_ptxas_serializes_no_gemm(arch, width):
     built = build_library(task, source_of(planner, schedules), device).built
     assert sum(kernel.matrix == "wgmma" for kernel in built.kernels) == (arch == "sm_90a")
     assert built.notes == () and not any(kernel.spill_bytes for kernel in built.kernels)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("direction", "width"), [("forward", 64), ("backward", 128)])
+def test_the_sanitizers_find_nothing_in_the_kernels_with_tma(direction, width):
+    task = getattr(passes_of(masked(*PADDED, B=1, H=2, T=300, S=270, D=width)), direction)
+    planner = Planner(task, device := hopper())
+    schedules = tilings(planner, True) if direction == "backward" else on_wgmma(planner, 1)
+    schedule = next(each for each in schedules if each.steps[-1].config.KERNEL == "TmaFlash")
+    source = Source.of(planner.render(planner.plan({"main": schedule})))
+    assert sanitize(device, ROOT, Sanitize(task=task, source=source, seed=1, thorough=False)).sanitized

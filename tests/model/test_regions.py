@@ -12,7 +12,7 @@ from torch import nn
 
 from kforge.codegen import Planner
 from kforge.compiler.frontend.passes import choices
-from kforge.pytorch import graphs, hold, reading, survey
+from kforge.pytorch import attention, graphs, hold, reading, survey
 from kforge.pytorch.steps import Feed, obstacle_in
 from kforge_toolchain.device import emulated
 from kforge_toolchain.task import load_task
@@ -339,6 +339,41 @@ def test_attentions_region_becomes_a_pair_with_its_kernels(forward, tmp_path, mo
     passes = choices(load_task(task).task, task.parent)[-1]
     for own, count in ((passes.forward, 1), (passes.backward, 2)):
         assert [step.kind for step in Planner(own, emulated()).first().other.steps].count("attention") == count
+
+
+def permuted(h):
+    return h.unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4)
+
+
+def split(h):
+    return [each.view(*each.shape[:2], 2, -1).transpose(1, 2) for each in h.split(16, dim=2)]
+
+
+class Projected(nn.Module):
+    def __init__(self, cut):
+        super().__init__()
+        self.qkv, self.cut = nn.Linear(8, 48), cut
+
+    def forward(self, x):
+        return F.scaled_dot_product_attention(*self.cut(self.qkv(x)), is_causal=True)
+
+
+@pytest.mark.parametrize(
+    ("cut", "length", "on_hopper", "inputs"),
+    [
+        (permuted, 70, True, [1]),
+        (permuted, 70, False, []),
+        pytest.param(split, 70, True, [1], marks=pytest.mark.exhaustive),
+        pytest.param(split, 9, True, [], marks=pytest.mark.exhaustive),
+        pytest.param(lambda h: permuted(h)[..., :66, :], 70, True, [3], marks=pytest.mark.exhaustive),
+    ],
+)
+def test_plain_attention_is_taken_on_hopper_with_its_whole_projection(cut, length, on_hopper, inputs, monkeypatch):
+    monkeypatch.setattr(attention, "_is_hopper", lambda _: on_hopper)
+    model = Projected(cut)
+    fast, found = with_swaps(copy.deepcopy(model), fullgraph=True)
+    assert_same(fast, model, [torch.randn(3, length, 8)], autocast=True)
+    assert [len(each.outline.inputs) for each in found[0] if each.outline.name == "attention"] == inputs
 
 
 @pytest.mark.parametrize(("of_gemms", "of_convolutions"), [("tf32", "ieee"), ("ieee", "tf32")])

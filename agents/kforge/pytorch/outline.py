@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from kforge.pytorch import operators as ops
-from kforge.pytorch.attention import is_fused
+from kforge.pytorch.attention import is_causal, is_fused
 from kforge.pytorch.operators import Node, Role, name_of, value_of
 from kforge.pytorch.regions import Site, operands_of
 
@@ -139,7 +139,8 @@ def _count(tensor: Any) -> int:
 def _flops(node: Node) -> float:
     if is_fused(node):
         keys = ops.factors_of(node)[1]
-        return 2 * hint(keys.shape[-2]) * (_count(ops.factors_of(node)[0]) + _count(value_of(node)))
+        whole = 2 * hint(keys.shape[-2]) * (_count(ops.factors_of(node)[0]) + _count(value_of(node)))
+        return whole / 2 if is_causal(node) else whole
     first, second = map(_count, ops.factors_of(node))
     if name_of(node) in ops.CONVOLUTIONS:
         pixels = first if "transpose" in name_of(node) else _count(value_of(node))
