@@ -362,7 +362,7 @@ class Projected(nn.Module):
     ("cut", "length", "on_hopper", "inputs"),
     [
         (permuted, 70, True, [1]),
-        (permuted, 70, False, []),
+        pytest.param(permuted, 70, False, [], marks=pytest.mark.exhaustive),
         pytest.param(split, 70, True, [1], marks=pytest.mark.exhaustive),
         pytest.param(split, 9, True, [], marks=pytest.mark.exhaustive),
         pytest.param(lambda h: permuted(h)[..., :66, :], 70, True, [3], marks=pytest.mark.exhaustive),
@@ -374,6 +374,19 @@ def test_plain_attention_is_taken_on_hopper_with_its_whole_projection(cut, lengt
     fast, found = with_swaps(copy.deepcopy(model), fullgraph=True)
     assert_same(fast, model, [torch.randn(3, length, 8)], autocast=True)
     assert [len(each.outline.inputs) for each in found[0] if each.outline.name == "attention"] == inputs
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("cut", [permuted, split])
+def test_a_fused_projections_gradient_is_stored_in_place(cut, tmp_path, monkeypatch):
+    monkeypatch.setattr(reading, "run_bounded", in_this_process)
+    monkeypatch.setattr(attention, "_is_hopper", lambda _: True)
+    fast, found = with_swaps(Projected(cut), fullgraph=True)
+    step(fast, [torch.randn(3, 70, 8)], autocast=True)
+    task = reading.read(found[0][-1].outline, [1.0], tmp_path / "region").task
+    backward = choices(load_task(task).task, task.parent)[-1].backward
+    kinds = [step.kind for step in Planner(backward, emulated()).first().other.steps]
+    assert "concatenation" in kinds and "pointwise" not in kinds
 
 
 @pytest.mark.parametrize(("of_gemms", "of_convolutions"), [("tf32", "ieee"), ("ieee", "tf32")])

@@ -33,7 +33,7 @@ def is_causal(node: Node) -> bool:
 
 
 def _arguments(node: Node) -> dict[str, object]:
-    return dict(zip(_SDPA, node.args, strict=False)) | node.kwargs
+    return dict(zip(_SDPA, node.args, strict=False), **node.kwargs)
 
 
 def _fused(node: Node, roles: Mapping[Node, Role]) -> dict[Node, Role]:
@@ -72,7 +72,7 @@ def _is_worth_a_search(node: Node) -> bool:
 
 
 def _is_hopper(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
+    return bool(device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0))
 
 
 def _is_product(node: Node) -> bool:

@@ -310,6 +310,9 @@ class _Printer:
         middle = after[front : len(after) - back]
         if sum(size != 1 for size in middle) <= 1:
             texts = ["1" if size == 1 else "-1" for size in middle]
+        elif self._site.attends and front and len(middle) == 3 and middle[0] == 3 and middle[1] != 1:
+            # Queries, keys and values. Were their count free, their gradients would not be stored in place.
+            texts = ["3", *self._numbers(middle[1:])]
         else:
             texts = (not front and self._leading(middle)) or self._numbers(middle)
         return [*(f"{x}.shape[{at}]" for at in range(front)), *texts, *(f"{x}.shape[{at}]" for at in range(-back, 0))]

@@ -213,8 +213,8 @@ def _expression(size: Any) -> Expression:
 
 
 def _value(expression: Expression, sizes: dict[Expression, int]) -> Expression:
-    """None where it divides by zero."""
-    with contextlib.suppress(ZeroDivisionError):
+    """None where it divides by zero, or takes the remainder of a negative size, which PyTorch asserts against."""
+    with contextlib.suppress(ZeroDivisionError, AssertionError):
         return expression.xreplace({symbol: sympy.Integer(size) for symbol, size in sizes.items()})
     return None
 
