@@ -188,7 +188,8 @@ def wgmma_configs(problem: Problem, device: Device) -> Iterator[MmaAttentionConf
 def _tma_forward(problem: Problem, widths: tuple[int, ...], grid: int) -> Iterator[TmaAttentionConfig]:
     if (problem.products, problem.results) == (1, (1,)):
         for warps, columns in itertools.product(_CONSUMER_REGISTERS, (224, 160, 128, 96, 64)):
-            if _held(problem, 1, columns, widths) + columns // 4 + 32 <= _CONSUMER_REGISTERS[warps]:
+            others = 32 + 16 * bool(problem.column_bytes or problem.loads)
+            if _held(problem, 1, columns, widths) + columns // 4 + others <= _CONSUMER_REGISTERS[warps]:
                 yield TmaAttentionConfig(
                     warps=warps, fragments=1, columns=columns, blocks=1, widths=widths, grid=grid, stages=2
                 )
