@@ -23,7 +23,7 @@ struct alignas(8) Mbarrier {
   void arrive() { count(1, 0); }
   void arrive_expect_tx(int expected) { count(1, expected); }
   void wait(int parity) {
-    while (phase == parity) __nanosleep(0);
+    while (phase == parity) kfemu::poll(this);
   }
 };
 
