@@ -26,9 +26,10 @@ struct Job {
   int64_t dq_floats;  // of a batch
   unsigned* claimed;  // see pipeline.cuh
 
-  // Columns are split until there are about `wanted_blocks`.
+  // Columns are split until there are about `wanted_blocks`. Short groups of rows share tiles only if it `packs`.
   template <class Sweep>
-  static Job of(const Sweep& sweep, Queue& queue, int tile_rows, int tile_columns, int wanted_blocks, bool packs = true) {
+  static Job of(const Sweep& sweep, Queue& queue, int tile_rows, int tile_columns, int wanted_blocks,
+                bool packs = true) {
     constexpr int64_t L2_SHARE = 16 << 20, FEWEST_COLUMNS = 128;
     const Extent extent = sweep.extent();
     const bool packed = packs && extent.rows < 2 * tile_rows && extent.rows % tile_rows;

@@ -1,5 +1,5 @@
-// A sweep on wgmma, for 16-bit types on sm_90a. Each warpgroup owns 64 rows. Tiles come by cp.async, as they do for
-// mma.sync, so operands need no tensor map, and may lie wherever a projection left them.
+// A sweep on wgmma, for 16-bit types on sm_90a. Each warpgroup owns 64 rows. `WgmmaFlash` loads by cp.async, and so
+// takes what pipeline.cuh does not: wide heads, split columns, short groups of rows, and the gradients one by one.
 #pragma once
 
 #include "kforge/arch/sm90.cuh"
@@ -33,7 +33,8 @@ class WgmmaTile : public RowTile<Sweep, WARPS, 1, BN, STAGES, Operands<Sweep, WA
     return reinterpret_cast<float (&)[COLUMNS / 2]>(fragments);
   }
 
-  static KFORGE_DEVICE void multiply(Fragments<Sweep, 1, N>& products, char* shared, unsigned stage, unsigned rows_at = 0) {
+  static KFORGE_DEVICE void multiply(Fragments<Sweep, 1, N>& products, char* shared, unsigned stage,
+                                     unsigned rows_at = 0) {
     const unsigned own = rows_at + warpgroup() * sizeof(Box);
     wgmma_fence();
     for_each<Sweep::PRODUCTS>([&](auto n) {
