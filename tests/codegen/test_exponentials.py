@@ -1,5 +1,6 @@
 """A cross entropy whose GEMM stores exponentials, so that nothing makes a pass over the logits."""
 
+import random
 from pathlib import Path
 
 import numpy as np
@@ -120,6 +121,19 @@ def test_one_gradient_with_a_temperature_and_masked_columns(outputs):
     planner, inputs = Planner(task, DEVICE), draw_inputs(task, Path(), sizes, Data(0))
     inputs["labels"][:] = np.arange(40) * 3
     inputs["labels"][35], inputs["g"][2], inputs["b"][1::3] = -2, 0, -np.inf
+    (found,) = run(task, planner.render(portable(planner, planner.first())), [(sizes, inputs)])
+    for name, expected in truth(task, sizes, inputs).items():
+        assert np.abs(found[name] - expected).max() <= 0.03 * np.abs(expected).max(), name
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("seed", range(3))
+@small_chunks()
+def test_random_variants_and_sizes(seed):
+    rng = random.Random(seed)
+    sizes = {"B": rng.randint(2, 5), "T": rng.randint(3, 30), "K": rng.randint(5, 40), "V": rng.randint(100, 300)}
+    task = step_of(loss(*rng.sample(FITTING, rng.randint(1, 4)), sizes=sizes)).forward
+    planner, inputs = Planner(task, DEVICE), draw_inputs(task, Path(), sizes, Data(seed))
     (found,) = run(task, planner.render(portable(planner, planner.first())), [(sizes, inputs)])
     for name, expected in truth(task, sizes, inputs).items():
         assert np.abs(found[name] - expected).max() <= 0.03 * np.abs(expected).max(), name
