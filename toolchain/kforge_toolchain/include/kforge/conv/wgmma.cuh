@@ -138,7 +138,7 @@ struct WgmmaConv {
       }
     };
     if (threadIdx.x < STAGES) {
-      shared.full[threadIdx.x].init(1), shared.empty[threadIdx.x].init(THREADS / 32);
+      shared.full[threadIdx.x].init(1), shared.empty[threadIdx.x].init(THREADS);
       fence_proxy_async();
     }
     __syncthreads();
@@ -205,7 +205,7 @@ struct WgmmaConv {
 #pragma unroll
             for (int i = 0; i < WN / 2; i++) acc[n / 2 + i] += partial[i];
           }
-          if (!stay && elect_one()) shared.empty[stage].arrive();
+          if (!stay) shared.empty[stage].arrive();
         }
 
         // Epilogue
