@@ -137,7 +137,7 @@ def microseconds(config: DirectConfig, problem: Problem, device: Device) -> floa
         threads = columns * splits * _THREADS
         issues = tiles * columns * lanes * (sweep + _SETUP + (1 - whole) * alone) + threads * taps * vector * 12
         waves = columns * splits / (_GRADIENT_BLOCKS * device.multiprocessors)
-        idle = math.ceil(waves) / waves * _FULL / (_GRADIENT_BLOCKS * _THREADS)
+        idle = math.ceil(waves) / waves
         moved = problem.bytes + 8 * splits * 4 * problem.groups * problem.outputs * problem.inputs * problem.taps
     else:
         threads, moved = tiles * vectors, problem.bytes

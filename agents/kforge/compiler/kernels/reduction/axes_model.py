@@ -71,8 +71,8 @@ class Problem(NamedTuple):
 
     @property
     def batch(self) -> int:
-        """A thread loads about 128 bytes at once."""
-        return 4 if max(self.reads) <= 4 else 2 if max(self.reads) <= 12 else 1
+        """A thread loads about 128 bytes at once, or more where its totals leave room for few threads."""
+        return 4 if max(self.reads) <= (4 if self.is_inner else 6) else 2 if max(self.reads) <= 12 else 1
 
     def tiles(self, width: int) -> int:
         return math.ceil(self.columns / (VECTOR * width))

@@ -184,7 +184,6 @@ struct WgmmaConv {
           uint32_t hi[BK / 8][4], lo[BK / 8][4];
 #pragma unroll
           for (int i = 0; i < BK / 2; i++) split(inputs[i / 2][i % 2], hi[i / 4][i % 4], lo[i / 4][i % 4]);
-          if (turn + 1 < turns) load(turn + 1);
           const unsigned stage = stage_of(turn);
           const uint64_t weights = make_descriptor(shared_address(shared.steps + stage), BN * 16, 128, false);
 #pragma unroll
@@ -198,6 +197,7 @@ struct WgmmaConv {
               wgmma_rs<float, WN, true>(partial, term == 0 ? lo[k] : hi[k], right, i > 0);
             }
             wgmma_commit();
+            if (n == 0 && turn + 1 < turns) load(turn + 1);
             if (n == 0 && !stay && warp == 0 && turn + AHEAD < turns) fill(turn + AHEAD);
             __syncwarp();
             wgmma_wait<0>();
@@ -205,7 +205,7 @@ struct WgmmaConv {
 #pragma unroll
             for (int i = 0; i < WN / 2; i++) acc[n / 2 + i] += partial[i];
           }
-          if (!stay) shared.empty[stage].arrive();
+          if (!stay) shared.empty[stage].arrive();  // every lane, or racecheck sees no order for the others' reads
         }
 
         // Epilogue

@@ -79,12 +79,12 @@ struct Spread {
   }
 };
 
-// It stands in for a vector, and only brings to L2 what that would load.
+// It stands in for an aligned vector, and only brings to L2 what that would load.
 template <bool HALVED>
 struct Prefetched : Spread<HALVED> {
   template <class T>
   KFORGE_DEVICE Packed<T> load(const T* row_start, int64_t stride = 1) const {
-    const int own = this->aligned ? threadIdx.x % 2 * this->HALF : threadIdx.x % SPAN;  // its neighbours take the others
+    const int own = threadIdx.x % 2 * this->HALF;  // its neighbour's is in the other half's sector
     asm volatile("prefetch.global.L2 [%0];" ::"l"(row_start + this->index(own) * stride));
     return {};
   }

@@ -157,8 +157,9 @@ class AxesReduction {
 #pragma unroll
       for (int v = 0; v < VECTORS; v++) held.vectors[v] = read(load, place(v), v);
       __syncwarp();  // or ptxas puts some of the loads off until others have landed
-      // Blocks that wait for each other have no loads in flight, so these keep memory busy meanwhile
-      if (is_split() && row_ + job_.ahead < job_.rows) {
+      // Blocks that wait for each other have no loads in flight, so these keep memory busy meanwhile. Unaligned rows
+      // lose by it
+      if (ALIGNED && is_split() && row_ + job_.ahead < job_.rows) {
 #pragma unroll
         for (int v = 0; v < VECTORS; v++) {
           Prefetched<HALVED> later = {place(v).at};

@@ -25,19 +25,6 @@ struct ScanGrid {
   KFORGE_ANYWHERE int depth_in_warp() const { return least(depth, greatest(32 / width, 1)); }
 };
 
-// A vector of results. With `in_pairs`, each lane of the warp stores one, and they follow each other.
-struct ScanVector : Span {
-  bool in_pairs;
-
-  template <class T, class V>
-  KFORGE_DEVICE void store(T* row_start, const Values<V>& values) const {
-    if constexpr (sizeof(T) == 4) {
-      if (in_pairs) return Packed<T>::of(values).store_in_pairs(row_start + column);
-    }
-    Span::store(row_start, values);
-  }
-};
-
 enum class Along { ROWS, COLUMNS };
 
 // A thread has VECTORS vectors of a tile. With ALIGNED, the rows must be a multiple of SPAN long. Without
@@ -160,10 +147,8 @@ class Scan {
         }
       }
 #pragma unroll
-      for (int v = 0; v < VECTORS; v++) {
-        const bool in_pairs = IN_ROW && ALIGNED && !REVERSE && in_warp_ == 32 && (place(v) | 31) < job_.length;
-        if (wanted < job_.sequences && place(v) < job_.length) store({vector(v), in_pairs}, step(v), results[v]);
-      }
+      for (int v = 0; v < VECTORS; v++)
+        if (wanted < job_.sequences && place(v) < job_.length) store(vector(v), step(v), results[v]);
     }
   }
 
