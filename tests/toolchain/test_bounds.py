@@ -265,6 +265,25 @@ def test_the_equal_gradients_of_labels_round_alike(tmp_path):
     assert misses(usual, {"y": launch(usual, rounds_operands)["y"] * 1.03})
 
 
+def test_rounding_may_turn_on_a_relu_that_is_seldom_on_but_only_near_its_threshold(tmp_path, monkeypatch):
+    """As deep in a network, each column is nearly constant. Twenty are on, the others ever further off."""
+    inputs = "{x: [R, C], w: {shape: [C, N], scale: 0.25}}"
+    reference = (
+        "y = np.maximum((1 + x / 64) @ w - (w.sum(axis=0) + np.arange(N) / 2000 + 0.01 - (np.arange(N) < 20)), 0)"
+    )
+    fields = {"outputs": "{y: [R, N]}", "shape": "{R: 1024, C: 16, N: 256}", "dtype": "bfloat16"}
+    case = usual_case(tmp_path, reference, inputs=inputs, **fields)
+    y = launch(case, Rounding(case.setting.task, np, seed=77))["y"]
+    with monkeypatch.context() as patch:
+        patch.setattr("kforge_toolchain.check.case._CLAMPED_PAIRS", 0)
+        assert "and should be 0," in misses(case, {"y": y})[0]
+    assert not misses(case, {"y": y})
+    for place, value in (((5, 255), 0.005), ((5, 30), 0.2), ((5, 60), -0.02)):
+        wrong = y.copy()
+        wrong[place] = value
+        assert misses(case, {"y": wrong}), (place, value)
+
+
 def test_a_float32_sum_may_start_from_its_bias_but_not_take_16_bit_terms(tmp_path):
     fields = {"inputs": "{x: [B, I], w: {shape: [I, H], scale: 0.05}, b: [H]}", "outputs": "{y: [B, H]}"}
     task = load_task(write_task(tmp_path, "y = x @ w + b", shape="{B: 64, I: 2048, H: 128}", **fields)).task

@@ -107,6 +107,18 @@ class Bound:
         wavers = self._leeway is not None or self._samples <= 2
         return Miss(values, self.truth, bad, limits, norm / size, allowed / size, wavers and math.isfinite(norm))
 
+    def is_only_near_zeros(self, miss: Miss) -> bool:
+        """Whether it misses only at true zeros, and there by no more than an average element may."""
+        if not (self._dtype.is_float and self._samples and miss.error <= miss.allowed):
+            return False
+        most = ELEMENT_MARGIN * math.sqrt(float(self._squares.mean()) / self._samples)
+        return not anywhere(miss.bad & ~((self.truth == 0) & (abs(miss.values.astype(np.float64)) <= most)))
+
+    def unreached(self, miss: Miss, marks: Any, sample: Any) -> Any:
+        """Those of the marked true zeros that a sample has not moved as far as the kernel has, and the same way."""
+        values = miss.values.astype(np.float64)
+        return marks & ~(sample.reshape(self.truth.shape) * self._xp.sign(values) + miss.limits >= abs(values))
+
     def is_unsettled(self, marks: Any) -> bool:
         """Whether each marked element of an integer output is one that other decisions have changed."""
         for low, _ in self._alternatives:

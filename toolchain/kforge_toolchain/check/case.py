@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -29,6 +30,8 @@ from kforge_toolchain.task.reference import ReferenceFailed
 _SAMPLES = (2, 8, 24)
 # A decision may go either way where this many roundings would turn it.
 _WAVERING = 4
+# A ReLU hides rounding from most samples where it is seldom on. So many pairs of them are then drawn so much stronger.
+_CLAMPED_PAIRS, _CLAMPED_STRENGTH = 12, 6
 _ORDERS = 8  # in which ties are broken, where the outputs do not show which a kernel took
 
 
@@ -237,9 +240,20 @@ class Case:
         ) and not tensor.dtype.is_float:  # scores of some hundreds leave 16 bits few orders
             return self._bounds[tensor.name].is_unsettled(miss.bad)
         try:
+            if self._bounds[tensor.name].is_only_near_zeros(miss) and self._was_nearly_on(tensor, miss):
+                return True
             return self.data.repeats_values and self._fits_another_order(tensor, miss)
         except ReferenceFailed:
             return False
+
+    def _was_nearly_on(self, tensor: Tensor, miss: Miss) -> bool:
+        """Whether rounding can take each missed zero to the kernel's value. It moves none that is far from a clamp."""
+        left = miss.bad
+        for seed, sign in itertools.product(range(300, 300 + _CLAMPED_PAIRS), (1, -1)):
+            sample = self.evaluate(Rounding(self.setting.task, self._xp, seed, sign * _CLAMPED_STRENGTH))
+            if not anywhere(left := self._bounds[tensor.name].unreached(miss, left, sample[tensor.name])):
+                return True
+        return False
 
     def _fits_another_order(self, tensor: Tensor, miss: Miss) -> bool:
         """Whether the output depends on an order of ties that none shows, and has the norm that such orders give.
