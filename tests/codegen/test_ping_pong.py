@@ -40,7 +40,7 @@ def test_it_meets_the_bound(name, tmp_path):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["source", "dual"])
 def test_it_builds_with_no_note_from_ptxas(name):
-    """With two loads the widest tile spills a few registers, and the cost model prefers the other."""
+    """With two loads the widest tile spills a few registers."""
     planner, schedules = ping_pongs(name, emulated())
     built = build_library(planner.task, source_of(planner, schedules), emulated()).built
     assert sum(kernel.matrix == "wgmma" for kernel in built.kernels) >= 2

@@ -9,10 +9,14 @@
 //   static arguments(queue, job, staging)   on the host
 //   static init(arguments, shared, job)     in one thread, before the block's first barrier
 //   before_step(step, job, tile, epilogue)  before each step of the mainloop
-//   load_source(tile)                       in a ping-pong, before the `run` of a tile's second half
 //   run(acc, job, tile, epilogue, stages)   with BN / 2 accumulators, or BN in a dual GEMM
 //   static producer_tail(job)               in the producer's threads, after their last load
 //   consumer_tail()                         after the last tile
+//
+// For `PingPong` it also has these, which are given a tile's second half:
+//
+//   prefetch(job, tile, epilogue)           late in the mainloop
+//   load_source(tile)                       before its `run`
 #pragma once
 
 #include "kforge/arch/sm90.cuh"
@@ -75,7 +79,6 @@ struct Direct {
       else Output::template run<false>(acc, scratch, job, tile, warp * 16, 0, UnalignedEpilogue<Epilogue>{epilogue});
     }
 
-    KFORGE_DEVICE void load_source(const Tile&) {}
     KFORGE_DEVICE void consumer_tail() {}
 
     const Arguments& args;

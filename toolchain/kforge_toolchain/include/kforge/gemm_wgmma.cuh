@@ -3,7 +3,7 @@
 // operand tiles that they share. With LEFT_SUMS it also sums the left operand over K.
 //
 // `EpilogueSchedule` is Direct, Staged or Pooled, each in a header of its name. Only Pooled splits K within a cluster.
-// `PingPong` wraps one of the first two.
+// `PingPong` wraps a Staged.
 //
 // It takes sizes under 2^31, and operands whose rows are a multiple of 8 long; padded.cuh lifts the last. `Paired`
 // operands, where one wgmma covers both sides, exclude Pooled and Padded. `Added` ones exclude Padded, and `Batched`
@@ -454,7 +454,7 @@ struct WgmmaGemm {
         wgmma_wait<1>();
         if (step > 0) release(previous);
         schedule.before_step(step, job, half, epilogue);
-        if (step == prefetch_step(next)) prefetch_inputs<WIDTH, true>(job, next, warp, epilogue);
+        if (step == prefetch_step(next)) schedule.prefetch(job, next, epilogue);
       }
       if (has(job, unit + cluster_count())) named_barrier_arrive(3 - group, CONSUMERS);
       wgmma_wait<0>();

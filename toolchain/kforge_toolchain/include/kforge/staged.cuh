@@ -121,6 +121,11 @@ struct Staged {
       if (step == greatest(least(tile.first + 2, tile.last - 1), tile.last - 3 - BM / 16 + warp)) load_source(tile);
     }
 
+    template <class Epilogue>
+    KFORGE_DEVICE void prefetch(const Product& job, const Tile& tile, const Epilogue& epilogue) {
+      prefetch_inputs<BN, true>(job, tile, warp, epilogue);
+    }
+
     KFORGE_DEVICE void load_source(const Tile& tile) {
       if constexpr (SOURCE) {
         if (elect_one()) {

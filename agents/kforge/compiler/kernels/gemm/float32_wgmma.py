@@ -12,7 +12,7 @@ from kforge_toolchain.device import Device
 
 _LENGTHS = {Float32.IN_TF32: 2, Float32.SLICED: 6}  # times K
 _LARGEST_SLICED = 128, 192  # since a tile's sums are held twice
-_PROMOTING = 1.15  # an estimate: the tensor cores wait while FADDs take over their sums
+_PROMOTING = 1.05  # the tensor cores wait while FADDs take over their sums
 _LAUNCH_US, _SLICING_BYTES, _TRANSPOSING_BYTES = 2.0, 4 + 3 * 2, 4 + 4
 
 

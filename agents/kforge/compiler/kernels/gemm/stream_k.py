@@ -34,12 +34,20 @@ def microseconds(config: GemmConfig, in_waves_us: float, problem: Problem, devic
     """From the estimate without stream-K."""
     tiles, wave = _tiles(config, problem), config.stream_k * device.multiprocessors
     pieces = (wave + tiles % wave) * config.tile.m * config.tile.n * 4
-    operands = (problem.m + problem.n) * problem.k * problem.element_bytes
+    operands = sum(
+        _loaded(size, side, tiles % wave, problem, device) for size, side in zip((problem.m, problem.n), config.tile[:2], strict=True)
+    )
     least = (
         operands + problem.m * problem.n * (problem.epilogue_reads + problem.epilogue_writes)
     ) / device.bytes_per_us
     shared = max((in_waves_us - _START_US) * _filled(tiles, device), least)
     return _START_US + shared + _SECOND_STAGE_US + _PIECES_TRAFFIC * pieces / device.bytes_per_us
+
+
+def _loaded(size: int, side: int, tail: int, problem: Problem, device: Device) -> int:
+    """An operand's bytes from DRAM. The tail's tiles are at different steps, so they share only what L2 holds whole."""
+    line = problem.k * problem.element_bytes
+    return line * (size if size * line <= device.l2_bytes else max(size, tail * side))
 
 
 def _tiles(config: GemmConfig, problem: Problem) -> int:

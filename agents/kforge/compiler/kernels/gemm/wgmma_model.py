@@ -34,7 +34,6 @@ _SECOND_STAGE_US, _PARTIALS_TRAFFIC = 2.0, 4.7
 _INSTRUCTION_US = 6e-6  # of an epilogue, for one element
 _PLAIN_INSTRUCTIONS, _HIDDEN_INSTRUCTIONS = 3, 7  # that _FINISH_US holds, and that another tile's mainloop hides
 _LOAD_INSTRUCTIONS = 16  # for a byte that is read in the accumulators' layout
-_SHORT_OF_REGISTERS = 0.35  # what such a byte, or a source's, slows the epilogue of the widest ping-pong
 _HELD_OVER_L2, _K_IN_STEP, _LEAST_TURNS, _PING_PONG_COST = 1.1, 1024, 4, 1.02
 _CLUSTERED_SHARE = 0.92  # of the multiprocessors, that clusters of over two blocks can use
 
@@ -82,7 +81,7 @@ def _stage_counts(config: WgmmaConfig, problem: Problem) -> set[int]:
     stage, results, sides = _stage_bytes(config), problem.results, problem.sides
     narrowest = _BOX if results < 3 else 32  # three results in whole boxes would cost the largest tile a stage
     least = {_ALL_BYTES: _finish_bytes(config, results, sides, n if problem.source else narrowest)}
-    if config.ping_pong:  # its loads are hidden, so a source need not come by TMA
+    if config.ping_pong and _ALL_BYTES - least[_ALL_BYTES] < 4 * stage:  # a source then takes ordinary loads
         least = {_ALL_BYTES: _finish_bytes(config, results, sides, narrowest)}
     if m * n <= 64 * 128:
         least[_HALF_BYTES] = _finish_bytes(config, results, sides, n)
@@ -169,9 +168,7 @@ def _stall(config: WgmmaConfig, problem: Problem, device: Device) -> float:
 
 def _in_turn(config: WgmmaConfig, problem: Problem, turns: int, mainloop: float, finish: float) -> float:
     """A ping-pong. One warpgroup takes twice as long over an epilogue as two, and only a short one is free."""
-    area = config.tile.m * config.tile.n
-    loaded = problem.epilogue_reads * (config.tile.n > 128 and not problem.adds)
-    each = area * _INSTRUCTION_US * (1 + _SHORT_OF_REGISTERS * loaded)
+    each = config.tile.m * config.tile.n * _INSTRUCTION_US
     mainloop = _PING_PONG_COST * mainloop + max(problem.instructions - _HIDDEN_INSTRUCTIONS, 0) * each
     alone = 2 * (finish + problem.instructions * each)
     return turns * max(mainloop, (mainloop + alone) / 2) + alone

@@ -32,9 +32,9 @@ struct StagedSums {
     static KFORGE_DEVICE void producer_tail(const Product&) {}
     KFORGE_DEVICE void load_source(const Tile&) {}
 
-    KFORGE_DEVICE void before_step(int step, const Product& job, const Tile& tile, const AddToEarlier& epilogue) {
-      if (step == prefetch_step(tile)) prefetch_inputs<BN, true>(job, tile, warp, epilogue);
-    }
+    // A prefetch of the sums would only delay the operands' loads.
+    KFORGE_DEVICE void before_step(int, const Product&, const Tile&, const AddToEarlier&) {}
+    KFORGE_DEVICE void prefetch(const Product&, const Tile&, const AddToEarlier&) {}
 
     KFORGE_DEVICE void run(const float (&acc)[BN / 2], const Product&, const Tile& tile, const AddToEarlier& epilogue,
                            void*) {
