@@ -198,10 +198,12 @@ class Selector:
         """What a move may make of the steps, the most promising first.
 
         Fusions that grow get the first choice of regions, so the others that the steps hold are made anew after them.
+        Where they are expected to save nothing, they come last.
         """
         sizes, earlier = self.program.task.shapes[shape], {step.name: step for step in steps}
         held = {self[step].kernel.MOVE for step in steps}
         others = [kind for kind in self.kinds if not (kind.ANY_SIZE or kind.GROWS)]
+        doubtful = []
         for kind in (each for each in self.kinds if each.GROWS and each.MOVE is move and move not in held):
             by_fusion = {each.kernel.fusion: each for each in self.rankings(kind)}
             for chosen in self._offered(kind).sets[shape]:
@@ -209,8 +211,13 @@ class Selector:
                 rankings = [by_fusion[each.fusion] for each in chosen]
                 rankings += [x for each in others if each.MOVE in (None, move, *held) for x in self.rankings(each)]
                 rankings = self._in_turn(rankings, shape)
-                yield self._fused([step for step in plain if isinstance(step, Step)], rankings, shape, earlier)
+                cover = self._fused([step for step in plain if isinstance(step, Step)], rankings, shape, earlier)
+                if sum(each.saving for each in chosen) > 0:
+                    yield cover
+                else:
+                    doubtful.append(cover)
         yield self._fused(steps, [x for each in others if each.MOVE is move for x in self.rankings(each)], shape, {})
+        yield from doubtful
 
     def _fused(
         self, steps: Sequence[Step], rankings: Iterable[Ranking], shape: str, earlier: Mapping[str, Step]

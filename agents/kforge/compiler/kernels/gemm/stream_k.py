@@ -35,7 +35,8 @@ def microseconds(config: GemmConfig, in_waves_us: float, problem: Problem, devic
     tiles, wave = _tiles(config, problem), config.stream_k * device.multiprocessors
     pieces = (wave + tiles % wave) * config.tile.m * config.tile.n * 4
     operands = sum(
-        _loaded(size, side, tiles % wave, problem, device) for size, side in zip((problem.m, problem.n), config.tile[:2], strict=True)
+        _loaded(size, side, tiles % wave, problem, device)
+        for size, side in zip((problem.m, problem.n), config.tile[:2], strict=True)
     )
     least = (
         operands + problem.m * problem.n * (problem.epilogue_reads + problem.epilogue_writes)
