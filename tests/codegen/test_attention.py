@@ -249,6 +249,13 @@ def test_random_scores_masks_and_lengths_agree_with_numpy(seed):
     assert_agrees(passes.backward, shapes)
 
 
+@pytest.mark.parametrize(("bias", "is_approximate"), [("", True), ("+ b", False)])
+def test_a_cap_over_a_bias_takes_the_exact_tanh(bias, is_approximate):
+    lines = [f"s = 50 * np.tanh(({PRODUCT} / np.sqrt(D) {bias}) / 50)", ZEROS_IF_EMPTY, "y = w @ v"]
+    text = text_of(attention(lines, HEADS + " b[T,S]:float32" * bool(bias)), DEVICE)
+    assert ("approximate_tanh" in text) == is_approximate
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", slow("float16")])
 def test_the_saved_maximum_of_small_capped_scores_keeps_its_precision(dtype):
     lines = [f"s = 5 * np.tanh({PRODUCT} / 20)", ZEROS_IF_EMPTY, "y = w @ v"]

@@ -13,9 +13,9 @@ inline bool elect_one() { return threadIdx.x % 32 == 0; }
 
 struct alignas(8) Mbarrier {
   int bytes;
-  uint8_t arrivals, left, phase;
+  int arrivals : 12, left : 12, phase : 2;
 
-  void init(int count) { *this = {0, uint8_t(count), uint8_t(count), 0}; }
+  void init(int count) { *this = {0, count, count, 0}; }
   void count(int arrived, int expected) {
     left -= arrived, bytes += expected;
     if (!left && !bytes) left = arrivals, phase ^= 1;

@@ -292,6 +292,7 @@ def _unspecialized_microseconds(config: MmaAttentionConfig, problem: Problem, de
     streamed = (columns + config.rows * bool(problem.summed)) * sum(widths) * problem.element_bytes
     streamed += columns * problem.dq * _ATOMIC_BYTES
     tile = slowest(tensor, shared, scalar, streamed / config.warps / _L2_BYTES_PER_CYCLE, sharpness=2)
+    tile *= 1 + problem.loads
 
     # Float32 splits its operands in registers, and before sm_80 copies pass through them
     held = _held(problem, fragments, columns, widths)
@@ -319,7 +320,9 @@ def _tma_microseconds(config: TmaAttentionConfig, problem: Problem, device: Devi
     """Fitted on an H200, at head sizes of 64 and 128."""
     rows, columns, widths = config.rows, config.columns, config.widths
     if isinstance(config, TmaBackwardConfig):
-        tile = (1.7 + 0.0094 * columns) * (0.97 if config.staged else 1)
+        # Staging pays with wide heads, but costs the third stage that a mask of data needs for its notes
+        pays = columns == _BOX and problem.column_bytes <= 16
+        tile = (1.7 + 0.0094 * columns) * (1 if not config.staged else 0.96 if pays else 1.02)
         item = sum(widths) * (0.02 if config.row_stages > 1 else 0.028)
     else:
         tile = (0.25 + columns * (0.0055 + sum(widths) * 1.85e-5)) * (1.3 if config.warps > 8 else 1)

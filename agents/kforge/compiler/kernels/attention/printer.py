@@ -121,7 +121,7 @@ class Scope:
             return printer.product(self.value(parts[0]), self.value(reciprocal(parts[1])), each)
         if each.op == "multiply" and each in printer.matrix and each.number is Number.FLOAT:
             return printer.product(self.value(parts[0]), self.value(parts[1]), each)
-        if each.op == "tanh" and each in printer.matrix and printer.program.task.dtype is DType.BFLOAT16:
+        if each.op == "tanh" and each in printer.matrix and printer.may_be_rounded(parts[0]):
             return Code(f"kforge::attention::approximate_tanh({self.value(parts[0])})")
         return expressions.operation(each.op, each.number, list(map(self.value, parts)), printer.is_fast(each))
 
@@ -211,6 +211,14 @@ class Printer:
         if each not in self.matrix or self.program.task.dtype.size > 2:
             return each in self.program.fast
         return each in self.program.fast or not OPERATORS[each.op].fast_is_absolute
+
+    def may_be_rounded(self, score: Place) -> bool:
+        """Whether it is just a multiple of a GEMM's result, which PyTorch would round to bfloat16. A bias is exact."""
+        while score.node.kind is Kind.MAP and score.node.op in ("multiply", "divide", "copy"):
+            score, *others = sorted(score.operands, key=lambda each: each.node not in self.matrix)
+            if any(each.loops for each in others):
+                return False
+        return score.node.kind is Kind.CONTRACT and self.program.task.dtype is DType.BFLOAT16
 
     def product(self, left: Code, right: Code, each: Node | None = None) -> Code:
         """A score is rounded as it was for its row's maximum, which an FMA would not do.

@@ -85,7 +85,7 @@ class Pipeline : public WgmmaTile<Sweep, WARPS, BN, STAGES, WIDTHS...> {
     Note notes[NOTES];
     typename Sweep::Row rows[ROW_STAGES][BM];
     Mbarrier wanted, located[ITEMS], rows_full[ROW_STAGES], rows_empty[ROW_STAGES], full[2][STAGES], empty[2][STAGES];
-    Mbarrier own[4];  // the kernel's, at which each of its warps arrives
+    Mbarrier own[4];  // the kernel's, at which all consumers arrive
   };
 
  public:
@@ -96,12 +96,13 @@ class Pipeline : public WgmmaTile<Sweep, WARPS, BN, STAGES, WIDTHS...> {
   static KFORGE_DEVICE void specialize(char* shared, const Sweep& sweep, const PipelineJob& job, Consume consume) {
     Control& control = *reinterpret_cast<Control*>(shared + OWN_AT + OWN);
     if (threadIdx.x == 0) {
-      control.wanted.init(1);
-      for (Mbarrier& each : control.located) each.init(1);
-      for (Mbarrier& each : control.own) each.init(WARPS);
-      for (int i = 0; i < ROW_STAGES; i++) control.rows_full[i].init(2), control.rows_empty[i].init(WARPS);
+      constexpr int WARP = 32, TMA = 1, CONSUMERS = WARPS * WARP;  // arrivals
+      control.wanted.init(WARP);
+      for (Mbarrier& each : control.located) each.init(WARP);
+      for (Mbarrier& each : control.own) each.init(CONSUMERS);
+      for (int i = 0; i < ROW_STAGES; i++) control.rows_full[i].init(TMA + WARP), control.rows_empty[i].init(CONSUMERS);
       for (int i = 0; i < STAGES; i++)
-        for (int n = 0; n < 2; n++) control.full[n][i].init(n ? 1 : 2), control.empty[n][i].init(WARPS);
+        for (int n = 0; n < 2; n++) control.full[n][i].init(n ? TMA : TMA + WARP), control.empty[n][i].init(CONSUMERS);
       fence_proxy_async();
     }
     __syncthreads();
@@ -118,10 +119,10 @@ class Pipeline : public WgmmaTile<Sweep, WARPS, BN, STAGES, WIDTHS...> {
     }
   }
 
-  // Once for a warp, after all that its lanes have done.
+  // Every lane does. Racecheck does not take one lane's arrival to order the others' accesses, even after __syncwarp.
   static KFORGE_DEVICE void arrive(Mbarrier& barrier) {
     __syncwarp();
-    if (elect_one()) barrier.arrive();
+    barrier.arrive();
   }
 
   // Gives its tiles, by a shuffle, so that loops over them are known to be uniform.

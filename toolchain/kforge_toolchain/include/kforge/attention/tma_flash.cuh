@@ -37,9 +37,7 @@ class TmaFlash : public Pipeline<Sweep, WARPS, BN, 2, STAGES, 0, false, WIDTHS..
 #pragma unroll 1
       while (--tiles) {
         step<true>(shared, control, sweep, n, [&](const float (&factors)[2]) {
-          if constexpr (Sweep::ONLINE)
-            if (__any_sync(ALL_LANES, factors[0] != 1 || factors[1] != 1))
-              this->scale_results(0, factors[0]), this->scale_results(1, factors[1]);
+          if constexpr (Sweep::ONLINE) this->scale_results(0, factors[0]), this->scale_results(1, factors[1]);
         });
       }
       if (!(tiles = Base::await_item(control, n + 1))) break;
