@@ -68,7 +68,10 @@ def test_at_untimed_sizes_only_a_gemm_that_feeds_a_curve_or_a_sum_adds_outside_t
         "h = x * g\nz = h @ w.T\ny = h + 1e-6 * z",
         "h = x * g\nz = h[::-1] @ w.T\ny = h + 1e-6 * z",
         "h = x - x.mean(axis=1, keepdims=True)\nz = h @ w.T\ny = h + 1e-6 * z",
-        "h = x + 1e-6 * (n @ w.T)\nz = np.maximum(h @ w, 0) @ w\ny = x + g * h.sum(axis=0)",
+        pytest.param(
+            "h = x + 1e-6 * (n @ w.T)\nz = np.maximum(h @ w, 0) @ w\ny = x + g * h.sum(axis=0)",
+            marks=pytest.mark.exhaustive,
+        ),
         "z = x - x.mean(axis=1, keepdims=True) + 1e-6 * (n @ w)\ny = x + g * z.sum(axis=0)",
         "z = x * g\ny = z + 1e-6 * (z @ w)",
     ],

@@ -146,6 +146,7 @@ def test_shared_keys_agree_with_numpy_wherever_the_heads_lie(form):
 
 
 @pytest.mark.device
+@pytest.mark.exhaustive
 def test_a_transposed_result_is_stored_in_place_and_not_computed_again():
     lines = ["s = np.einsum('bthd,bshd->bhts', q, k) / 4", SOFTMAX, "y = (w @ v.swapaxes(1, 2)).swapaxes(1, 2)"]
     passes = passes_of(attention(lines, "q[B,T,H,D] k[B,S,H,D] v[B,S,H,D]", "y[B,T,H,D]", T=32))
@@ -240,7 +241,7 @@ def test_a_mask_that_leaves_weights_skips_nothing(weights):
 
 
 @pytest.mark.device
-@pytest.mark.parametrize("seed", [*range(2), *map(slow, range(2, 40))])
+@pytest.mark.parametrize("seed", [1, *map(slow, (0, *range(2, 40)))])
 def test_random_scores_masks_and_lengths_agree_with_numpy(seed):
     task, shapes = random_attention(seed)
     passes = passes_of(task)
