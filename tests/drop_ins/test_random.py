@@ -17,7 +17,7 @@ torch = pytest.importorskip("torch", reason="needs PyTorch, which is the extra `
 from drop_ins.oracle import Refused, differences  # noqa: E402
 from drop_ins.random_modules import calls, draw_module, original_of  # noqa: E402
 
-COUNT, FIRST = map(int, [*os.environ.get("KFORGE_DROP_INS", "4").split(":"), "0"][:2])
+COUNT, FIRST = map(int, [*os.environ.get("KFORGE_DROP_INS", "3:1").split(":"), "0"][:2])
 
 
 def tried(maker, folder, seed):

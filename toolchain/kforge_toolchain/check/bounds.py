@@ -111,7 +111,7 @@ class Bound:
         """Whether it misses only at true zeros, and there by no more than an average element may."""
         if not (self._dtype.is_float and self._samples and miss.error <= miss.allowed):
             return False
-        most = ELEMENT_MARGIN * math.sqrt(float(self._squares.mean()) / self._samples)
+        most = ELEMENT_MARGIN * math.sqrt(float(self._xp.mean(self._squares)) / self._samples)
         return not anywhere(miss.bad & ~((self.truth == 0) & (abs(miss.values.astype(np.float64)) <= most)))
 
     def unreached(self, miss: Miss, marks: Any, sample: Any) -> Any:
